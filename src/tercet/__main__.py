@@ -1,0 +1,3 @@
+from tercet.cli.main import main
+
+main()

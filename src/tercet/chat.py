@@ -1,0 +1,52 @@
+"""From prompts to token ids, and from token ids to text."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from transformers import AutoTokenizer
+
+from tercet.config import Config
+from tercet.errors import TercetError, first_line
+from tercet.tasks import Prompt
+
+
+class Chat:
+    def __init__(self, config: Config, source: str | Path) -> None:
+        self._config = config
+        try:
+            self.tokenizer: Any = AutoTokenizer.from_pretrained(
+                source, trust_remote_code=config.model.trust_remote_code
+            )
+        except (OSError, ValueError, ImportError) as error:
+            raise TercetError(f"The tokenizer of {source} cannot be loaded: {first_line(error)}") from None
+        # Given a folder with no tokenizer files, transformers makes an empty tokenizer instead of failing.
+        if len(self.tokenizer) <= len(self.tokenizer.all_special_ids):
+            raise TercetError(f"{source} has no tokenizer files. Save the tokenizer beside the model.")
+
+    def encode(self, prompt: Prompt) -> list[int]:
+        if isinstance(prompt, str):
+            if not (self._config.tasks.chat and self.tokenizer.chat_template):
+                return self._encode_raw(prompt)
+            prompt = [{"role": "user", "content": prompt}]
+        # The template writes its own special tokens, BOS among them.
+        return list(self.tokenizer.encode(self._render(prompt), add_special_tokens=False))
+
+    def decode(self, tokens: Sequence[int], *, special: bool = False) -> str:
+        return str(self.tokenizer.decode(tokens, skip_special_tokens=not special))
+
+    def _encode_raw(self, text: str) -> list[int]:
+        has_bos = bool(self.tokenizer.bos_token) and text.startswith(self.tokenizer.bos_token)
+        return list(self.tokenizer.encode(text, add_special_tokens=not has_bos))
+
+    def _render(self, messages: list[dict[str, Any]]) -> str:
+        if not self.tokenizer.chat_template:
+            raise TercetError("The prompt is a list of messages, but the model has no chat template.")
+        try:
+            prefilled = messages[-1]["role"] == "assistant"
+            turn = {"add_generation_prompt": not prefilled, "continue_final_message": prefilled}
+            options = turn | self._config.model.chat_template_kwargs | {"tokenize": False}
+            return str(self.tokenizer.apply_chat_template(messages, **options))
+        except (jinja2.TemplateError, LookupError, TypeError, ValueError) as error:
+            raise TercetError(f"The chat template refused the prompt: {first_line(error)}") from None

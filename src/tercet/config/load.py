@@ -1,0 +1,127 @@
+"""From a YAML file and `key=value` overrides to a Config with absolute paths."""
+
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+
+from tercet.config.explain import explain
+from tercet.config.schema import Config
+from tercet.errors import TercetError
+from tercet.textfiles import read_text
+
+MAX_BYTES = 1 << 20
+MAX_VALUES = 10_000
+MAX_DEPTH = 32
+
+
+class _Loader(yaml.SafeLoader):
+    """Refuses a key given twice, where plain YAML would silently keep the last."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    raise yaml.MarkedYAMLError(problem=f"'{key.value}' is given twice", problem_mark=key.start_mark)
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
+    """Paths in the file are relative to it; paths in overrides are relative to the working folder."""
+    data = _parse(read_text(path, what="The config", max_bytes=MAX_BYTES), source=str(path))
+    if not isinstance(data, dict):
+        raise TercetError(f"{path} should hold `key: value` settings. `tercet init DIR` writes an example.")
+    _anchor_paths(data, path.absolute().parent)
+    for override in overrides:
+        _apply(data, override)
+    _anchor_paths(data, Path.cwd(), fallback=path.absolute().parent)
+    try:
+        return Config.model_validate(data)
+    except ValidationError as error:
+        raise TercetError(f"{path}: {explain(error)}") from None
+
+
+def _parse(text: str, source: str) -> Any:
+    try:
+        _check_size(yaml.compose(text, _Loader), source)
+        return yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise TercetError(f"{source}{line}: {error.problem}.") from None
+    except (yaml.YAMLError, ValueError) as error:
+        raise TercetError(f"{source} is not valid YAML: {error}") from None
+    except RecursionError:
+        raise TercetError(f"{source} is nested more than {MAX_DEPTH} deep.") from None
+
+
+def _check_size(root: yaml.Node | None, source: str) -> None:
+    """Aliases let a small file stand for a huge or endless value, so count what it expands to."""
+    pending = [(root, 0)]
+    for _ in range(MAX_VALUES):
+        if not pending:
+            return
+        node, depth = pending.pop()
+        if depth > MAX_DEPTH:
+            raise RecursionError
+        if isinstance(node, yaml.MappingNode):
+            pending += [(child, depth + 1) for pair in node.value for child in pair]
+        elif isinstance(node, yaml.SequenceNode):
+            pending += [(child, depth + 1) for child in node.value]
+    raise TercetError(f"{source} holds more than {MAX_VALUES:,} values.")
+
+
+def _apply(data: dict[str, Any], override: str) -> None:
+    key, equals, text = override.partition("=")
+    if not equals or not key:
+        raise TercetError(f"The override '{override}' should be key=value, such as optimizer.lr=1e-5.")
+    if key in ("steps", "epochs"):
+        data.pop("steps", None)
+        data.pop("epochs", None)
+    node: Any = data
+    *parents, leaf = key.split(".")
+    try:
+        for part in parents:
+            if isinstance(node, dict) and node.get(part) is None:
+                node[part] = {}
+            node = node[int(part) if isinstance(node, list) else part]
+        node[int(leaf) if isinstance(node, list) else leaf] = _parse(text, source=f"The override '{override}'")
+    except (IndexError, TypeError, ValueError):
+        raise TercetError(f"The override '{override}' names no setting. List items count from 0.") from None
+
+
+def _anchor_paths(data: dict[str, Any], base: Path, fallback: Path | None = None) -> None:
+    """Make paths absolute in place. An input that is missing under `base` is looked for under `fallback`."""
+
+    def output(value: str) -> str:
+        return os.path.normpath(base / os.path.expanduser(value))  # noqa: PTH111 (Path raises for an unknown ~user)
+
+    def file(value: str) -> str:
+        if fallback and not Path(output(value)).exists() and (fallback / value).exists():
+            return os.path.normpath(fallback / value)
+        return output(value)
+
+    def model(value: str) -> str:
+        return file(value) if value.startswith((".", "/", "~")) or Path(file(value)).is_dir() else value
+
+    def code(value: str) -> str:
+        where, colon, name = value.rpartition(":")
+        return f"{file(where)}:{name}" if colon and where.endswith(".py") else value
+
+    def update(node: Any, key: str, anchor: Callable[[str], str]) -> None:
+        if isinstance(node, dict) and isinstance(node.get(key), str) and node[key]:
+            node[key] = anchor(node[key])
+
+    update(data, "run_dir", output)
+    update(data.get("model"), "path", model)
+    update(data.get("tasks"), "path", file)
+    update(data.get("tasks"), "map", code)
+    update(data.get("eval"), "path", file)
+    if isinstance(rewards := data.get("rewards"), list):
+        rewards[:] = [{"fn": reward} if isinstance(reward, str) else reward for reward in rewards]
+        for reward in rewards:
+            update(reward, "fn", code)

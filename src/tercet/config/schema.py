@@ -1,0 +1,175 @@
+"""Every config key. The descriptions become docs/config.md."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self, get_args
+
+from pydantic import BaseModel, ConfigDict, Field, JsonValue, ValidationInfo, field_validator, model_validator
+from pydantic.fields import FieldInfo
+
+MAX_SAMPLES = 1024
+MIN_TEMPERATURE = 0.01
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _booleans_are_not_numbers(cls, value: Any, info: ValidationInfo) -> Any:
+        if isinstance(value, bool) and cls.model_fields[str(info.field_name)].annotation is not bool:
+            raise ValueError("this is not a true-or-false setting")
+        return value
+
+
+def section_of(field: FieldInfo) -> type[Section] | None:
+    """The section that a field holds, whether alone, optional or in a list."""
+    kinds = (field.annotation, *get_args(field.annotation))
+    return next((kind for kind in kinds if isinstance(kind, type) and issubclass(kind, Section)), None)
+
+
+class ModelConfig(Section):
+    """The model to train: any Hugging Face decoder."""
+
+    path: str = Field(min_length=1, description="A name on the Hugging Face Hub, or a folder.")
+    dtype: Literal["auto", "float32", "bfloat16"] = Field(
+        "auto",
+        description="`float32`, `bfloat16`, or `auto` for bfloat16 where the hardware has it. "
+        "The optimiser's weights are always float32.",
+    )
+    device: str = Field(
+        "auto",
+        pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$",
+        description="`cpu`, `cuda`, `cuda:N`, `mps`, or `auto` for the best one present.",
+    )
+    trust_remote_code: bool = Field(False, description="Run the Python code that comes with the model.")
+    chat_template_kwargs: dict[str, JsonValue] = Field(
+        default_factory=dict, description="Passed to the chat template, such as `{enable_thinking: false}` for Qwen3."
+    )
+
+
+class TasksConfig(Section):
+    """The training tasks. [Tasks and rewards](tasks-and-rewards.md) describes the file."""
+
+    path: Path = Field(description="A JSONL file with one task a line.")
+    prompt: str = Field("prompt", description="The column with the prompt: text, or a list of messages.")
+    answer: str | None = Field(None, description="The column with the gold answer. Unset: `answer`, if there is one.")
+    map: str | None = Field(None, description="`file.py:function` that takes a row and returns columns to add to it.")
+    chat: bool = Field(True, description="Send a text prompt as one user message. `false` sends the raw text.")
+    per_step: int = Field(4, ge=1, le=65_536, description="Tasks in one step.")
+    shuffle: bool = Field(True, description="Take the tasks in a new seeded order each epoch, not in file order.")
+
+
+class EvalConfig(Section):
+    """Optional held-out tasks, read like the training tasks and scored by the same rewards."""
+
+    path: Path = Field(description="A JSONL file with one task a line.")
+    every: int | None = Field(None, ge=1, description="Steps between evaluations. The start and the end always get one.")
+    limit: int | None = Field(None, ge=1, description="Use only this many tasks, from the top of the file.")
+    samples: int = Field(1, ge=1, le=MAX_SAMPLES, description="Replies to each task.")
+    temperature: float = Field(0.0, ge=0, description="0 is greedy.")
+
+
+class RewardConfig(Section):
+    """A list. A sample's reward is the weighted sum over the functions that apply to it."""
+
+    fn: str = Field(description="`math`, `file.py:function` or `package.module:function`.")
+    weight: float = Field(1.0, description="Its factor in the sum.")
+    name: str | None = Field(None, min_length=1, description="Its name in metrics. Unset: the function's name.")
+
+    @property
+    def label(self) -> str:
+        return self.name or self.fn.rpartition(":")[2]
+
+
+class RolloutConfig(Section):
+    """Sampling, and the processes that do it."""
+
+    engine: Literal["torch"] = Field("torch", description="The sampling engine.")
+    samples: int = Field(8, ge=2, le=MAX_SAMPLES, description="Replies to each task, which are compared as a group.")
+    max_new_tokens: int = Field(256, ge=1, le=1 << 20, description="The most tokens in a reply.")
+    temperature: float = Field(1.0, ge=MIN_TEMPERATURE, description="The trainer scores at the same temperature.")
+    timeout_s: float = Field(
+        600.0, gt=0, description="Seconds of your code (map and rewards) for one task. Sampling does not count."
+    )
+    max_sequences: int = Field(64, ge=1, description="Replies that an explorer decodes at once. Lower it to save memory.")
+    explorers: int = Field(1, ge=1, le=64, description="Explorer processes that `tercet run` starts.")
+    workers: int | None = Field(
+        None, ge=1, le=256, description="Worker processes that `tercet run` starts. Unset: one more than explorers."
+    )
+
+
+class AlgorithmConfig(Section):
+    """The update rule. [Architecture](architecture.md#the-update) gives the formula."""
+
+    name: Literal["grpo"] = Field("grpo", description="The algorithm.")
+    importance_cap: float = Field(
+        2.0, ge=1, description="The largest weight that a token gets for being likelier now than when it was sampled."
+    )
+
+
+Beta = Annotated[float, Field(ge=0, lt=1)]
+
+
+class OptimizerConfig(Section):
+    """AdamW, with one update a step."""
+
+    lr: float = Field(1e-6, ge=0, description="The learning rate.")
+    betas: tuple[Beta, Beta] = Field((0.9, 0.999), description="Decay rates of Adam's two averages.")
+    weight_decay: float = Field(0.0, ge=0, description="Applied to matrices, not to biases and norms.")
+    max_grad_norm: float = Field(1.0, gt=0, description="Larger gradients are scaled down to this norm.")
+    micro_batch_tokens: int = Field(
+        1024, ge=1, description="Tokens in one forward pass. It sets memory and speed, not the result; raise it on a GPU."
+    )
+
+
+class SyncConfig(Section):
+    """Step n is sampled with version `interval * max(0, (n - 1 - offset) // interval)`."""
+
+    interval: int = Field(1, ge=1, le=10_000, description="Steps between weight updates of the explorers.")
+    offset: int = Field(0, ge=0, le=10_000, description="Steps that sampling runs ahead of training.")
+
+
+class CheckpointConfig(Section):
+    """Full checkpoints. Steps since the last one are trained again from the ledger, not sampled again."""
+
+    every: int = Field(10, ge=1, description="Steps between checkpoints. The last step always gets one.")
+    keep: int = Field(2, ge=1, description="How many to keep.")
+
+
+class Config(Section):
+    """The run as a whole."""
+
+    run_dir: Path = Field(description="The folder for everything that the run writes.")
+    seed: int = Field(0, ge=0, lt=1 << 32, description="Decides the order of tasks and every sample.")
+    steps: int | None = Field(None, ge=1, le=1 << 30, description="The length of the run. Give this or `epochs`.")
+    epochs: int | None = Field(None, ge=1, le=1 << 20, description="Passes over the tasks. With neither key, one.")
+    deterministic: bool = Field(
+        False, description="Bit-identical weights on every run: CPU, float32, one thread, each group decoded alone."
+    )
+    stall_timeout_s: float = Field(
+        3600.0, gt=0, description="The run fails, naming what it waited for, after this long without progress."
+    )
+    model: ModelConfig
+    tasks: TasksConfig
+    eval: EvalConfig | None = None
+    rewards: list[RewardConfig] = Field(min_length=1)
+    rollout: RolloutConfig = RolloutConfig()
+    algorithm: AlgorithmConfig = AlgorithmConfig()
+    optimizer: OptimizerConfig = OptimizerConfig()
+    sync: SyncConfig = SyncConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.steps and self.epochs:
+            raise ValueError("give `steps` or `epochs`, not both")
+        labels = [reward.label for reward in self.rewards]
+        if twice := next((label for label in labels if labels.count(label) > 1), None):
+            raise ValueError(f"two rewards are called '{twice}'; give one a `name`")
+        if self.deterministic and (self.model.dtype == "bfloat16" or self.model.device not in ("auto", "cpu")):
+            raise ValueError("`deterministic` needs `model.device: cpu` and `model.dtype: float32`")
+        return self
+
+    @property
+    def workers(self) -> int:
+        return self.rollout.workers or self.rollout.explorers + 1

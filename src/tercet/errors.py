@@ -1,0 +1,27 @@
+"""Errors that a user can act on. They are shown as one message, without a traceback."""
+
+import difflib
+from collections.abc import Iterable
+from pathlib import Path
+
+# A service that exits with this code has named the cause, and starting it again would not help.
+EXIT_ERROR = 2
+
+
+class TercetError(Exception):
+    """The message names the cause and, where there is one, the fix."""
+
+
+def did_you_mean(word: str, choices: Iterable[str]) -> str:
+    """A sentence to append to a message, or nothing if no choice is close."""
+    by_folded = {choice.casefold(): choice for choice in choices}
+    close = difflib.get_close_matches(word.casefold(), by_folded, n=1)
+    return f" Did you mean '{by_folded[close[0]]}'?" if close else ""
+
+
+def similar_file(path: Path) -> str:
+    return did_you_mean(path.name, (other.name for other in path.parent.glob("*")))
+
+
+def first_line(error: BaseException) -> str:
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)

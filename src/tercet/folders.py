@@ -1,0 +1,125 @@
+"""The run folder, and folders in it that appear whole or not at all."""
+
+import fcntl
+import json
+import os
+import shutil
+import time
+import uuid
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO
+
+import xxhash
+
+from tercet.errors import TercetError
+
+LEDGER = "ledger.db"
+METRICS = "metrics.jsonl"
+SERVICES = "services.json"
+RESOLVED_CONFIG = "config.resolved.yaml"
+FINAL = "final"
+TOKENIZER = "tokenizer"
+VERSIONS = "versions"
+CHECKPOINTS = "checkpoints"
+LOGS = "logs"
+
+MANIFEST = "manifest.json"
+MANIFEST_FORMAT = 1
+
+
+class DamagedError(TercetError):
+    """A folder does not hold what its manifest says."""
+
+
+def snapshot_name(kind: str, step: int, epoch: int) -> str:
+    """The epoch keeps a trainer that has been replaced from writing where its successor does."""
+    return f"{kind}/step-{step:06d}.epoch-{epoch}"
+
+
+@contextmanager
+def writing(folder: Path) -> Iterator[Path]:
+    """Yields a temporary folder, which is then checksummed, synced and renamed to `folder`."""
+    temporary = folder.with_name(f".{folder.name}.{uuid.uuid4().hex[:8]}.tmp")
+    temporary.mkdir(parents=True)
+    try:
+        yield temporary
+        files = sorted(path for path in temporary.rglob("*") if path.is_file())
+        checksums = {str(path.relative_to(temporary)): _checksum(path) for path in files}
+        (temporary / MANIFEST).write_text(json.dumps({"format": MANIFEST_FORMAT, "xxh3_128": checksums}, indent=1))
+        for path in (*files, temporary / MANIFEST, temporary):
+            _sync(path)
+        shutil.rmtree(folder, ignore_errors=True)
+        temporary.rename(folder)
+        _sync(folder.parent)
+    finally:
+        shutil.rmtree(temporary, ignore_errors=True)
+
+
+def verify(folder: Path) -> None:
+    try:
+        manifest = json.loads((folder / MANIFEST).read_text())
+        if manifest["format"] != MANIFEST_FORMAT:
+            raise TercetError(f"{folder} has format {manifest['format']}, which needs a newer Tercet.")
+        changed = [name for name, expected in manifest["xxh3_128"].items() if _checksum(folder / name) != expected]
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise DamagedError(f"{folder} is damaged: {error}") from None
+    if changed:
+        raise DamagedError(f"{folder} is damaged: the checksum of {changed[0]} is wrong")
+
+
+def prune(run_dir: Path, keep: Collection[str], epoch: int) -> None:
+    """Delete the snapshots that are not in `keep`, with what crashed writers left. A successor's are left alone."""
+    for kind in (VERSIONS, CHECKPOINTS):
+        for folder in (run_dir / kind).glob("*step-*.epoch-*"):
+            writer = folder.name.partition(".epoch-")[2].partition(".")[0]
+            if f"{kind}/{folder.name}" not in keep and writer.isdigit() and int(writer) <= epoch:
+                shutil.rmtree(folder, ignore_errors=True)
+    for name in (FINAL, TOKENIZER):
+        for folder in run_dir.glob(f".{name}.*.tmp"):
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def replace_text(path: Path, text: str) -> None:
+    """A reader sees the old text or the new, never a part."""
+    temporary = path.with_name(f".{path.name}.tmp")
+    temporary.write_text(text, encoding="utf-8")
+    temporary.replace(path)
+
+
+def lock(run_dir: Path, name: str) -> IO[bytes]:
+    """Holds until the file is closed or every process that has it dies."""
+    try:
+        run_dir.mkdir(parents=True, exist_ok=True)
+        file = (run_dir / f".{name}.lock").open("ab")
+    except OSError as error:
+        raise TercetError(f"The run folder {run_dir} cannot be written: {error.strerror}.") from None
+    deadline = time.monotonic() + 2  # a run that was just killed needs a moment to let go
+    while True:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return file
+        except BlockingIOError:
+            if time.monotonic() > deadline:
+                file.close()
+                raise TercetError(
+                    f"Another run is already using {run_dir}. Stop it, or choose another `run_dir`."
+                ) from None
+            time.sleep(0.05)
+
+
+def _checksum(path: Path) -> str:
+    digest = xxhash.xxh3_128()
+    with path.open("rb", buffering=0) as file:
+        while block := file.read(1 << 20):
+            digest.update(block)
+    return digest.hexdigest()
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

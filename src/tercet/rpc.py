@@ -1,0 +1,87 @@
+"""gRPC servers and channels, set up the same way in every service."""
+
+import asyncio
+import logging
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from typing import Any, TypeVar
+
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from tercet.errors import TercetError
+
+log = logging.getLogger(__name__)
+
+MAX_MESSAGE_BYTES = 128 << 20
+CALL_TIMEOUT_S = 30
+RECONNECT_TIMEOUT_S = 300
+
+_OPTIONS = [
+    ("grpc.max_send_message_length", MAX_MESSAGE_BYTES),
+    ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+]
+_CHANNEL_OPTIONS = [
+    *_OPTIONS,
+    ("grpc.enable_http_proxy", 0),
+    # The default back-off grows to two minutes, long after a restarted peer is up.
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 1000),
+    ("grpc.dns_min_time_between_resolutions_ms", 1000),
+    # A long call has no deadline of its own, so pings find a peer that has frozen.
+    ("grpc.keepalive_time_ms", 10_000),
+    ("grpc.keepalive_timeout_ms", 20_000),
+    ("grpc.http2.ping_timeout_ms", 20_000),
+    ("grpc.http2.max_pings_without_data", 0),
+]
+_SERVER_OPTIONS = [*_OPTIONS, ("grpc.so_reuseport", 0), ("grpc.http2.min_ping_interval_without_data_ms", 5000)]
+_TRANSIENT = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED, grpc.StatusCode.CANCELLED)
+
+Response = TypeVar("Response")
+Context = grpc.aio.ServicerContext[Any, Any]
+
+
+def channel(address: str) -> grpc.aio.Channel:
+    return grpc.aio.insecure_channel(address, _CHANNEL_OPTIONS)
+
+
+def blocking_channel(address: str) -> grpc.Channel:
+    return grpc.insecure_channel(address, _CHANNEL_OPTIONS)
+
+
+@asynccontextmanager
+async def serving(address: str, name: str, register: Callable[[grpc.aio.Server], None]) -> AsyncIterator[None]:
+    """Serve `tercet.v1.<name>`, with health and reflection, while the block runs."""
+    server = grpc.aio.server(options=_SERVER_OPTIONS)
+    register(server)
+    checks: Any = health.aio.HealthServicer()  # type: ignore[attr-defined]
+    health_pb2_grpc.add_HealthServicer_to_server(checks, server)
+    await checks.set(f"tercet.v1.{name}", health_pb2.HealthCheckResponse.SERVING)
+    reflection.enable_server_reflection([f"tercet.v1.{name}", health.SERVICE_NAME, reflection.SERVICE_NAME], server)
+    try:
+        server.add_insecure_port(address)
+    except RuntimeError:
+        raise TercetError(f"Cannot listen on {address}: the address is in use, or is not this machine's.") from None
+    await server.start()
+    log.info("%s is listening on %s", name, address)
+    try:
+        yield
+    finally:
+        await server.stop(grace=None)
+
+
+async def call_buffer(method: Callable[..., Awaitable[Response]], request: Any) -> Response:
+    """Make a call that is safe to repeat, riding out a restart of the buffer."""
+    deadline = time.monotonic() + RECONNECT_TIMEOUT_S
+    while True:
+        try:
+            return await method(request, timeout=CALL_TIMEOUT_S, wait_for_ready=True)
+        except grpc.aio.AioRpcError as error:
+            if error.code() not in _TRANSIENT:
+                raise
+            if time.monotonic() > deadline:
+                raise TercetError(f"Waited {RECONNECT_TIMEOUT_S} s for the buffer: {error.details()}") from None
+            log.info("Waiting for the buffer: %s", error.details())
+            await asyncio.sleep(0.1)

@@ -1,0 +1,93 @@
+"""What every service process does around its own work: stay until the run ends, and report why it cannot."""
+
+import asyncio
+import contextlib
+import errno
+import logging
+from collections.abc import Awaitable, Callable, Coroutine
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, ParamSpec, TypeVar
+
+import grpc
+
+from tercet import rpc
+from tercet.errors import TercetError
+from tercet.v1 import buffer_pb2, buffer_pb2_grpc
+
+log = logging.getLogger(__name__)
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Addresses:
+    redis: str
+    buffer: str = ""
+    listen: str = ""
+
+
+class SerialThread:
+    """Runs blocking work one call at a time, off the event loop, so that gRPC keeps answering."""
+
+    def __init__(self, name: str) -> None:
+        self._executor = ThreadPoolExecutor(1, name)
+
+    def __call__(self, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> Awaitable[T]:
+        return asyncio.get_running_loop().run_in_executor(self._executor, partial(function, *args, **kwargs))
+
+
+async def until_first_ends(*coroutines: Coroutine[Any, Any, None]) -> None:
+    """Run loops side by side. When one returns or raises, so does this, and the others are cancelled."""
+    tasks = [asyncio.create_task(coroutine) for coroutine in coroutines]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        done.pop().result()
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+
+async def take_part(
+    address: str, work: Callable[["buffer_pb2_grpc.BufferServiceAsyncStub"], Coroutine[Any, Any, None]]
+) -> None:
+    """Do `work` until the run ends. An error that a restart would not mend fails the run."""
+    async with rpc.channel(address) as channel:
+        buffer = buffer_pb2_grpc.BufferServiceStub(channel)
+
+        async def running() -> bool:
+            status = await rpc.call_buffer(buffer.GetStatus, buffer_pb2.GetStatusRequest())
+            if status.state == buffer_pb2.RUN_STATE_FAILED:
+                raise TercetError(status.detail)
+            return status.state == buffer_pb2.RUN_STATE_RUNNING
+
+        async def watch() -> None:
+            while await running():
+                await asyncio.sleep(2)
+
+        try:
+            if await running():
+                await until_first_ends(watch(), work(buffer))
+            log.info("The run is finished")
+        except Exception as error:
+            if not (cause := lasting_cause(error)):
+                raise
+            with contextlib.suppress(grpc.aio.AioRpcError):
+                await buffer.Fail(buffer_pb2.FailRequest(reason=cause), timeout=5)
+            raise TercetError(cause) from error
+
+
+def lasting_cause(error: BaseException) -> str | None:
+    """The message for an error that would only come again after a restart."""
+    if isinstance(error, TercetError):
+        return str(error)
+    # safetensors, torch and SQLite each wrap a full disk in an error of their own.
+    text = str(error).lower()
+    if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or "no space left" in text or "disk is full" in text:
+        return "The disk that holds the run folder is full. Free some space and run again to resume."
+    if "out of memory" in text or "can't allocate memory" in text:
+        return "Out of memory. Lower `optimizer.micro_batch_tokens` (trainer) or `rollout.max_sequences` (explorer)."
+    return None

@@ -1,0 +1,88 @@
+"""Redis as transport: its keys, and bounded streams that make writers wait rather than trim."""
+
+import asyncio
+import time
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
+
+import redis
+import redis.asyncio
+from redis.backoff import NoBackoff
+
+from tercet.errors import TercetError
+from tercet.wire import pack
+
+EXPERIENCES = "tercet:experiences"
+RUN_ENDED = "tercet:ended"  # how workers, which have no channel to the buffer, learn of the end
+CONSUMER_GROUP = "readers"
+EXPERIENCE_WINDOW = 1024
+FULL_STREAM_TIMEOUT_S = 600.0
+
+# redis-py's default of 5 s would end calls to a server that is merely busy.
+_SOCKET_TIMEOUT_S = 30
+_ADD_IF_ROOM = """
+if redis.call('XLEN', KEYS[1]) >= tonumber(ARGV[1]) then return 0 end
+redis.call('XADD', KEYS[1], '*', unpack(ARGV, 2))
+return 1
+"""
+
+Fields = dict[bytes, bytes]
+
+
+@dataclass(frozen=True)
+class Setback:
+    """Sent in place of a group: why a lease ended without one."""
+
+    lease: str
+    # failed: the user's code, which spends an attempt. lost: ours. bystander: a neighbour's, at no cost.
+    # refused: no retry could help.
+    kind: Literal["failed", "lost", "bystander", "refused"]
+    reason: str
+    detail: str = ""
+
+    def fields(self) -> Fields:
+        return {b"setback": pack(asdict(self))}
+
+
+def connect(url: str) -> redis.asyncio.Redis:
+    """A client that never retries by itself: after a lost reply, only the caller knows what is safe."""
+    return redis.asyncio.from_url(url, **_options(redis.asyncio.retry.Retry))
+
+
+def connect_blocking(url: str) -> redis.Redis:
+    return redis.from_url(url, **_options(redis.retry.Retry))
+
+
+def _options(retry: Any) -> dict[str, Any]:
+    return {"socket_timeout": _SOCKET_TIMEOUT_S, "retry": retry(NoBackoff(), 0), "protocol": 2}
+
+
+async def add(client: redis.asyncio.Redis, stream: str, fields: Fields, window: int, timeout_s: float) -> None:
+    """Append an entry, waiting while the stream holds `window` entries that are not yet acknowledged."""
+    deadline = time.monotonic() + timeout_s
+    arguments = [item for pair in fields.items() for item in pair]
+    pause = 0.002
+    while not await client.eval(_ADD_IF_ROOM, 1, stream, window, *arguments):
+        if time.monotonic() > deadline:
+            raise TercetError(f"Waited {timeout_s:g} s for the reader of {stream} to make room.")
+        await asyncio.sleep(pause)
+        pause = min(2 * pause, 0.25)
+
+
+async def ensure_group(client: redis.asyncio.Redis, stream: str) -> None:
+    try:
+        await client.xgroup_create(stream, CONSUMER_GROUP, id="0", mkstream=True)
+    except redis.ResponseError as error:
+        if "BUSYGROUP" not in str(error):
+            raise
+
+
+async def read(client: redis.asyncio.Redis, stream: str, count: int, *, pending: bool = False) -> dict[bytes, Fields]:
+    """New entries by id, after waiting up to a second; or those read before and never acknowledged."""
+    reply: Any = await client.xreadgroup(CONSUMER_GROUP, "reader", {stream: "0" if pending else ">"}, count, 1000)
+    return dict(reply[0][1]) if reply else {}
+
+
+async def acknowledge(client: redis.asyncio.Redis, stream: str, ids: list[bytes]) -> None:
+    """Acknowledging also deletes, so a stream's length is its backlog."""
+    await client.pipeline().xack(stream, CONSUMER_GROUP, *ids).xdel(stream, *ids).execute()

@@ -1,0 +1,1 @@
+"""gRPC stubs, written from proto/ by `make generate`."""

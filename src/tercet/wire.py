@@ -1,0 +1,122 @@
+"""Groups as msgpack. Decoding checks everything, since anyone who can reach Redis can write to the stream."""
+
+import math
+from typing import Annotated, Any, Literal
+
+import msgpack
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import BaseModel, ConfigDict, Field, JsonValue, ValidationError
+
+from tercet.errors import TercetError, first_line
+from tercet.experience import Experience, Group
+
+FORMAT = 1
+MAX_GROUP_BYTES = 64 << 20
+MAX_EXPERIENCES = 4096
+
+Name = Annotated[str, Field(min_length=1, max_length=200, pattern=r"^[^\x00]*$")]
+Count = Annotated[int, Field(ge=0, lt=1 << 31)]
+
+
+class MalformedError(TercetError):
+    """A message that breaks the format."""
+
+
+class _Record(BaseModel):
+    # Unknown fields are ignored, so that a writer may be newer than its reader.
+    model_config = ConfigDict(strict=True, allow_inf_nan=False)
+
+
+class _Sampling(_Record):
+    temperature: float = Field(1.0, ge=0)
+
+
+class _Experience(_Record):
+    tokens: bytes
+    mask: bytes
+    logprobs: bytes | None = None
+    reward: float | None = None
+    rewards: dict[str, float | None] = {}
+    version: Count | None = None
+    sampling: _Sampling = _Sampling()
+    role: Literal["chosen", "rejected"] | None = None
+    finish_reason: Name | None = None
+    episode: Count = 0
+    turn: Count = 0
+    info: dict[str, JsonValue] = {}
+
+
+class _Group(_Record):
+    table: Name
+    id: Name
+    task_id: int | str | None = None
+    experiences: list[_Experience] = Field(min_length=1, max_length=MAX_EXPERIENCES)
+    metrics: dict[str, float] = {}
+    error: str | None = None
+
+
+def pack(message: dict[str, Any]) -> bytes:
+    return msgpack.packb({"format": FORMAT, **message})
+
+
+def unpack(payload: bytes) -> dict[str, Any]:
+    if len(payload) > MAX_GROUP_BYTES:
+        raise MalformedError(f"the message has {len(payload):,} bytes; the limit is {MAX_GROUP_BYTES:,}")
+    try:
+        message = msgpack.unpackb(payload, max_array_len=1 << 20, max_map_len=1 << 16)
+    except (ValueError, TypeError, OverflowError, msgpack.UnpackException) as error:
+        raise MalformedError(f"not msgpack: {first_line(error)}") from None
+    if not isinstance(message, dict):
+        raise MalformedError("the message is not a map")
+    if type(number := message.pop("format", None)) is not int or number != FORMAT:
+        raise MalformedError(f"format {number!r:.20} is not the format {FORMAT} that this release reads")
+    return message
+
+
+def encode_group(group: Group) -> bytes:
+    experiences = [_encode_experience(experience) for experience in group.experiences]
+    return pack(vars(group) | {"experiences": experiences})
+
+
+def _encode_experience(experience: Experience) -> dict[str, Any]:
+    fields = dict(vars(experience))
+    fields["sampling"] = {"temperature": fields.pop("temperature")}
+    return fields | {
+        "tokens": experience.tokens.astype("<i4").tobytes(),
+        "mask": experience.mask.astype("u1").tobytes(),
+        "logprobs": None if experience.logprobs is None else experience.logprobs.astype("<f4").tobytes(),
+    }
+
+
+def decode_group(payload: bytes, vocab_size: int | None = None) -> Group:
+    try:
+        group = _Group.model_validate(unpack(payload))
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise MalformedError(f"{'.'.join(map(str, problem['loc'])):.200}: {problem['msg']}") from None
+    experiences = [_decode_experience(record, vocab_size) for record in group.experiences]
+    return Group(**vars(group) | {"experiences": experiences})
+
+
+def _decode_experience(record: _Experience, vocab_size: int | None) -> Experience:
+    mask = np.frombuffer(record.mask, "u1")
+    tokens = _array(record.tokens, "<i4", "tokens", len(mask))
+    logprobs = None if record.logprobs is None else _array(record.logprobs, "<f4", "logprobs", len(mask))
+    if not len(mask):
+        raise MalformedError("an experience has no tokens")
+    if tokens.min() < 0 or tokens.max() >= (vocab_size or math.inf):
+        outside = tokens.min() if tokens.min() < 0 else tokens.max()
+        raise MalformedError(f"the token id {outside} is outside the vocabulary")
+    if mask.max() > 1 or mask[0]:
+        raise MalformedError("the mask should hold 0 and 1, and start with 0: nothing predicts the first token")
+    if logprobs is not None and not np.isfinite(logprobs).all():
+        raise MalformedError("logprobs holds a number that is not finite")
+    fields = vars(record) | {"tokens": tokens, "mask": mask, "logprobs": logprobs}
+    return Experience(temperature=fields.pop("sampling").temperature, **fields)
+
+
+def _array(data: bytes, dtype: str, name: str, length: int) -> NDArray[Any]:
+    if len(data) != 4 * length:
+        raise MalformedError(f"arrays of unequal length: {name} has {len(data) / 4:g} items and mask has {length}")
+    return np.frombuffer(data, dtype)
