@@ -6,6 +6,9 @@ from pathlib import Path
 
 # A service that exits with this code has named the cause, and starting it again would not help.
 EXIT_ERROR = 2
+# A code of its own, because the message may not fit on the disk either.
+EXIT_DISK_FULL = 3
+DISK_FULL = "The disk that holds the run folder is full. Free some space and run again to resume."
 
 
 class TercetError(Exception):

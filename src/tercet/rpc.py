@@ -43,6 +43,10 @@ Response = TypeVar("Response")
 Context = grpc.aio.ServicerContext[Any, Any]
 
 
+class ReplacedError(TercetError):
+    """This process has been fenced off. The run itself is fine."""
+
+
 def channel(address: str) -> grpc.aio.Channel:
     return grpc.aio.insecure_channel(address, _CHANNEL_OPTIONS)
 
@@ -79,6 +83,8 @@ async def call_buffer(method: Callable[..., Awaitable[Response]], request: Any) 
         try:
             return await method(request, timeout=CALL_TIMEOUT_S, wait_for_ready=True)
         except grpc.aio.AioRpcError as error:
+            if error.code() == grpc.StatusCode.ABORTED:
+                raise ReplacedError(f"A newer trainer has taken over this run: {error.details()}.") from None
             if error.code() not in _TRANSIENT:
                 raise
             if time.monotonic() > deadline:

@@ -13,7 +13,7 @@ from typing import Any, ParamSpec, TypeVar
 import grpc
 
 from tercet import rpc
-from tercet.errors import TercetError
+from tercet.errors import DISK_FULL, TercetError
 from tercet.v1 import buffer_pb2, buffer_pb2_grpc
 
 log = logging.getLogger(__name__)
@@ -73,7 +73,7 @@ async def take_part(
                 await until_first_ends(watch(), work(buffer))
             log.info("The run is finished")
         except Exception as error:
-            if not (cause := lasting_cause(error)):
+            if isinstance(error, rpc.ReplacedError) or not (cause := lasting_cause(error)):
                 raise
             with contextlib.suppress(grpc.aio.AioRpcError):
                 await buffer.Fail(buffer_pb2.FailRequest(reason=cause), timeout=5)
@@ -86,8 +86,12 @@ def lasting_cause(error: BaseException) -> str | None:
         return str(error)
     # safetensors, torch and SQLite each wrap a full disk in an error of their own.
     text = str(error).lower()
-    if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or "no space left" in text or "disk is full" in text:
-        return "The disk that holds the run folder is full. Free some space and run again to resume."
+    if (
+        getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
+        or "no space left" in text
+        or "disk is full" in text
+    ):
+        return DISK_FULL
     if "out of memory" in text or "can't allocate memory" in text:
         return "Out of memory. Lower `optimizer.micro_batch_tokens` (trainer) or `rollout.max_sequences` (explorer)."
     return None

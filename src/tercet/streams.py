@@ -3,14 +3,14 @@
 import asyncio
 import time
 from dataclasses import asdict, dataclass
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import redis
 import redis.asyncio
 from redis.backoff import NoBackoff
 
 from tercet.errors import TercetError
-from tercet.wire import pack
+from tercet.wire import MalformedError, pack, unpack
 
 EXPERIENCES = "tercet:experiences"
 RUN_ENDED = "tercet:ended"  # how workers, which have no channel to the buffer, learn of the end
@@ -27,6 +27,8 @@ return 1
 """
 
 Fields = dict[bytes, bytes]
+# Whose fault a setback is. failed: the user's code. lost: ours. bystander: a neighbour's. refused: the task's.
+Kind = Literal["failed", "lost", "bystander", "refused"]
 
 
 @dataclass(frozen=True)
@@ -34,14 +36,27 @@ class Setback:
     """Sent in place of a group: why a lease ended without one."""
 
     lease: str
-    # failed: the user's code, which spends an attempt. lost: ours. bystander: a neighbour's, at no cost.
-    # refused: no retry could help.
-    kind: Literal["failed", "lost", "bystander", "refused"]
+    kind: Kind
     reason: str
     detail: str = ""
 
     def fields(self) -> Fields:
         return {b"setback": pack(asdict(self))}
+
+    @classmethod
+    def decode(cls, payload: bytes) -> "Setback":
+        message = unpack(payload)
+        values: list[Any] = [message.get(name, "") for name in ("lease", "kind", "reason", "detail")]
+        if not all(isinstance(value, str) and "\0" not in value for value in values) or values[1] not in get_args(Kind):
+            raise MalformedError("a setback needs a lease, a known kind and a reason, all as text")
+        return cls(*values)
+
+
+def check_url(url: str) -> None:
+    try:
+        connect_blocking(url)
+    except ValueError as error:
+        raise TercetError(f"The address of Redis should be like redis://127.0.0.1:6379: {error}") from None
 
 
 def connect(url: str) -> redis.asyncio.Redis:

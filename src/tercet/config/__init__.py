@@ -1,4 +1,4 @@
-from tercet.config.load import load_config
+from tercet.config.load import load_config, save_config
 from tercet.config.schema import Config
 
-__all__ = ["Config", "load_config"]
+__all__ = ["Config", "load_config", "save_config"]

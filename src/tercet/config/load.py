@@ -8,6 +8,7 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
+from tercet import folders
 from tercet.config.explain import explain
 from tercet.config.schema import Config
 from tercet.errors import TercetError
@@ -44,6 +45,12 @@ def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
         return Config.model_validate(data)
     except ValidationError as error:
         raise TercetError(f"{path}: {explain(error)}") from None
+
+
+def save_config(config: Config) -> None:
+    """Leave the settings in the run folder, complete and with absolute paths."""
+    text = yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False)
+    folders.replace_text(config.run_dir / folders.RESOLVED_CONFIG, text)
 
 
 def _parse(text: str, source: str) -> Any:

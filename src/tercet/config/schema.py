@@ -8,6 +8,7 @@ from pydantic.fields import FieldInfo
 
 MAX_SAMPLES = 1024
 MIN_TEMPERATURE = 0.01
+MAX_TEMPERATURE = 100.0
 
 
 class Section(BaseModel):
@@ -63,10 +64,19 @@ class EvalConfig(Section):
     """Optional held-out tasks, read like the training tasks and scored by the same rewards."""
 
     path: Path = Field(description="A JSONL file with one task a line.")
-    every: int | None = Field(None, ge=1, description="Steps between evaluations. The start and the end always get one.")
+    every: int | None = Field(
+        None, ge=1, description="Steps between evaluations. The start and the end always get one."
+    )
     limit: int | None = Field(None, ge=1, description="Use only this many tasks, from the top of the file.")
     samples: int = Field(1, ge=1, le=MAX_SAMPLES, description="Replies to each task.")
-    temperature: float = Field(0.0, ge=0, description="0 is greedy.")
+    temperature: float = Field(0.0, ge=0, le=MAX_TEMPERATURE, description="0 is greedy.")
+
+    @field_validator("temperature")
+    @classmethod
+    def _greedy_or_warm(cls, value: float) -> float:
+        if 0 < value < MIN_TEMPERATURE:
+            raise ValueError(f"it should be 0, or at least {MIN_TEMPERATURE}")
+        return value
 
 
 class RewardConfig(Section):
@@ -87,11 +97,15 @@ class RolloutConfig(Section):
     engine: Literal["torch"] = Field("torch", description="The sampling engine.")
     samples: int = Field(8, ge=2, le=MAX_SAMPLES, description="Replies to each task, which are compared as a group.")
     max_new_tokens: int = Field(256, ge=1, le=1 << 20, description="The most tokens in a reply.")
-    temperature: float = Field(1.0, ge=MIN_TEMPERATURE, description="The trainer scores at the same temperature.")
+    temperature: float = Field(
+        1.0, ge=MIN_TEMPERATURE, le=MAX_TEMPERATURE, description="The trainer scores at the same temperature."
+    )
     timeout_s: float = Field(
         600.0, gt=0, description="Seconds of your code (map and rewards) for one task. Sampling does not count."
     )
-    max_sequences: int = Field(64, ge=1, description="Replies that an explorer decodes at once. Lower it to save memory.")
+    max_sequences: int = Field(
+        64, ge=1, description="Replies that an explorer decodes at once. Lower it to save memory."
+    )
     explorers: int = Field(1, ge=1, le=64, description="Explorer processes that `tercet run` starts.")
     workers: int | None = Field(
         None, ge=1, le=256, description="Worker processes that `tercet run` starts. Unset: one more than explorers."
@@ -118,7 +132,9 @@ class OptimizerConfig(Section):
     weight_decay: float = Field(0.0, ge=0, description="Applied to matrices, not to biases and norms.")
     max_grad_norm: float = Field(1.0, gt=0, description="Larger gradients are scaled down to this norm.")
     micro_batch_tokens: int = Field(
-        1024, ge=1, description="Tokens in one forward pass. It sets memory and speed, not the result; raise it on a GPU."
+        1024,
+        ge=1,
+        description="Tokens in one forward pass. It sets memory and speed, not the result; raise it on a GPU.",
     )
 
 

@@ -1,0 +1,15 @@
+# Teaches a small model to answer "What is a + b?" within 16 tokens. It can mostly add already:
+# what it learns is mainly to give the sum and stop, before it runs out of tokens.
+run_dir: runs/addition # relative paths are relative to this file
+seed: 0
+steps: 12
+model: {path: HuggingFaceTB/SmolLM2-135M-Instruct, dtype: auto}
+tasks: {path: train.jsonl, prompt: question, answer: answer, per_step: 4}
+eval: {path: test.jsonl, every: 6}
+rewards:
+  - {fn: "rewards.py:correct_sum", weight: 1.0}
+rollout: {samples: 8, max_new_tokens: 16, temperature: 1.0}
+algorithm: {name: grpo}
+optimizer: {lr: 2.0e-5}
+sync: {interval: 1, offset: 0}
+checkpoint: {every: 6, keep: 1}

@@ -1,0 +1,79 @@
+"""Figures for each step. The ledger holds them; metrics.jsonl is a copy, rebuilt whenever the buffer starts."""
+
+import json
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from statistics import fmean, pstdev
+from typing import Any
+
+import sqlalchemy as sa
+
+from tercet import folders
+from tercet.experience import Group
+from tercet_buffer.schema import metrics
+
+ROLLOUT, TRAINER, EVAL = "rollout", "trainer", "eval"
+
+
+def summarize(prefix: str, assignments: Sequence[sa.Row[Any]], groups: Iterable[Group]) -> dict[str, float]:
+    """A mean over nothing is left out, not reported as zero."""
+    means: defaultdict[str, list[float]] = defaultdict(list)
+    counts = Counter(dict.fromkeys(("groups", "samples", "tokens", "unscored", "dropped"), 0))
+    for group in groups:
+        rewards = list(group.episode_rewards().values())
+        episodes = len({experience.episode for experience in group.experiences})
+        counts.update(groups=1, samples=episodes, unscored=episodes - len(rewards))
+        means["reward"] += rewards
+        means["no_signal"].append(len(set(rewards)) < 2)
+        if rewards:
+            means["reward_std"].append(pstdev(rewards))
+        for name, value in group.metrics.items():
+            means[f"logged/{name}"].append(value)
+        for experience in group.experiences:
+            counts["tokens"] += (length := int(experience.mask.sum()))
+            means["length"].append(length)
+            means["truncated"].append(experience.finish_reason == "length")
+            for name, reward in experience.rewards.items():
+                means[f"reward/{name}"] += [] if reward is None else [reward]
+    for row in assignments:
+        if row.state == "dropped":
+            counts.update(("dropped", f"dropped/{row.reason}"))
+    figures = {name: fmean(values) for name, values in means.items() if values} | counts
+    figures["version"] = min(row.version for row in assignments)
+    seconds = max(row.settled_at for row in assignments) - min(row.leased_at or math.inf for row in assignments)
+    return {f"{prefix}/{name}": value for name, value in figures.items()} | {f"time/{prefix}": max(0.0, seconds)}
+
+
+def record(db: sa.Connection, source: str, step: int, figures: Mapping[str, float]) -> None:
+    """The first record stands, so that a replayed step does not appear twice."""
+    if db.scalar(sa.select(metrics.c.step).filter_by(source=source, step=step)) is None:
+        finite = {name: value for name, value in sorted(figures.items()) if math.isfinite(value)}
+        db.execute(metrics.insert(), {"source": source, "step": step, "figures": finite})
+
+
+def last_step(db: sa.Connection, source: str) -> int | None:
+    return db.scalar(sa.select(sa.func.max(metrics.c.step)).filter_by(source=source))
+
+
+class MetricsFile:
+    def __init__(self, run_dir: Path) -> None:
+        self._path = run_dir / folders.METRICS
+        self._next_step: int | None = None
+
+    def write_through(self, db: sa.Connection, last: int) -> None:
+        """Bring the file up to step `last`, with one line for each step that has figures."""
+        if self._next_step is not None and last < self._next_step:
+            return
+        lines: defaultdict[int, dict[str, float]] = defaultdict(dict)
+        wanted = metrics.c.source.in_((ROLLOUT, TRAINER, EVAL)) & metrics.c.step.between(self._next_step or 0, last)
+        for row in db.execute(metrics.select().where(wanted).order_by(metrics.c.step, metrics.c.source)):
+            lines[row.step] |= row.figures
+        text = "".join(json.dumps({"step": step, **figures}) + "\n" for step, figures in lines.items() if figures)
+        if self._next_step is None:
+            folders.replace_text(self._path, text)
+        else:
+            with self._path.open("a", encoding="utf-8") as file:
+                file.write(text)
+        self._next_step = last + 1

@@ -1,0 +1,125 @@
+"""The ledger's SQL tables. A change here needs a migration in migrations/versions."""
+
+from sqlalchemy import (
+    JSON,
+    BigInteger,
+    Boolean,
+    Column,
+    Double,
+    ForeignKey,
+    Index,
+    Integer,
+    LargeBinary,
+    MetaData,
+    Table,
+    Text,
+    UniqueConstraint,
+)
+
+metadata = MetaData()
+
+# SQLite numbers rows by itself only in a column declared INTEGER.
+Serial = BigInteger().with_variant(Integer, "sqlite")
+
+run = Table(  # one row
+    "run",
+    metadata,
+    Column("id", Integer, primary_key=True, autoincrement=False),
+    Column("state", Text, nullable=False),  # running, finished or failed
+    Column("failure", Text),
+    Column("meaning", JSON, nullable=False),  # the settings that a resumed run may not change
+    Column("steps", Integer, nullable=False),
+    Column("buffer_epoch", Integer, nullable=False),
+    Column("trainer_epoch", Integer, nullable=False),
+    Column("scored", Boolean, nullable=False),  # whether any training sample has had a reward
+    Column("vocab_size", Integer),
+    Column("final_step", Integer),
+)
+
+assignments = Table(
+    "assignments",
+    metadata,
+    Column("table_name", Text, primary_key=True),
+    Column("step", Integer, primary_key=True),
+    Column("slot", Integer, primary_key=True),
+    Column("task_index", Integer, nullable=False),
+    Column("version", Integer, nullable=False),
+    Column("state", Text, nullable=False),  # pending, leased, stored or dropped
+    Column("lease", Text),
+    Column("explorer", Text),
+    Column("failures", Integer, nullable=False, default=0),
+    Column("losses", Integer, nullable=False, default=0),
+    Column("alone", Boolean, nullable=False, default=False),
+    Column("reason", Text),  # why it was dropped
+    Column("detail", Text),
+    Column("leased_at", Double),
+    Column("settled_at", Double),
+    Column("batch", Integer),  # the step whose batch or evaluation accounts for it, once that is closed
+    Index("assignments_by_state", "state", "version"),
+    Index("assignments_by_batch", "table_name", "batch"),
+    Index("assignments_by_lease", "lease"),
+)
+
+groups = Table(
+    "groups",
+    metadata,
+    Column("serial", Serial, primary_key=True),
+    Column("table_name", Text, nullable=False),
+    Column("id", Text, nullable=False),
+    Column("version", Integer),
+    Column("uses", Integer, nullable=False, default=0),
+    Column("stored_at", Double, nullable=False),
+    UniqueConstraint("table_name", "id", name="groups_by_id"),
+    sqlite_autoincrement=True,
+)
+
+# Apart from `groups`, so that counting a use does not rewrite megabytes.
+payloads = Table(
+    "payloads",
+    metadata,
+    Column("serial", Serial, ForeignKey("groups.serial"), primary_key=True, autoincrement=False),
+    Column("payload", LargeBinary, nullable=False),
+)
+
+batches = Table(
+    "batches",
+    metadata,
+    Column("reader", Text, primary_key=True),
+    Column("number", Integer, primary_key=True),
+    Column("hyperparameters", JSON, nullable=False),
+)
+
+batch_groups = Table(
+    "batch_groups",
+    metadata,
+    Column("reader", Text, primary_key=True),
+    Column("number", Integer, primary_key=True),
+    Column("position", Integer, primary_key=True),
+    Column("serial", Serial, ForeignKey("groups.serial"), nullable=False),
+    Index("batch_groups_by_group", "serial"),
+)
+
+snapshots = Table(
+    "snapshots",
+    metadata,
+    Column("kind", Text, primary_key=True),  # versions or checkpoints
+    Column("step", Integer, primary_key=True),
+    Column("folder", Text, nullable=False),
+)
+
+metrics = Table(
+    "metrics",
+    metadata,
+    Column("source", Text, primary_key=True),  # rollout, trainer or eval
+    Column("step", Integer, primary_key=True),
+    Column("figures", JSON, nullable=False),
+)
+
+dead_letters = Table(
+    "dead_letters",
+    metadata,
+    Column("id", Text, primary_key=True),  # the stream entry's
+    Column("reason", Text, nullable=False),
+    Column("payload", LargeBinary, nullable=False),
+    Column("received_at", Double, nullable=False),
+)

@@ -1,0 +1,42 @@
+"""The versions and checkpoints that exist. A folder that is not recorded here does not."""
+
+import sqlalchemy as sa
+
+from tercet.folders import CHECKPOINTS, VERSIONS
+from tercet.v1.common_pb2 import Snapshot
+from tercet_buffer.schema import snapshots
+
+_step = snapshots.c.step
+
+
+def newest_version(db: sa.Connection) -> int | None:
+    return db.scalar(sa.select(sa.func.max(_step)).filter_by(kind=VERSIONS))
+
+
+def version(db: sa.Connection, step: int) -> Snapshot | None:
+    folder = db.scalar(sa.select(snapshots.c.folder).filter_by(kind=VERSIONS, step=step))
+    return Snapshot(step=step, folder=folder) if folder else None
+
+
+def record_version(db: sa.Connection, step: int, folder: str) -> None:
+    if not version(db, step):
+        db.execute(snapshots.insert(), {"kind": VERSIONS, "step": step, "folder": folder})
+
+
+def checkpoints(db: sa.Connection) -> list[Snapshot]:
+    """Newest first."""
+    rows = db.execute(snapshots.select().filter_by(kind=CHECKPOINTS).order_by(_step.desc()))
+    return [Snapshot(step=row.step, folder=row.folder) for row in rows]
+
+
+def record_checkpoint(db: sa.Connection, checkpoint: Snapshot, keep: int) -> None:
+    # A trainer writes at or before a recorded step only after it found those checkpoints damaged.
+    forget = snapshots.delete().filter_by(kind=CHECKPOINTS)
+    db.execute(forget.where(_step >= checkpoint.step))
+    db.execute(snapshots.insert(), {"kind": CHECKPOINTS, "step": checkpoint.step, "folder": checkpoint.folder})
+    db.execute(forget.where(_step < checkpoints(db)[:keep][-1].step))
+
+
+def needed_folders(db: sa.Connection, oldest_version: int) -> list[str]:
+    versions = db.scalars(sa.select(snapshots.c.folder).filter_by(kind=VERSIONS).where(_step >= oldest_version))
+    return [*versions, *(checkpoint.folder for checkpoint in checkpoints(db))]

@@ -1,0 +1,38 @@
+"""Where a run stands, read from the ledger alone."""
+
+import sqlalchemy as sa
+
+from tercet.experience import EVAL_TABLE
+from tercet.v1 import buffer_pb2
+from tercet_buffer import assignments, metrics, schema, snapshots, tables
+
+_STATES = {
+    "running": buffer_pb2.RUN_STATE_RUNNING,
+    "finished": buffer_pb2.RUN_STATE_FINISHED,
+    "failed": buffer_pb2.RUN_STATE_FAILED,
+}
+
+
+def read_status(db: sa.Connection) -> buffer_pb2.GetStatusResponse:
+    if not (run := db.execute(schema.run.select()).first()):
+        return buffer_pb2.GetStatusResponse()
+    trained = metrics.last_step(db, metrics.TRAINER)
+    return buffer_pb2.GetStatusResponse(
+        state=_STATES[run.state],
+        detail=f"waiting for {_awaited(db, trained)}" if run.state == "running" else run.failure,
+        step=trained,
+        steps=run.steps,
+        version=snapshots.newest_version(db),
+        drops=assignments.drops(db),
+    )
+
+
+def _awaited(db: sa.Connection, trained: int | None) -> str:
+    if trained is None:
+        return "the trainer to load the model"
+    if tables.last_batch(db, tables.TRAINER) > trained:
+        return f"the trainer to finish step {trained + 1}"
+    if not (row := assignments.first_open(db)):
+        return "the trainer to save the model"
+    work = f"the evaluation of step {row.step}" if row.table_name == EVAL_TABLE else f"the rollouts of step {row.step}"
+    return work if row.state == "leased" else f"an explorer to claim {work}"

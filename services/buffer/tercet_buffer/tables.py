@@ -1,0 +1,69 @@
+"""Groups in named tables, and the batches made of them."""
+
+import time
+from collections.abc import Mapping, Sequence
+
+import sqlalchemy as sa
+
+from tercet.experience import Group
+from tercet_buffer.schema import batch_groups, batches, dead_letters, groups, payloads
+
+TRAINER = "trainer"  # the reader whose batch numbers are the run's steps
+
+_DEAD_LETTER_BYTES = 64 << 10
+
+
+def find_group(db: sa.Connection, table: str, group_id: str) -> int | None:
+    return db.scalar(sa.select(groups.c.serial).where(groups.c.table_name == table, groups.c.id == group_id))
+
+
+def add_group(db: sa.Connection, group: Group, payload: bytes) -> None:
+    """The payload is stored as it came."""
+    version = min((each.version for each in group.experiences if each.version is not None), default=None)
+    row = {"table_name": group.table, "id": group.id, "version": version, "stored_at": time.time()}
+    serial = db.scalar(groups.insert().returning(groups.c.serial), row)
+    db.execute(payloads.insert(), {"serial": serial, "payload": payload})
+
+
+def delete_groups(db: sa.Connection, serials: Sequence[int]) -> None:
+    for table in (payloads, groups):
+        db.execute(table.delete().where(table.c.serial.in_(serials)))
+
+
+def load_payload(db: sa.Connection, serial: int) -> bytes:
+    payload: bytes = db.execute(sa.select(payloads.c.payload).where(payloads.c.serial == serial)).scalar_one()
+    return payload
+
+
+def last_batch(db: sa.Connection, reader: str) -> int:
+    return db.scalar(sa.select(sa.func.max(batches.c.number)).where(batches.c.reader == reader)) or 0
+
+
+def record_batch(
+    db: sa.Connection, reader: str, number: int, serials: Sequence[int], hyperparameters: Mapping[str, float]
+) -> None:
+    key = {"reader": reader, "number": number}
+    db.execute(batches.insert(), key | {"hyperparameters": hyperparameters})
+    if serials:
+        members = [key | {"position": position, "serial": serial} for position, serial in enumerate(serials)]
+        db.execute(batch_groups.insert(), members)
+        chosen = sa.select(batch_groups.c.serial).filter_by(**key)
+        db.execute(groups.update().where(groups.c.serial.in_(chosen)).values(uses=groups.c.uses + 1))
+
+
+def batch_hyperparameters(db: sa.Connection, reader: str, number: int) -> dict[str, float] | None:
+    """None if the batch is not recorded yet."""
+    return db.scalar(sa.select(batches.c.hyperparameters).filter_by(reader=reader, number=number))
+
+
+def batch_members(db: sa.Connection, reader: str, number: int) -> list[tuple[int, str]]:
+    """The serial and id of each group, in order."""
+    query = sa.select(groups.c.serial, groups.c.id).join_from(batch_groups, groups)
+    query = query.where(batch_groups.c.reader == reader, batch_groups.c.number == number)
+    return [(serial, group_id) for serial, group_id in db.execute(query.order_by(batch_groups.c.position))]
+
+
+def add_dead_letter(db: sa.Connection, entry_id: str, reason: str, payload: bytes) -> None:
+    db.execute(dead_letters.delete().filter_by(id=entry_id))  # an entry comes again if its acknowledgement was lost
+    row = {"id": entry_id, "reason": reason, "payload": payload[:_DEAD_LETTER_BYTES], "received_at": time.time()}
+    db.execute(dead_letters.insert(), row)

@@ -1,0 +1,86 @@
+"""The buffer's ends of the two Redis streams."""
+
+import asyncio
+import contextlib
+import itertools
+import logging
+import math
+import time
+import uuid
+
+import redis
+import redis.asyncio
+
+from tercet import rpc, streams, wire
+from tercet.errors import TercetError
+from tercet_buffer import tables
+from tercet_buffer.calls import Calls
+from tercet_buffer.ledger import Ledger
+
+log = logging.getLogger(__name__)
+
+READ_ENTRIES = 64
+BATCH_WINDOW = 32
+_BATCH_STREAMS = "tercet:batches:"
+
+
+async def take_in(client: redis.asyncio.Redis, calls: Calls, ledger: Ledger) -> None:
+    """Commit to SQL, and only then acknowledge. After a crash, what was read but not acknowledged comes first."""
+    last_contact = time.monotonic()
+    while True:
+        try:
+            await streams.ensure_group(client, streams.EXPERIENCES)
+            await client.delete(streams.RUN_ENDED)
+            pending = True
+            while True:
+                entries = await streams.read(client, streams.EXPERIENCES, READ_ENTRIES, pending=pending)
+                last_contact, pending = time.monotonic(), pending and bool(entries)
+                if entries:
+                    await calls.change(ledger.receive, entries)
+                    await streams.acknowledge(client, streams.EXPERIENCES, list(entries))
+        except redis.RedisError as error:
+            if time.monotonic() - last_contact > rpc.RECONNECT_TIMEOUT_S:
+                raise TercetError(f"Waited {rpc.RECONNECT_TIMEOUT_S} s for Redis: {error}") from None
+            log.info("Waiting for Redis: %s", error)
+            await asyncio.sleep(0.25)
+
+
+class BatchSender:
+    """Feeds one stream at a time. It never repairs one: the reader sees the gap and asks for a fresh stream."""
+
+    def __init__(self, client: redis.asyncio.Redis, calls: Calls) -> None:
+        self._client, self._calls = client, calls
+        self._stream = ""
+        self._feeding: asyncio.Task[None] | None = None
+
+    async def send_from(self, number: int, current: str) -> str:
+        if self._feeding and not self._feeding.done() and current == self._stream:
+            return current
+        if self._feeding:
+            self._feeding.cancel()
+        self._stream = stream = f"{_BATCH_STREAMS}{uuid.uuid4().hex}"
+        with contextlib.suppress(redis.RedisError):
+            async for abandoned in self._client.scan_iter(f"{_BATCH_STREAMS}*", count=1000):
+                await self._client.delete(abandoned)
+            await streams.ensure_group(self._client, stream)
+            self._feeding = asyncio.create_task(self._feed(stream, number))
+        return stream
+
+    async def _feed(self, stream: str, first: int) -> None:
+        calls = self._calls
+        with contextlib.suppress(redis.RedisError):
+            for number in itertools.count(first):
+                while True:
+                    change = calls.next_change
+                    if (settings := await calls.read(tables.batch_hyperparameters, tables.TRAINER, number)) is not None:
+                        break
+                    await change.wait()
+                members = await calls.read(tables.batch_members, tables.TRAINER, number)
+                header = {"number": number, "groups": [name for _, name in members], "hyperparameters": settings}
+                await self._add(stream, {b"batch": wire.pack(header)})
+                for serial, _ in members:
+                    await self._add(stream, {b"group": await calls.read(tables.load_payload, serial)})
+
+    async def _add(self, stream: str, fields: streams.Fields) -> None:
+        # However long a step takes. A trainer that never reads again trips the stall time-out.
+        await streams.add(self._client, stream, fields, BATCH_WINDOW, timeout_s=math.inf)

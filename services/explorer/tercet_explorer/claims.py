@@ -1,0 +1,99 @@
+"""The explorer's main loops: claim assignments, hand them to workers, and keep their leases alive."""
+
+import asyncio
+import contextlib
+import logging
+import math
+import uuid
+from collections.abc import Awaitable, Callable, Sequence
+from typing import TYPE_CHECKING
+
+import redis
+
+from tercet import rpc, streams
+from tercet.config import Config
+from tercet.service import SerialThread, until_first_ends
+from tercet.v1.buffer_pb2 import Assignment, ClaimRequest, RenewRequest
+from tercet.v1.common_pb2 import Snapshot
+from tercet_explorer.jobs import Dispatcher, Work
+
+if TYPE_CHECKING:
+    from tercet.v1.buffer_pb2_grpc import BufferServiceAsyncStub
+
+log = logging.getLogger(__name__)
+
+POLL_S = 1.0
+JOB_SIZE = 64
+
+
+class Claims:
+    def __init__(
+        self,
+        config: Config,
+        buffer: "BufferServiceAsyncStub",
+        redis_url: str,
+        address: str,
+        load: Callable[[Snapshot], Awaitable[None]],
+    ) -> None:
+        self._buffer, self._address, self._load = buffer, address, load
+        self._workers = max(1, config.workers // config.rollout.explorers)
+        self._dispatcher = Dispatcher(streams.connect_blocking(redis_url))
+        self._redis_thread = SerialThread("dispatcher")
+        self._held: dict[str, str | None] = {}  # each lease's job, once it has one
+        self._version: int | None = None
+        self._wake, self._holding = asyncio.Event(), asyncio.Event()
+
+    def wake(self) -> None:
+        self._wake.set()
+
+    async def run(self) -> None:
+        await until_first_ends(self._claim_forever(), self._renew_forever())
+
+    async def _claim_forever(self) -> None:
+        while True:
+            self._wake.clear()
+            # Refilling in whole jobs keeps them large; a trickle of small ones would each occupy a worker.
+            room = (self._workers * JOB_SIZE - len(self._held)) // JOB_SIZE * JOB_SIZE
+            request = ClaimRequest(address=self._address, limit=room, version=self._version if self._held else None)
+            claimed = await rpc.call_buffer(self._buffer.Claim, request)
+            if claimed.assignments:
+                self._held |= dict.fromkeys(assignment.lease for assignment in claimed.assignments)
+                self._holding.set()
+                if claimed.weights.step != self._version:
+                    await self._load(claimed.weights)
+                    self._version = claimed.weights.step
+                await self._dispatch(claimed.weights.step, claimed.assignments)
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._wake.wait(), POLL_S)
+
+    async def _dispatch(self, version: int, assignments: Sequence[Assignment]) -> None:
+        for job in split_into_jobs(assignments, self._workers):
+            job_id = uuid.uuid4().hex
+            try:
+                await self._redis_thread(self._dispatcher.enqueue, job_id, Work(self._address, version, job))
+            except redis.RedisError as error:
+                log.info("A job could not be queued, so its leases will be given back: %s", error)
+            self._held |= {each.lease: job_id for each in job if each.lease in self._held}
+
+    async def _renew_forever(self) -> None:
+        while await self._holding.wait():
+            asked = dict(self._held)
+            jobs = list({job for job in asked.values() if job})
+            vanished = await self._redis_thread(self._dispatcher.vanished, jobs)
+            request = RenewRequest()
+            for lease, job in asked.items():
+                (request.lost if job in vanished else request.leases).append(lease)
+            renewed = await rpc.call_buffer(self._buffer.Renew, request)
+            for lease in asked.keys() - set(renewed.leases):
+                del self._held[lease]
+                self._wake.set()
+            if not self._held:
+                self._holding.clear()
+
+
+def split_into_jobs(assignments: Sequence[Assignment], workers: int) -> list[Sequence[Assignment]]:
+    """A job for each worker, so that slow rewards run in parallel; then one each for those that must run alone."""
+    together = [assignment for assignment in assignments if not assignment.alone]
+    size = max(1, math.ceil(len(together) / workers))
+    jobs: list[Sequence[Assignment]] = [together[start : start + size] for start in range(0, len(together), size)]
+    return jobs + [[assignment] for assignment in assignments if assignment.alone]

@@ -1,0 +1,85 @@
+"""What explorers and workers agree on: the rq queue, what a job holds, and its heartbeat."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import redis
+import rq
+from google.protobuf.json_format import MessageToDict, ParseDict
+from rq.job import Job
+from rq.serializers import JSONSerializer
+
+from tercet.v1.buffer_pb2 import Assignment
+
+FUNCTION = "tercet.rollouts"
+HEARTBEAT_TTL_S = 3
+# After a job ends, its leases are renewed for this long while the buffer catches up with the stream.
+DELIVERED_TTL_S = 120
+
+
+@dataclass(frozen=True)
+class Work:
+    explorer: str
+    version: int
+    assignments: Sequence[Assignment]
+
+
+class RolloutJob(Job):
+    """A job that can only be rollouts. rq would import and call any function or callback that Redis names."""
+
+    run: Callable[[], None]  # set by the worker
+    _FIELDS = frozenset({b"data", b"origin", b"status", b"created_at", b"enqueued_at", b"result_ttl", b"failure_ttl"})
+
+    def restore(self, raw_data: dict[bytes, bytes]) -> Any:
+        super().restore({key: value for key, value in raw_data.items() if key in self._FIELDS})
+        self.timeout = -1  # rq's time-out is an exception that user code can swallow, so the worker keeps its own
+
+    def _execute(self) -> None:
+        self.run()
+
+    def work(self) -> Work:
+        if self.func_name != FUNCTION:
+            raise ValueError(f"a job may only run {FUNCTION}")
+        explorer, version, assignments = self.args
+        return Work(str(explorer), int(version), [ParseDict(each, Assignment()) for each in assignments])
+
+
+def open_queue(client: redis.Redis) -> rq.Queue:
+    return rq.Queue("tercet", connection=client, job_class=RolloutJob, serializer=JSONSerializer)
+
+
+def heartbeat_key(job_id: str) -> str:
+    return f"tercet:heartbeat:{job_id}"
+
+
+class Dispatcher:
+    """The explorer's side. Calls block on Redis."""
+
+    def __init__(self, client: redis.Redis) -> None:
+        self._client, self._queue = client, open_queue(client)
+        self._last_seen: dict[str, float] = {}
+
+    def enqueue(self, job_id: str, work: Work) -> None:
+        arguments = (work.explorer, work.version, [MessageToDict(each) for each in work.assignments])
+        self._queue.enqueue_call(
+            FUNCTION, arguments, job_id=job_id, description=FUNCTION, result_ttl=0, failure_ttl=DELIVERED_TTL_S
+        )
+
+    def vanished(self, job_ids: Sequence[str]) -> set[str]:
+        """The jobs that are neither queued nor have a heartbeat: their worker died, or Redis lost them."""
+        pipeline = self._client.pipeline()
+        for job_id in job_ids:
+            pipeline.lpos(self._queue.key, job_id).exists(heartbeat_key(job_id))
+        try:
+            replies = pipeline.execute()
+        except redis.RedisError:
+            replies = [None, 0] * len(job_ids)
+        now = time.monotonic()
+        self._last_seen = {
+            job_id: now if place is not None or beating else self._last_seen.get(job_id, now)
+            for job_id, place, beating in zip(job_ids, replies[::2], replies[1::2], strict=True)
+        }
+        # The grace covers the moment between leaving the queue and the first heartbeat.
+        return {job_id for job_id, seen in self._last_seen.items() if now - seen > 1.5}

@@ -1,0 +1,65 @@
+"""Read the buffer's batches from Redis, in order, whatever is restarted meanwhile."""
+
+import asyncio
+import logging
+from typing import TYPE_CHECKING
+
+import redis
+
+from tercet import rpc, streams, wire
+from tercet.experience import Batch
+from tercet.v1.buffer_pb2 import SendBatchesRequest
+
+if TYPE_CHECKING:
+    from tercet.v1.buffer_pb2_grpc import BufferServiceAsyncStub
+
+log = logging.getLogger(__name__)
+
+
+class _GapError(Exception):
+    """The stream does not continue where the reader is."""
+
+
+class BatchReader:
+    """Acknowledging an entry only frees the stream's window: a batch stays in SQL and can be asked for again."""
+
+    def __init__(self, buffer: "BufferServiceAsyncStub", redis_url: str, epoch: int) -> None:
+        self._buffer, self._epoch = buffer, epoch
+        self._redis = streams.connect(redis_url)
+        self._stream = ""
+
+    async def read(self, number: int) -> Batch:
+        """Blocks until the batch is whole. The buffer's stall time-out bounds the wait."""
+        while True:
+            try:
+                return await self._read(number)
+            except (_GapError, wire.MalformedError, redis.RedisError) as error:
+                log.info("Asking for batch %d on a fresh stream: %s", number, error)
+                self._stream = ""
+                await asyncio.sleep(0.2)
+
+    async def _read(self, number: int) -> Batch:
+        self._stream = self._stream or await self._request(number)
+        header = wire.unpack(await self._next(number, b"batch"))
+        if header.get("number") != number:
+            raise _GapError(f"it holds batch {header.get('number')}")
+        groups = []
+        for expected in header["groups"]:
+            groups.append(wire.decode_group(await self._next(number, b"group")))
+            if groups[-1].id != expected:
+                raise _GapError(f"it holds the group {groups[-1].id} in place of {expected}")
+        return Batch(number, groups, header["hyperparameters"])
+
+    async def _next(self, number: int, field: bytes) -> bytes:
+        while not (entries := await streams.read(self._redis, self._stream, count=1)):
+            if await self._request(number) != self._stream:
+                raise _GapError("the buffer no longer feeds it")
+        await streams.acknowledge(self._redis, self._stream, list(entries))
+        (fields,) = entries.values()
+        if field not in fields:
+            raise _GapError(f"its next entry is not a {field.decode()}")
+        return fields[field]
+
+    async def _request(self, number: int) -> str:
+        request = SendBatchesRequest(epoch=self._epoch, number=number, stream=self._stream)
+        return (await rpc.call_buffer(self._buffer.SendBatches, request)).stream

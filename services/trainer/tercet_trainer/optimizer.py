@@ -1,0 +1,67 @@
+"""AdamW on float32 master weights, for a model that may compute in bfloat16."""
+
+from collections.abc import Mapping
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from tercet.models.loading import Model
+
+
+class MasterOptimizer:
+    """Takes a float32 model and casts it to `dtype`. In bfloat16 alone, a step of 1e-6 would round to nothing."""
+
+    def __init__(self, model: Model, dtype: torch.dtype) -> None:
+        self._masters: dict[str, Tensor] = {}
+        self._copies: list[tuple[Tensor, Tensor]] = []
+        # Parameters only: buffers such as rotary frequencies must stay float32, as from_pretrained leaves them.
+        precise = getattr(model, "_keep_in_fp32_modules_strict", None) or ()
+        for name, parameter in model.named_parameters():
+            master = parameter
+            if dtype != torch.float32 and not any(part in name for part in precise):
+                master = parameter.data
+                parameter.data = master.to(dtype)
+                parameter.register_post_accumulate_grad_hook(partial(_accumulate_into, master))
+                self._copies.append((parameter, master))
+            self._masters[name] = master
+        matrices = [master for master in self._masters.values() if master.ndim > 1]
+        vectors = [master for master in self._masters.values() if master.ndim <= 1]
+        self._adam = torch.optim.AdamW([{"params": matrices}, {"params": vectors, "weight_decay": 0.0}], fused=True)
+        # Made now, not at the first step, so that a checkpoint has tensors to be loaded into.
+        for master in self._masters.values():
+            master.grad = torch.zeros_like(master)
+            moments = {"exp_avg": torch.zeros_like(master), "exp_avg_sq": torch.zeros_like(master)}
+            self._adam.state[master] = {"step": torch.zeros((), device=master.device), **moments}
+
+    def step(self, hyperparameters: Mapping[str, float]) -> float:
+        """Apply and clear the gradients, and return their norm. Gradients that are not finite are discarded."""
+        for group in self._adam.param_groups:
+            group |= {"lr": hyperparameters["lr"], "betas": (hyperparameters["beta1"], hyperparameters["beta2"])}
+        self._adam.param_groups[0]["weight_decay"] = hyperparameters["weight_decay"]
+        norm = torch.nn.utils.clip_grad_norm_(self._masters.values(), hyperparameters["max_grad_norm"])
+        if norm.isfinite():
+            self._adam.step()
+            self.refresh_model()
+        self._adam.zero_grad(set_to_none=False)
+        return float(norm)
+
+    @torch.no_grad()
+    def refresh_model(self) -> None:
+        for parameter, master in self._copies:
+            parameter.copy_(master)
+
+    def state(self) -> dict[str, Tensor]:
+        """The live tensors, not copies: loading into them restores the optimiser."""
+        tensors = {}
+        for name, master in self._masters.items():
+            tensors[f"model.{name}"] = master.detach()
+            tensors |= {f"optimizer.{name}.{key}": value for key, value in self._adam.state[master].items()}
+        return tensors
+
+
+def _accumulate_into(master: Tensor, parameter: Tensor) -> None:
+    """Micro-batches are summed in float32, too."""
+    assert master.grad is not None and parameter.grad is not None
+    master.grad.add_(parameter.grad)
+    parameter.grad = None

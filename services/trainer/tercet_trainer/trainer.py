@@ -1,0 +1,134 @@
+"""The trainer's main loop."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+import grpc
+import torch
+
+from tercet import folders, rpc
+from tercet.chat import Chat
+from tercet.config import Config
+from tercet.models.loading import load_model, share_threads, vocab_size
+from tercet.schedule import Schedule
+from tercet.service import Addresses, SerialThread, until_first_ends
+from tercet.v1 import buffer_pb2, explorer_pb2, explorer_pb2_grpc, trainer_pb2, trainer_pb2_grpc
+from tercet_trainer.batches import BatchReader
+from tercet_trainer.learner import Learner
+from tercet_trainer.snapshots import Snapshots
+
+if TYPE_CHECKING:
+    from tercet.v1.buffer_pb2_grpc import BufferServiceAsyncStub
+
+log = logging.getLogger(__name__)
+
+
+class Trainer(trainer_pb2_grpc.TrainerServiceServicer):
+    _learner: Learner
+    _snapshots: Snapshots
+
+    def __init__(self, config: Config, addresses: Addresses, buffer: "BufferServiceAsyncStub") -> None:
+        self._config, self._addresses, self._buffer = config, addresses, buffer
+        self._thread = SerialThread("learner")
+        self._progress = trainer_pb2.GetProgressResponse(activity="loading")
+        self._seconds: dict[str, float] = {}
+        self._notices: asyncio.Queue[tuple[int, Sequence[str]]] = asyncio.Queue()
+
+    async def run(self) -> None:
+        async with rpc.serving(
+            self._addresses.listen,
+            "TrainerService",
+            lambda server: trainer_pb2_grpc.add_TrainerServiceServicer_to_server(self, server),
+        ):
+            await until_first_ends(self._train(), self._notify_explorers())
+
+    async def GetProgress(
+        self, request: trainer_pb2.GetProgressRequest, context: rpc.Context
+    ) -> trainer_pb2.GetProgressResponse:
+        return self._progress
+
+    async def _train(self) -> None:
+        run = await rpc.call_buffer(self._buffer.AttachTrainer, buffer_pb2.AttachTrainerRequest())
+        schedule = Schedule(self._config, run.steps)
+        published = run.version if run.HasField("version") else -1
+        self._progress.epoch = run.epoch
+        self._progress.step = start = await self._thread(self._load, run)
+        log.info("Training from step %d under epoch %d", start, run.epoch)
+        if start > published:
+            await self._record(start, {}, publish=True)
+
+        batches = BatchReader(self._buffer, self._addresses.redis, run.epoch)
+        for step in range(start + 1, run.steps + 1):
+            with self._doing("waiting", "time/wait"):
+                batch = await batches.read(step)
+            with self._doing("training", "time/train"):
+                metrics = await self._thread(self._learner.step, batch)
+            self._progress.step = step
+            await self._record(step, metrics, publish=step > published and schedule.publishes(step))
+            if schedule.checkpoints(step):
+                await self._checkpoint(step)
+
+        await self._thread(self._snapshots.write_final)
+        await rpc.call_buffer(self._buffer.RecordFinal, buffer_pb2.RecordFinalRequest(epoch=run.epoch, step=run.steps))
+        self._progress.activity = "done"
+        await asyncio.Event().wait()  # the last evaluation may still be running
+
+    def _load(self, run: buffer_pb2.AttachTrainerResponse) -> int:
+        config = self._config
+        share_threads(config, "trainer")
+        torch.manual_seed(config.seed)
+        started = run.HasField("version")
+        chat = Chat(config, config.run_dir / folders.TOKENIZER if started else config.model.path)
+        self._learner = Learner(config, load_model(config, config.model.path, torch.float32))
+        self._snapshots = Snapshots(config.run_dir, run.epoch, self._learner, chat)
+        return self._snapshots.restore(run.checkpoints)
+
+    async def _record(self, step: int, metrics: dict[str, float], *, publish: bool) -> None:
+        with self._doing("publishing", "time/sync"):
+            folder = await self._thread(self._snapshots.publish, step) if publish else ""
+        seconds, self._seconds = self._seconds, {}
+        request = buffer_pb2.RecordStepRequest(
+            epoch=self._progress.epoch,
+            step=step,
+            metrics=metrics and metrics | seconds | {"time/step": sum(seconds.values())},
+            version_folder=folder,
+            vocab_size=vocab_size(self._learner.model),
+        )
+        recorded = await rpc.call_buffer(self._buffer.RecordStep, request)
+        if publish:
+            self._notices.put_nowait((step, recorded.explorers))
+        with self._doing("waiting", "time/wait"):
+            await self._thread(self._snapshots.prune, recorded.keep)
+
+    async def _checkpoint(self, step: int) -> None:
+        with self._doing("checkpointing", "time/checkpoint"):
+            checkpoint = await self._thread(self._snapshots.checkpoint, step)
+            request = buffer_pb2.RecordCheckpointRequest(epoch=self._progress.epoch, checkpoint=checkpoint)
+            recorded = await rpc.call_buffer(self._buffer.RecordCheckpoint, request)
+            await self._thread(self._snapshots.prune, recorded.keep)
+
+    async def _notify_explorers(self) -> None:
+        """Beside the training loop, so that a dead explorer does not hold it up."""
+        while True:
+            version, explorers = await self._notices.get()
+            await asyncio.gather(*(_notify(address, version) for address in explorers))
+
+    @contextmanager
+    def _doing(self, activity: str, metric: str) -> Iterator[None]:
+        self._progress.activity = activity
+        started = time.perf_counter()
+        yield
+        self._seconds[metric] = self._seconds.get(metric, 0.0) + time.perf_counter() - started
+
+
+async def _notify(address: str, version: int) -> None:
+    async with rpc.channel(address) as channel:
+        try:
+            notice = explorer_pb2.NotifyRequest(version=version)
+            await explorer_pb2_grpc.ExplorerServiceStub(channel).Notify(notice, timeout=1)
+        except grpc.aio.AioRpcError as error:
+            log.info("The explorer at %s missed the notice of version %d: %s", address, version, error.details())

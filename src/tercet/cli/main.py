@@ -1,0 +1,130 @@
+"""The `tercet` command. Each command imports what it needs when it runs, so that `--help` is quick."""
+
+import os
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tercet import __version__
+from tercet.errors import EXIT_ERROR, TercetError
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG", help="A YAML file.")]
+Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as optimizer.lr=1e-5.")]
+RunDir = Annotated[Path, typer.Argument(metavar="RUN_DIR", help="A run's folder.")]
+Listen = Annotated[str, typer.Option(envvar="TERCET_LISTEN", help="The host:port to serve gRPC on.")]
+BufferAddress = Annotated[str, typer.Option(envvar="TERCET_BUFFER", help="The buffer's host:port.")]
+RedisUrl = Annotated[str, typer.Option(envvar="TERCET_REDIS", help="A Redis database that only this run uses.")]
+
+DEFAULT_BUFFER = "127.0.0.1:50051"
+DEFAULT_REDIS = "redis://127.0.0.1:6379"
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"tercet {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None:
+    """Fine-tune language models with reinforcement learning."""
+
+
+@app.command()
+def init(directory: Annotated[Path, typer.Argument(metavar="DIR")]) -> None:
+    """Write a starter project that runs as it is."""
+    from tercet.cli.init import write_starter
+
+    write_starter(directory)
+
+
+@app.command()
+def check(config: ConfigFile, overrides: Overrides = None) -> None:
+    """Validate a project, and show its prompts, masks and rewards."""
+    from tercet.cli.check import check_project
+    from tercet.config import load_config
+
+    check_project(load_config(config, overrides or ()))
+
+
+@app.command()
+def run(config: ConfigFile, overrides: Overrides = None) -> None:
+    """Start Redis and the services, train, stop. Run again to resume."""
+    from tercet.cli.run import run_project
+    from tercet.config import load_config
+
+    run_project(load_config(config, overrides or ()))
+
+
+@app.command()
+def dump(run_dir: RunDir) -> None:
+    """Print every trained experience as a JSON line."""
+    from tercet.cli.dump import dump_run
+
+    dump_run(run_dir)
+
+
+@app.command()
+def buffer(
+    config: ConfigFile,
+    overrides: Overrides = None,
+    listen: Listen = DEFAULT_BUFFER,
+    redis: RedisUrl = DEFAULT_REDIS,
+    stop_redis: Annotated[bool, typer.Option("--stop-redis", help="Shut Redis down when the run ends.")] = False,
+) -> None:
+    """Run one service: the ledger of tasks, experiences and batches."""
+    from tercet.cli import services
+
+    services.buffer(config, overrides or (), services.Addresses(redis, listen=listen), stop_redis=stop_redis)
+
+
+@app.command()
+def trainer(
+    config: ConfigFile,
+    overrides: Overrides = None,
+    listen: Listen = "127.0.0.1:50052",
+    buffer: BufferAddress = DEFAULT_BUFFER,
+    redis: RedisUrl = DEFAULT_REDIS,
+) -> None:
+    """Run one service: learn from batches and publish weights."""
+    from tercet.cli import services
+
+    services.trainer(config, overrides or (), services.Addresses(redis, buffer, listen))
+
+
+@app.command()
+def explorer(
+    config: ConfigFile,
+    overrides: Overrides = None,
+    listen: Listen = "127.0.0.1:50053",
+    buffer: BufferAddress = DEFAULT_BUFFER,
+    redis: RedisUrl = DEFAULT_REDIS,
+) -> None:
+    """Run one service: claim tasks and sample replies."""
+    from tercet.cli import services
+
+    services.explorer(config, overrides or (), services.Addresses(redis, buffer, listen))
+
+
+@app.command()
+def worker(config: ConfigFile, overrides: Overrides = None, redis: RedisUrl = DEFAULT_REDIS) -> None:
+    """Run one service: your map and reward functions."""
+    from tercet.cli import services
+
+    services.worker(config, overrides or (), services.Addresses(redis))
+
+
+def main() -> None:
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    try:
+        app(prog_name="tercet")
+    except TercetError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(EXIT_ERROR)

@@ -1,0 +1,135 @@
+"""Start the run's processes, start again those that die, and leave none behind."""
+
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import IO
+
+from tercet import folders
+from tercet.cli.reaper import kill_sessions
+from tercet.errors import DISK_FULL, EXIT_DISK_FULL, EXIT_ERROR, TercetError
+
+# A process that dies this many times in a row, with no step trained in between, ends the run.
+MAX_DEATHS = 5
+
+# The child registers with the reaper itself, so there is no moment at which it runs unknown.
+_REGISTER_THEN_RUN = 'echo $$ >&0 && exec "$@" </dev/null'
+_WARNING = re.compile(r"^[\d:, -]+ (?:WARNING|ERROR) (.*(?:\n\t.*)*)", re.MULTILINE)
+
+
+@dataclass
+class Child:
+    name: str
+    command: Sequence[str]
+    address: str | None
+    log: Path
+    environment: Mapping[str, str] | None = None
+    process: subprocess.Popen[bytes] = field(init=False)
+    deaths: int = 0
+    started_at_byte: int = 0
+    read_to_byte: int = 0
+
+    def log_since(self, offset: int) -> bytes:
+        with self.log.open("rb") as file:
+            file.seek(offset)
+            return file.read()
+
+
+class Processes:
+    def __init__(self, run_dir: Path, lock: IO[bytes]) -> None:
+        self._services_file = run_dir / folders.SERVICES
+        self._children: list[Child] = []
+        # The reaper shares the lock, so the next run cannot start until this one's processes are dead.
+        self._reaper = subprocess.Popen(
+            [sys.executable, "-P", "-m", "tercet.cli.reaper", str(self._services_file)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            bufsize=0,
+            pass_fds=[lock.fileno()],
+            start_new_session=True,
+        )
+        assert self._reaper.stdin
+        self._registry = self._reaper.stdin
+
+    def start(self, children: Sequence[Child]) -> None:
+        for child in children:
+            child.log.parent.mkdir(exist_ok=True)
+            self._spawn(child)
+            child.read_to_byte = child.started_at_byte
+            self._children.append(child)
+        self._write_services()
+
+    def adopt_this_fork(self) -> None:
+        """Call in a fork of the launcher, so that it dies with the launcher too."""
+        os.setsid()
+        self._registry.write(f"{os.getpid()}\n".encode())
+        self._registry.close()
+
+    def forget(self, session: int) -> None:
+        """Kill what is left of a session, whose id the system may then give to a stranger."""
+        kill_sessions({session})
+        self._registry.write(f"-{session}\n".encode())
+
+    def close(self) -> None:
+        kill_sessions({child.process.pid for child in self._children})
+        for child in self._children:
+            child.process.wait()
+        self._registry.close()
+        self._reaper.wait()
+
+    def note_progress(self) -> None:
+        for child in self._children:
+            child.deaths = 0
+
+    def revive(self) -> Iterator[str]:
+        """Replace each process that has died, and say so. Raises if one cannot be helped."""
+        for child in self._children:
+            if (code := child.process.poll()) is None:
+                continue
+            self.forget(child.process.pid)
+            child.deaths += 1
+            how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
+            output = child.log_since(child.started_at_byte).decode(errors="replace")
+            if code == EXIT_DISK_FULL:
+                raise TercetError(DISK_FULL)
+            if code == EXIT_ERROR and (stated := re.split(r"(?m)^error: ", output)[1:]):
+                raise TercetError(stated[-1].strip())
+            if child.deaths >= MAX_DEATHS:
+                hint = " The machine may be out of memory." if code == -signal.SIGKILL else ""
+                ending = "\n".join(output.strip().splitlines()[-15:])
+                raise TercetError(
+                    f"The {child.name} {how}, {MAX_DEATHS} times in a row.{hint} {child.log} ends:\n{ending}"
+                )
+            self._spawn(child)
+            self._write_services()
+            yield f"The {child.name} {how} and has been started again. Its log is {child.log}."
+
+    def new_warnings(self) -> Iterator[str]:
+        for child in self._children:
+            lines, newline, _ = child.log_since(child.read_to_byte).rpartition(b"\n")
+            child.read_to_byte += len(lines + newline)
+            for message in _WARNING.findall(lines.decode(errors="replace")):
+                yield message.replace("\n\t", "\n")
+
+    def _spawn(self, child: Child) -> None:
+        with child.log.open("ab") as log:
+            child.started_at_byte = log.tell()
+            child.process = subprocess.Popen(
+                ["/bin/sh", "-c", _REGISTER_THEN_RUN, "sh", *child.command],
+                stdin=self._registry,
+                stdout=log,
+                stderr=log,
+                env=child.environment,
+                start_new_session=True,
+            )
+
+    def _write_services(self) -> None:
+        services = [{"name": each.name, "pid": each.process.pid, "address": each.address} for each in self._children]
+        folders.replace_text(self._services_file, json.dumps(services, indent=1) + "\n")

@@ -1,0 +1,113 @@
+"""What `tercet run` shows: a line for each step, and on a terminal a live bar below them."""
+
+import json
+import re
+import statistics
+from collections import deque
+from typing import Any, Self
+
+from rich import progress
+from rich.console import Console
+
+from tercet import folders
+from tercet.config import Config
+from tercet.v1.buffer_pb2 import GetStatusResponse
+
+Figures = dict[str, Any]
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def printable(text: str) -> str:
+    """Text from a user or a model must not steer the terminal."""
+    return _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
+
+
+class Progress:
+    def __init__(self, config: Config, steps: int, trained: int) -> None:
+        self._config, self._steps, self._resumed_at = config, steps, trained
+        self._console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+        self._bar = progress.Progress(
+            progress.SpinnerColumn(),
+            progress.BarColumn(20),
+            progress.MofNCompleteColumn(),
+            progress.TimeElapsedColumn(),
+            progress.TextColumn("{task.description}", markup=False),
+            console=self._console,
+            transient=True,
+            refresh_per_second=4,
+            disable=not self._console.is_terminal,
+        )
+        self._task = self._bar.add_task("starting the services", total=steps, completed=trained)
+        self._read_to_byte = 0
+        self._shown = trained or -1
+        self._step_seconds: deque[float] = deque(maxlen=10)
+        self._warned: set[str] = set()
+
+    def __enter__(self) -> Self:
+        model, run_dir = self._config.model.path, self._config.run_dir
+        if self._resumed_at:
+            self.say(f"Resuming {run_dir} after step {self._resumed_at} of {self._steps}.")
+        else:
+            self.say(f"Training {model} for {self._steps} steps in {run_dir}.")
+        self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if not self._bar.disable:
+            self._bar.stop()
+
+    def say(self, text: str, style: str | None = None) -> None:
+        self._console.print(printable(text), style=style)
+
+    def warn(self, text: str) -> None:
+        if text not in self._warned:
+            self._warned.add(text)
+            self.say(f"warning: {text}", style="yellow")
+
+    def update(self, status: GetStatusResponse) -> None:
+        self._bar.update(self._task, completed=status.step, description=status.detail)
+        # The buffer rebuilds the file when it starts, with the same lines, so the offset stays right.
+        figures, self._read_to_byte = self._read(self._read_to_byte)
+        for line in figures:
+            if line["step"] > self._shown:
+                self._shown = line["step"]
+                self._show(line)
+
+    def summarize(self, status: GetStatusResponse) -> None:
+        scores = [line["eval/reward"] for line in self._read(0)[0] if "eval/reward" in line]
+        if status.drops:
+            self.say(f"Dropped tasks: {', '.join(f'{n} ({reason})' for reason, n in sorted(status.drops.items()))}.")
+        if len(scores) > 1:
+            self.say(f"Held-out reward: {scores[0]:.3f} before, {scores[-1]:.3f} after.", style="bold")
+        self.say(f"The trained model is in {self._config.run_dir / folders.FINAL}")
+
+    def _read(self, offset: int) -> tuple[list[Figures], int]:
+        try:
+            with (self._config.run_dir / folders.METRICS).open("rb") as file:
+                file.seek(offset)
+                whole, newline, _ = file.read().rpartition(b"\n")
+        except FileNotFoundError:
+            return [], offset
+        return [json.loads(line) for line in whole.splitlines()], offset + len(whole + newline)
+
+    def _show(self, line: Figures) -> None:
+        step = f"step {line['step']:>{len(str(self._steps))}}/{self._steps}"
+        if seconds := line.get("time/step"):
+            self._step_seconds.append(seconds)
+            left = statistics.median(self._step_seconds) * (self._steps - line["step"])
+            speed = f"{line.get('rollout/tokens', 0) / seconds:,.0f} tokens/s"
+            self.say(f"{step}  {_scores(line, 'rollout')}  {speed}  {_duration(left)} left")
+        if "eval/samples" in line:
+            self.say(f"{step}  held-out {_scores(line, 'eval')}", style="cyan")
+
+
+def _scores(line: Figures, prefix: str) -> str:
+    reward, truncated = line.get(f"{prefix}/reward"), line.get(f"{prefix}/truncated", 0)
+    text = f"reward {'none' if reward is None else f'{reward:.3f}'}  cut short {truncated:4.0%}"
+    return text + "".join(f"  {n} {what}" for what in ("unscored", "dropped") if (n := line.get(f"{prefix}/{what}")))
+
+
+def _duration(seconds: float) -> str:
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02}:{rest:02}"

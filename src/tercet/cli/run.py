@@ -1,0 +1,118 @@
+"""`tercet run`: the whole system as local processes."""
+
+import os
+import signal
+import sys
+import time
+from contextlib import closing
+
+import grpc
+
+from tercet import folders, rpc
+from tercet.cli import machine
+from tercet.cli.preflight import preflight
+from tercet.cli.processes import Child, Processes
+from tercet.cli.progress import Progress
+from tercet.config import Config, save_config
+from tercet.errors import TercetError
+from tercet.service import lasting_cause
+from tercet.v1 import buffer_pb2
+from tercet.v1.buffer_pb2_grpc import BufferServiceStub
+from tercet_buffer import resume
+from tercet_buffer.status import read_status
+from tercet_buffer.store import Store
+from tercet_buffer.tasksets import TaskSets
+
+POLL_S = 0.25
+BUFFER_SILENCE_S = 120
+
+
+def run_project(config: Config) -> None:
+    for stop in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(stop, signal.default_int_handler)
+    try:
+        _run(config)
+    except KeyboardInterrupt:
+        print("Stopped. Run the same command again to resume.", file=sys.stderr)
+        sys.exit(130)
+    except OSError as error:
+        raise TercetError(lasting_cause(error) or str(error)) from None
+
+
+def _run(config: Config) -> None:
+    tasks, redis_server = TaskSets(config), machine.find_redis()
+    with folders.lock(config.run_dir, "run") as lock, closing(Processes(config.run_dir, lock)) as processes:
+        folders.lock(config.run_dir, "buffer").close()  # services that were started by hand hold only this one
+        status = _status_on_disk(config, tasks)
+        if status.state == buffer_pb2.RUN_STATE_FINISHED and status.steps == tasks.schedule.steps:
+            print(f"The run is already finished, at step {status.step}. Raise `steps` to train further.")
+            Progress(config, status.steps, status.step).summarize(status)
+            return
+        preflight(config, tasks, processes)
+        save_config(config)
+        buffer_address, children = _children(config, redis_server)
+        processes.start(children)
+        with Progress(config, tasks.schedule.steps, status.step) as progress:
+            status = _supervise(processes, buffer_address, progress)
+    if status.state == buffer_pb2.RUN_STATE_FAILED:
+        raise TercetError(status.detail)
+    progress.summarize(status)
+
+
+def _status_on_disk(config: Config, tasks: TaskSets) -> buffer_pb2.GetStatusResponse:
+    """Empty if there is nothing to resume. Refuses a config that would change the run's meaning."""
+    if (config.run_dir / folders.LEDGER).exists():
+        with closing(Store(config.run_dir)) as store, store.reading() as db:
+            if resume.check_resumable(db, config, tasks):
+                return read_status(db)
+    elif (config.run_dir / folders.FINAL).exists():
+        raise TercetError(f"{config.run_dir} holds a `final` that this run would overwrite. Choose another `run_dir`.")
+    return buffer_pb2.GetStatusResponse()
+
+
+def _children(config: Config, redis_server: str) -> tuple[str, list[Child]]:
+    ports, logs = machine.free_ports(), config.run_dir / folders.LOGS
+    redis_port, buffer = next(ports), f"127.0.0.1:{next(ports)}"
+    redis = f"127.0.0.1:{redis_port}"
+    plain = os.environ | {"TERCET_REDIS": f"redis://{redis}", "TERCET_BUFFER": buffer}
+    for_torch = plain | machine.allocator_environment()
+
+    def service(name: str, environment: dict[str, str], address: str | None, number: int = 0) -> Child:
+        # -P: a file in the working folder, such as random.py, must not replace a module.
+        command = [sys.executable, "-P", "-m", "tercet", name, str(config.run_dir / folders.RESOLVED_CONFIG)]
+        log = logs / (f"{name}-{number + 1}.log" if number else f"{name}.log")
+        return Child(name, command + (["--listen", address] if address else []), address, log, environment)
+
+    return buffer, [
+        Child("redis", machine.redis_command(redis_server, redis_port, logs), redis, logs / "redis.log"),
+        service("buffer", plain, buffer),
+        service("trainer", for_torch, f"127.0.0.1:{next(ports)}"),
+        *(service("explorer", for_torch, f"127.0.0.1:{next(ports)}", n) for n in range(config.rollout.explorers)),
+        *(service("worker", plain, None, n) for n in range(config.workers)),
+    ]
+
+
+def _supervise(processes: Processes, buffer_address: str, progress: Progress) -> buffer_pb2.GetStatusResponse:
+    """Returns when the ledger says that the run has ended."""
+    with rpc.blocking_channel(buffer_address) as channel:
+        buffer, last_answer, step = BufferServiceStub(channel), time.monotonic(), None
+        while True:
+            try:
+                status = buffer.GetStatus(buffer_pb2.GetStatusRequest(), timeout=2)
+                last_answer = time.monotonic()
+            except grpc.RpcError:
+                status = None
+                if time.monotonic() - last_answer > BUFFER_SILENCE_S:
+                    raise TercetError(f"The buffer has not answered for {BUFFER_SILENCE_S} s.") from None
+            for warning in processes.new_warnings():
+                progress.warn(warning)
+            if status:
+                progress.update(status)
+                if status.state != buffer_pb2.RUN_STATE_RUNNING:
+                    return status
+                if status.step != step:
+                    step = status.step
+                    processes.note_progress()
+            for revival in processes.revive():
+                progress.say(revival)
+            time.sleep(POLL_S)

@@ -1,0 +1,96 @@
+"""The process around each service."""
+
+import asyncio
+import logging
+import os
+import signal
+import sys
+import traceback
+from collections.abc import Callable, Coroutine, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from tercet import streams
+from tercet.config import Config, load_config
+from tercet.errors import DISK_FULL, EXIT_DISK_FULL, EXIT_ERROR
+from tercet.service import Addresses, lasting_cause, take_part
+
+__all__ = ["Addresses", "buffer", "explorer", "trainer", "worker"]
+
+LOG_FORMAT = "%(asctime)s %(levelname)s %(message)s"
+
+
+def buffer(path: Path, overrides: Sequence[str], addresses: Addresses, *, stop_redis: bool) -> None:
+    from tercet_buffer.buffer import Buffer
+
+    async def serve(config: Config) -> None:
+        await Buffer(config, addresses).run(stop_redis=stop_redis)
+
+    with _process(path, overrides, addresses) as config:
+        _run(serve(config))
+
+
+def trainer(path: Path, overrides: Sequence[str], addresses: Addresses) -> None:
+    def load() -> Any:
+        from tercet_trainer.trainer import Trainer
+
+        return Trainer
+
+    _take_part(path, overrides, addresses, load)
+
+
+def explorer(path: Path, overrides: Sequence[str], addresses: Addresses) -> None:
+    def load() -> Any:
+        from tercet_explorer.explorer import Explorer
+
+        return Explorer
+
+    _take_part(path, overrides, addresses, load)
+
+
+def worker(path: Path, overrides: Sequence[str], addresses: Addresses) -> None:
+    from tercet_explorer.worker.worker import run_worker
+
+    with _process(path, overrides, addresses) as config:
+        run_worker(config, addresses.redis)
+
+
+def _take_part(path: Path, overrides: Sequence[str], addresses: Addresses, load: Callable[[], Any]) -> None:
+    """`load` imports torch, which takes seconds, so it waits until the run is known to need this service."""
+    with _process(path, overrides, addresses) as config:
+        _run(take_part(addresses.buffer, lambda stub: load()(config, addresses, stub).run()))
+
+
+def _run(service: Coroutine[Any, Any, None]) -> None:
+    asyncio.new_event_loop().run_until_complete(service)  # asyncio.run would wait for threads on the way out
+
+
+@contextmanager
+def _process(path: Path, overrides: Sequence[str], addresses: Addresses) -> Iterator[Config]:
+    """A service has no shutdown procedure. It must survive SIGKILL anyway, so it stops by exiting at once."""
+    config = load_config(path, overrides)
+    streams.check_url(addresses.redis)
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Indented(LOG_FORMAT))
+    logging.root.addHandler(handler)
+    for package in ("tercet", "tercet_buffer", "tercet_explorer", "tercet_trainer"):
+        logging.getLogger(package).setLevel(logging.INFO)
+    for stop in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(stop, lambda number, _: os._exit(128 + number))
+    # os._exit, because a thread may be in the middle of a training step.
+    try:
+        yield config
+    except Exception as error:
+        cause = lasting_cause(error)
+        with suppress(OSError):  # the log may be on the disk that is full
+            print(f"error: {cause}" if cause else traceback.format_exc(), file=sys.stderr)
+        os._exit(EXIT_DISK_FULL if cause == DISK_FULL else EXIT_ERROR if cause else 1)
+    os._exit(0)
+
+
+class _Indented(logging.Formatter):
+    """Continuation lines start with a tab, by which the launcher tells them from other output."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        return super().format(record).replace("\n", "\n\t")

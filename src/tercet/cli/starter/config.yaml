@@ -1,0 +1,1 @@
+../../../../examples/addition/config.yaml

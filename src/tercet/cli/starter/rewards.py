@@ -1,0 +1,1 @@
+../../../../examples/addition/rewards.py

@@ -1,0 +1,68 @@
+"""Load a model on the right device, in the right precision."""
+
+import os
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+import transformers
+
+from tercet.config import Config
+from tercet.errors import TercetError, first_line
+
+# Decoders share no base class that types what we call on them.
+Model = Any
+
+
+def choose_device(config: Config) -> torch.device:
+    name = config.model.device
+    present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
+    if name == "auto":
+        name = "cpu" if config.deterministic else next(kind for kind, there in present.items() if there)
+    device = torch.device(name)
+    if not present[device.type] or (device.index or 0) >= max(1, torch.cuda.device_count()):
+        raise TercetError(f"model.device is '{name}', but PyTorch finds no such device.")
+    return device
+
+
+def choose_dtype(config: Config) -> torch.dtype:
+    name = config.model.dtype
+    if name == "auto":
+        name = "bfloat16" if not config.deterministic and has_bfloat16(choose_device(config)) else "float32"
+    return torch.bfloat16 if name == "bfloat16" else torch.float32
+
+
+def has_bfloat16(device: torch.device) -> bool:
+    """In hardware. Emulated bfloat16 works everywhere, at a fraction of float32's speed."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    if device.type == "mps":
+        return bool(torch.backends.mps.is_macos_or_newer(14, 0))
+    features = torch.cpu.get_capabilities()
+    return any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
+
+
+def share_threads(config: Config, role: Literal["trainer", "explorer"]) -> None:
+    """Busy threads that outnumber the cores slow a step several times over, so services that overlap split them."""
+    if config.deterministic:
+        torch.set_num_threads(1)
+    elif "OMP_NUM_THREADS" not in os.environ:
+        overlap = config.sync.interval > 1 or config.sync.offset > 0
+        sharers = (2 if overlap else 1) * (config.rollout.explorers if role == "explorer" else 1)
+        torch.set_num_threads(max(1, torch.get_num_threads() // sharers))
+
+
+def load_model(config: Config, source: str | Path, dtype: torch.dtype) -> Model:
+    transformers.logging.disable_progress_bar()
+    try:
+        model: Model = transformers.AutoModelForCausalLM.from_pretrained(
+            source, dtype=dtype, trust_remote_code=config.model.trust_remote_code
+        )
+    except (OSError, ValueError, ImportError) as error:
+        raise TercetError(f"The model {source} cannot be loaded as a decoder: {first_line(error)}") from None
+    # Never in training mode: dropout would make the trainer score under another distribution than the sampler's.
+    return model.to(choose_device(config)).eval()
+
+
+def vocab_size(model: Model) -> int:
+    return int(model.get_input_embeddings().weight.shape[0])

@@ -1,0 +1,65 @@
+"""Check that `model.path` names a model, without importing torch or loading weights."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+from huggingface_hub import errors
+
+from tercet.config.schema import ModelConfig
+from tercet.errors import TercetError, did_you_mean, first_line, similar_file
+
+
+def check_model(config: ModelConfig) -> None:
+    description = _description(config)
+    if description.get("is_encoder_decoder"):
+        raise TercetError(f"model.path: {config.path} is an encoder-decoder model; Tercet trains decoders.")
+    if "auto_map" in description and not config.trust_remote_code and not _built_in(description.get("model_type")):
+        raise TercetError(
+            f"model.path: {config.path} comes with Python code of its own. "
+            "If you trust it, set `model.trust_remote_code: true`."
+        )
+
+
+def context_length(config: ModelConfig) -> int | None:
+    description = _description(config)
+    return description.get("max_position_embeddings") or description.get("n_positions")
+
+
+def _description(config: ModelConfig) -> dict[str, Any]:
+    file = _config_file(config.path)
+    try:
+        return dict(json.loads(file.read_bytes()))
+    except (ValueError, TypeError) as error:
+        raise TercetError(f"model.path: {file} is not a JSON object: {error}.") from None
+
+
+def _built_in(model_type: str | None) -> bool:
+    from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES  # slow, and rarely needed
+
+    return model_type in CONFIG_MAPPING_NAMES
+
+
+def _config_file(name: str) -> Path:
+    folder = Path(name)
+    if folder.is_absolute():
+        if not folder.is_dir():
+            raise TercetError(f"model.path: the folder {folder} does not exist.{similar_file(folder)}")
+        if not (folder / "config.json").is_file():
+            raise TercetError(f"model.path: {folder} has no config.json, so it is not a Hugging Face model folder.")
+        return folder / "config.json"
+    try:
+        cached = huggingface_hub.try_to_load_from_cache(name, "config.json")
+        return Path(cached if isinstance(cached, str) else huggingface_hub.hf_hub_download(name, "config.json"))
+    except (OSError, errors.HFValidationError, errors.EntryNotFoundError) as error:
+        raise TercetError(
+            f"model.path: '{name}' is not a folder, and the Hugging Face Hub did not supply it."
+            f"{did_you_mean(name, _known_models())} A gated or private model needs HF_TOKEN. ({first_line(error)})"
+        ) from None
+
+
+def _known_models() -> list[str]:
+    cached = Path(huggingface_hub.constants.HF_HUB_CACHE).glob("models--*/snapshots")
+    names = [path.parent.name.removeprefix("models--").replace("--", "/") for path in cached]
+    return names + [path.parent.name for path in Path.cwd().glob("*/config.json")]
