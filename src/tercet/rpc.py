@@ -60,7 +60,7 @@ async def serving(address: str, name: str, register: Callable[[grpc.aio.Server],
     """Serve `tercet.v1.<name>`, with health and reflection, while the block runs."""
     server = grpc.aio.server(options=_SERVER_OPTIONS)
     register(server)
-    checks: Any = health.aio.HealthServicer()  # type: ignore[attr-defined]
+    checks: Any = health.aio.HealthServicer()
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)
     await checks.set(f"tercet.v1.{name}", health_pb2.HealthCheckResponse.SERVING)
     reflection.enable_server_reflection([f"tercet.v1.{name}", health.SERVICE_NAME, reflection.SERVICE_NAME], server)

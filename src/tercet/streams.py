@@ -100,4 +100,7 @@ async def read(client: redis.asyncio.Redis, stream: str, count: int, *, pending:
 
 async def acknowledge(client: redis.asyncio.Redis, stream: str, ids: list[bytes]) -> None:
     """Acknowledging also deletes, so a stream's length is its backlog."""
-    await client.pipeline().xack(stream, CONSUMER_GROUP, *ids).xdel(stream, *ids).execute()
+    pipeline = client.pipeline()
+    pipeline.xack(stream, CONSUMER_GROUP, *ids)
+    pipeline.xdel(stream, *ids)
+    await pipeline.execute()

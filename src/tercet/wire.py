@@ -96,7 +96,7 @@ def decode_group(payload: bytes, vocab_size: int | None = None) -> Group:
         problem = error.errors()[0]
         raise MalformedError(f"{'.'.join(map(str, problem['loc'])):.200}: {problem['msg']}") from None
     experiences = [_decode_experience(record, vocab_size) for record in group.experiences]
-    return Group(**vars(group) | {"experiences": experiences})
+    return Group(group.table, group.id, experiences, group.task_id, group.metrics, group.error)
 
 
 def _decode_experience(record: _Experience, vocab_size: int | None) -> Experience:
@@ -112,7 +112,7 @@ def _decode_experience(record: _Experience, vocab_size: int | None) -> Experienc
         raise MalformedError("the mask should hold 0 and 1, and start with 0: nothing predicts the first token")
     if logprobs is not None and not np.isfinite(logprobs).all():
         raise MalformedError("logprobs holds a number that is not finite")
-    fields = vars(record) | {"tokens": tokens, "mask": mask, "logprobs": logprobs}
+    fields: dict[str, Any] = vars(record) | {"tokens": tokens, "mask": mask, "logprobs": logprobs}
     return Experience(temperature=fields.pop("sampling").temperature, **fields)
 
 

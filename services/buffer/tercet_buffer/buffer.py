@@ -59,18 +59,18 @@ class Buffer(buffer_pb2_grpc.BufferServiceServicer):
     async def _until_ended(self) -> None:
         while (await self._calls.run(self._ledger.status)).state == pb.RUN_STATE_RUNNING:
             await asyncio.sleep(1)
-            await self._calls.change(self._ledger.check_deadlines)
+            await self._calls.run(self._ledger.check_deadlines)
 
     async def GetStatus(self, request: pb.GetStatusRequest, context: rpc.Context) -> pb.GetStatusResponse:
         return await self._calls.run(self._ledger.status)
 
     async def Claim(self, request: pb.ClaimRequest, context: rpc.Context) -> pb.ClaimResponse:
         version = request.version if request.HasField("version") else None
-        return await self._calls.write(self._ledger.claim, request.address, request.limit, version)
+        return await self._calls.run(self._ledger.claim, request.address, request.limit, version)
 
     async def Renew(self, request: pb.RenewRequest, context: rpc.Context) -> pb.RenewResponse:
         if request.lost:
-            await self._calls.change(self._ledger.give_back, request.lost)
+            await self._calls.run(self._ledger.give_back, request.lost)
         deadline = time.monotonic() + 1
         while True:
             change = self._calls.next_change
@@ -80,31 +80,31 @@ class Buffer(buffer_pb2_grpc.BufferServiceServicer):
             await wait(change, deadline - time.monotonic())
 
     async def AttachTrainer(self, request: pb.AttachTrainerRequest, context: rpc.Context) -> pb.AttachTrainerResponse:
-        return await self._calls.write(self._ledger.attach_trainer)
+        return await self._calls.run(self._ledger.attach_trainer)
 
     async def SendBatches(self, request: pb.SendBatchesRequest, context: rpc.Context) -> pb.SendBatchesResponse:
         async with _as_status(context):
-            await self._calls.write(self._ledger.check_trainer, request.epoch)
+            await self._calls.run(self._ledger.check_trainer, request.epoch)
         return pb.SendBatchesResponse(stream=await self._sender.send_from(request.number, request.stream))
 
     async def RecordStep(self, request: pb.RecordStepRequest, context: rpc.Context) -> pb.RecordStepResponse:
         async with _as_status(context):
-            return await self._calls.change(self._ledger.record_step, request)
+            return await self._calls.run(self._ledger.record_step, request)
 
     async def RecordCheckpoint(
         self, request: pb.RecordCheckpointRequest, context: rpc.Context
     ) -> pb.RecordCheckpointResponse:
         async with _as_status(context):
-            keep = await self._calls.write(self._ledger.record_checkpoint, request.epoch, request.checkpoint)
+            keep = await self._calls.run(self._ledger.record_checkpoint, request.epoch, request.checkpoint)
         return pb.RecordCheckpointResponse(keep=keep)
 
     async def RecordFinal(self, request: pb.RecordFinalRequest, context: rpc.Context) -> pb.RecordFinalResponse:
         async with _as_status(context):
-            await self._calls.write(self._ledger.record_final, request.epoch, request.step)
+            await self._calls.run(self._ledger.record_final, request.epoch, request.step)
         return pb.RecordFinalResponse()
 
     async def Fail(self, request: pb.FailRequest, context: rpc.Context) -> pb.FailResponse:
-        await self._calls.write(self._ledger.fail, request.reason or "A client failed the run without a reason.")
+        await self._calls.run(self._ledger.fail, request.reason or "A client failed the run without a reason.")
         return pb.FailResponse()
 
 

@@ -20,7 +20,8 @@ class Calls:
 
     def __init__(self, store: Store) -> None:
         self._store = store
-        self.run = SerialThread("ledger")
+        self._thread = SerialThread("ledger")
+        self._announced = store.commits
         # Take this before looking at the ledger, then wait on it: a change in between is not missed.
         self.next_change = asyncio.Event()
         self._broken: asyncio.Future[None] = asyncio.get_running_loop().create_future()
@@ -32,22 +33,19 @@ class Calls:
 
         return await self.run(in_transaction)
 
-    async def write(self, method: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
-        """A write that fails ends the buffer, whose memory may no longer match the database."""
+    async def run(self, method: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        """A call that fails in storage ends the buffer, whose memory may no longer match the database."""
         try:
-            return await self.run(method, *args, **kwargs)
+            return await self._thread(method, *args, **kwargs)
         except (sa.exc.SQLAlchemyError, OSError, TercetError) as error:
             if not self._broken.done():
                 self._broken.set_exception(error)
             raise
-
-    async def change(self, method: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
-        """A write that others may be waiting for."""
-        try:
-            return await self.write(method, *args, **kwargs)
         finally:
-            changed, self.next_change = self.next_change, asyncio.Event()
-            changed.set()
+            if self._announced != self._store.commits:
+                self._announced = self._store.commits
+                changed, self.next_change = self.next_change, asyncio.Event()
+                changed.set()
 
     async def until_broken(self) -> None:
         await self._broken

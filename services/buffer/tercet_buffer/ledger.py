@@ -39,6 +39,7 @@ class Ledger:
         self._alarms = Alarms(config.tasks.per_step)
         self._metrics_file = metrics.MetricsFile(config.run_dir)
         self._last_progress = clock()
+        self._status, self._status_at = buffer_pb2.GetStatusResponse(), -1
         with store.writing() as db:
             self._epoch = resume.open_run(db, config, self._tasks)
             self._leases.grant(assignments.held_leases(db))
@@ -46,16 +47,19 @@ class Ledger:
             pass
 
     def status(self) -> buffer_pb2.GetStatusResponse:
-        with self._store.reading() as db:
-            return read_status(db)
+        """Polled by every service, on cores that the model needs, so it is read once for each change."""
+        if self._status_at != self._store.commits:
+            with self._store.reading() as db:
+                self._status, self._status_at = read_status(db), self._store.commits
+        return self._status
 
     def claim(self, explorer: str, limit: int, version: int | None) -> buffer_pb2.ClaimResponse:
         self._explorers.grant([explorer])
-        claimed = buffer_pb2.ClaimResponse()
-        with self._writing() as (db, run):
+        with self._store.reading() as db:
             oldest = assignments.oldest_version(db, "pending")
-            if run.state != "running" or oldest is None or version not in (None, oldest):
-                return claimed
+        if oldest is None or version not in (None, oldest) or self.status().state != buffer_pb2.RUN_STATE_RUNNING:
+            return buffer_pb2.ClaimResponse()
+        with self._writing() as (db, _):
             claimed = buffer_pb2.ClaimResponse(weights=snapshots.version(db, oldest))
             for row, lease in assignments.lease(db, explorer, oldest, limit, len(self._explorers.live())):
                 assignment = self._tasks.assignment(row.table_name, row.step, row.slot, row.task_index)
@@ -106,8 +110,8 @@ class Ledger:
             )
 
     def check_trainer(self, epoch: int) -> None:
-        with self._writing(epoch):
-            pass
+        with self._store.reading() as db:
+            self._check_epochs(db.execute(schema.run.select()).one(), epoch)
 
     def record_step(self, step: buffer_pb2.RecordStepRequest) -> buffer_pb2.RecordStepResponse:
         with self._advancing(step.epoch) as (db, _):
@@ -165,14 +169,17 @@ class Ledger:
         with self._store.reading() as db:
             return snapshots.needed_folders(db, steps.oldest_needed_version(db, self._tasks))
 
+    def _check_epochs(self, run: Run, trainer_epoch: int | None) -> None:
+        if run.buffer_epoch != self._epoch:
+            raise TercetError("A newer buffer has taken over this run.")
+        if trainer_epoch not in (None, run.trainer_epoch):
+            raise StaleTrainerError(f"epoch {trainer_epoch} has been replaced by epoch {run.trainer_epoch}")
+
     @contextmanager
     def _writing(self, trainer_epoch: int | None = None) -> Iterator[tuple[sa.Connection, Run]]:
         with self._store.writing() as db:
             run = db.execute(schema.run.select().with_for_update()).one()
-            if run.buffer_epoch != self._epoch:
-                raise TercetError("A newer buffer has taken over this run.")
-            if trainer_epoch not in (None, run.trainer_epoch):
-                raise StaleTrainerError(f"epoch {trainer_epoch} has been replaced by epoch {run.trainer_epoch}")
+            self._check_epochs(run, trainer_epoch)
             yield db, run
 
     @contextmanager

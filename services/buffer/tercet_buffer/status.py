@@ -20,7 +20,7 @@ def read_status(db: sa.Connection) -> buffer_pb2.GetStatusResponse:
     return buffer_pb2.GetStatusResponse(
         state=_STATES[run.state],
         detail=f"waiting for {_awaited(db, trained)}" if run.state == "running" else run.failure,
-        step=trained,
+        step=trained or 0,
         steps=run.steps,
         version=snapshots.newest_version(db),
         drops=assignments.drops(db),

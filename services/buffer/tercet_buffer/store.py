@@ -16,6 +16,7 @@ from tercet.errors import TercetError, first_line
 
 class Store:
     def __init__(self, run_dir: Path) -> None:
+        self.commits = 0
         path = run_dir / folders.LEDGER
         self._engine = sa.create_engine(sa.URL.create("sqlite", database=str(path)), connect_args={"timeout": 30})
         sa.event.listen(self._engine, "connect", _configure_sqlite)
@@ -43,6 +44,7 @@ class Store:
         """On disk when the block ends, or not at all."""
         with self._engine.connect().execution_options(writing=True) as connection, connection.begin():
             yield connection
+        self.commits += 1
 
     def close(self) -> None:
         self._engine.dispose()

@@ -36,7 +36,7 @@ async def take_in(client: redis.asyncio.Redis, calls: Calls, ledger: Ledger) -> 
                 entries = await streams.read(client, streams.EXPERIENCES, READ_ENTRIES, pending=pending)
                 last_contact, pending = time.monotonic(), pending and bool(entries)
                 if entries:
-                    await calls.change(ledger.receive, entries)
+                    await calls.run(ledger.receive, entries)
                     await streams.acknowledge(client, streams.EXPERIENCES, list(entries))
         except redis.RedisError as error:
             if time.monotonic() - last_contact > rpc.RECONNECT_TIMEOUT_S:

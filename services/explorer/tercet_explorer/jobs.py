@@ -1,5 +1,6 @@
 """What explorers and workers agree on: the rq queue, what a job holds, and its heartbeat."""
 
+import socket
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -54,6 +55,11 @@ def heartbeat_key(job_id: str) -> str:
     return f"tercet:heartbeat:{job_id}"
 
 
+def worker_alive_key() -> str:
+    """Present while a worker on this host is alive, for a container's health check."""
+    return f"tercet:worker:{socket.gethostname()}"
+
+
 class Dispatcher:
     """The explorer's side. Calls block on Redis."""
 
@@ -71,7 +77,8 @@ class Dispatcher:
         """The jobs that are neither queued nor have a heartbeat: their worker died, or Redis lost them."""
         pipeline = self._client.pipeline()
         for job_id in job_ids:
-            pipeline.lpos(self._queue.key, job_id).exists(heartbeat_key(job_id))
+            pipeline.lpos(self._queue.key, job_id)
+            pipeline.exists(heartbeat_key(job_id))
         try:
             replies = pipeline.execute()
         except redis.RedisError:

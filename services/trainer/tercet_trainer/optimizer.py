@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -27,7 +28,8 @@ class MasterOptimizer:
             self._masters[name] = master
         matrices = [master for master in self._masters.values() if master.ndim > 1]
         vectors = [master for master in self._masters.values() if master.ndim <= 1]
-        self._adam = torch.optim.AdamW([{"params": matrices}, {"params": vectors, "weight_decay": 0.0}], fused=True)
+        groups: list[dict[str, Any]] = [{"params": matrices}, {"params": vectors, "weight_decay": 0.0}]
+        self._adam = torch.optim.AdamW(groups, fused=True)
         # Made now, not at the first step, so that a checkpoint has tensors to be loaded into.
         for master in self._masters.values():
             master.grad = torch.zeros_like(master)

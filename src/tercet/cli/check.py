@@ -59,9 +59,8 @@ def _measure(config: Config, chat: "Chat", file: TaskFile, rows: list[tuple[Prom
         except TercetError as error:
             raise TercetError(f"{file.locate(index)}: {error}") from None
     spread = f"{min(lengths)} to {max(lengths)} tokens, median {statistics.median_low(lengths)}"
-    _say(
-        f"{file.path}: {len(file):,} tasks; {'prompts' if len(file) == len(rows) else 'the first prompts'} have {spread}"
-    )
+    measured = "prompts" if len(file) == len(rows) else "the first prompts"
+    _say(f"{file.path}: {len(file):,} tasks; {measured} have {spread}")
     context = context_length(config.model)
     if context and (tight := sum(length + config.rollout.max_new_tokens > context for length in lengths)):
         return [
@@ -96,7 +95,7 @@ def _judge(config: Config, file: TaskFile, scores: list[Scores], *, has_gold: bo
         ]
         if failing and reward.weight > 0:
             warnings.append(
-                f"the gold answer fails the reward '{reward.label}' in {len(failing)} of the first {len(scores)} tasks: "
+                f"the gold answer fails the reward '{reward.label}' in {len(failing)} of {len(scores)} tasks tried: "
                 f"at {file.locate(failing[0])} it gets {pairs[failing[0]][0]}, no more than an empty reply. "
                 "Check `tasks.answer` and the reward."
             )

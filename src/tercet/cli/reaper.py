@@ -20,7 +20,7 @@ def kill_sessions(sessions: Collection[int]) -> None:
     deadline = time.monotonic() + 5
     while time.monotonic() < deadline:
         found = False
-        for pid in psutil.pids():
+        for pid in reversed(psutil.pids()):  # newest first, so that nothing sees Redis go and complains
             with contextlib.suppress(OSError, psutil.Error):
                 if pid and os.getsid(pid) in sessions and psutil.Process(pid).status() != psutil.STATUS_ZOMBIE:
                     os.kill(pid, signal.SIGKILL)

@@ -35,7 +35,7 @@ def choose_dtype(config: Config) -> torch.dtype:
 def has_bfloat16(device: torch.device) -> bool:
     """In hardware. Emulated bfloat16 works everywhere, at a fraction of float32's speed."""
     if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
+        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
     if device.type == "mps":
         return bool(torch.backends.mps.is_macos_or_newer(14, 0))
     features = torch.cpu.get_capabilities()

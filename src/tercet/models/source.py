@@ -36,9 +36,9 @@ def _description(config: ModelConfig) -> dict[str, Any]:
 
 
 def _built_in(model_type: str | None) -> bool:
-    from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES  # slow, and rarely needed
+    from transformers import CONFIG_MAPPING  # slow, and rarely needed
 
-    return model_type in CONFIG_MAPPING_NAMES
+    return model_type in CONFIG_MAPPING
 
 
 def _config_file(name: str) -> Path:

@@ -10,6 +10,7 @@ from math_verify import parse, verify
 _TIMEOUT_S = 2
 # GSM8K ends with "#### 72". A Markdown heading such as "#### Step 1" or "#### 1. Add" is not an answer.
 _MARKED_ANSWER = re.compile(r"####[ \t]*(\$?-?[\d.,/]*\d)\.?[ \t]*$", re.MULTILINE)
+_DELIMITER = re.compile(r"\$|\\[(\[]|\\boxed")
 _THOUSANDS = re.compile(r"-?\d{1,3}(,\d{3})+(\.\d+)?")
 
 
@@ -31,10 +32,10 @@ def _parse_answer(text: str) -> Any:
     if _THOUSANDS.fullmatch(text):
         text = text.replace(",", "")
     # A bare answer such as \frac{1}{2} is LaTeX without its delimiters; a worked solution is prose.
-    prose = "$" in text or "\\boxed" in text or re.search(r"[A-Za-z]{2} +\w", re.sub(r"\\\w+(\{.*?\})?", "", text))
+    prose = _DELIMITER.search(text) or re.search(r"[A-Za-z]{2} +\w", re.sub(r"\\\w+(\{.*?\})?", "", text))
     return parse(text if prose else f"${text}$", parsing_timeout=_TIMEOUT_S)
 
 
 def _parse_reply(text: str) -> Any:
-    bare_latex = text.startswith("\\") and "\n" not in text
+    bare_latex = "\\" in text and "\n" not in text
     return _parse_answer(text) if bare_latex or _MARKED_ANSWER.search(text) else parse(text, parsing_timeout=_TIMEOUT_S)

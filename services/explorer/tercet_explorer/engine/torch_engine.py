@@ -14,6 +14,7 @@ from tercet.models.attention import IMPLEMENTATION, use_fast_path
 from tercet.models.loading import choose_dtype, load_model, share_threads, vocab_size
 from tercet.service import SerialThread
 from tercet_explorer.engine.decoders import FastDecoder, PlainDecoder
+from tercet_explorer.engine.prepack import prepack
 from tercet_explorer.engine.scheduler import Request, Scheduler
 
 
@@ -112,6 +113,7 @@ class TorchEngine:
             self._fast = use_fast_path(model)
         elif self._fast:
             model.set_attn_implementation(IMPLEMENTATION)
+        prepack(model)
         declared = model.generation_config.eos_token_id
         end_tokens = {end_token, *(declared if isinstance(declared, list) else [declared])}
         self._vocab_size = vocab_size(model)

@@ -6,7 +6,6 @@ import logging
 import os
 import select
 import signal
-import socket
 import sys
 import time
 from collections.abc import Iterator
@@ -32,7 +31,8 @@ from tercet_explorer.worker.rollouts import Rollouts
 
 log = logging.getLogger(__name__)
 
-_WATCH_INTERVAL_S = 0.25
+_WATCH_INTERVAL_S = 0.5
+_ALIVE_TTL_S = 10
 
 
 class RolloutWorker(rq.Worker):
@@ -56,7 +56,7 @@ class RolloutWorker(rq.Worker):
             if silent or self.connection.exists(streams.RUN_ENDED):
                 raise StopRequested
             self._last_contact = time.monotonic()
-            self.connection.set(alive_key(), 1, ex=10)
+            self.connection.set(jobs.worker_alive_key(), 1, ex=_ALIVE_TTL_S)
         super().heartbeat(timeout, pipeline)
 
     def execute_job(self, job: Job, queue: rq.Queue) -> None:
@@ -87,13 +87,15 @@ class RolloutWorker(rq.Worker):
         os.close(held_by_fork)
         fork = self.horse_pid
         try:
-            # The pipe shows a normal exit at once. It stays open if user code forked too, so the process is checked as well.
+            # The pipe shows an exit at once, unless user code has forked and keeps it open.
             while not select.select([exited], [], [], _WATCH_INTERVAL_S)[0] and not _has_exited(fork):
                 if board.overdue():
                     break
                 with contextlib.suppress(redis.RedisError):
                     self._beat(job, jobs.HEARTBEAT_TTL_S)
-                    self.maintain_heartbeats(job, execution)
+                    if time.monotonic() - self._last_contact > self.job_monitoring_interval:
+                        self.maintain_heartbeats(job, execution)
+                        self._last_contact = time.monotonic()
                     if self.connection.exists(streams.RUN_ENDED):
                         break
             overdue = board.overdue()
@@ -105,7 +107,8 @@ class RolloutWorker(rq.Worker):
         return overdue, os.waitpid(fork, 0)[1]
 
     def _beat(self, job: Job, ttl_s: int) -> None:
-        self.connection.pipeline().set(jobs.heartbeat_key(job.id), 1, ex=ttl_s).set(alive_key(), 1, ex=10).execute()
+        self.connection.set(jobs.heartbeat_key(job.id), 1, ex=ttl_s)
+        self.connection.set(jobs.worker_alive_key(), 1, ex=_ALIVE_TTL_S)
 
 
 def _has_exited(pid: int) -> bool:
@@ -130,11 +133,6 @@ def _setbacks(work: Work, board: Board, overdue: list[int], status: int, timeout
 def _describe_exit(status: int) -> str:
     code = os.waitstatus_to_exitcode(status)
     return f"the worker's process {f'died of {signal.Signals(-code).name}' if code < 0 else f'exited with {code}'}"
-
-
-def alive_key() -> str:
-    """Present while a worker on this host is alive, for a container's health check."""
-    return f"tercet:worker:{socket.gethostname()}"
 
 
 def run_worker(config: Config, redis_url: str) -> None:

@@ -1,0 +1,52 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/pip install --quiet --constraint constraints.txt
+export PATH := $(CURDIR)/$(BIN):$(PATH):$(CURDIR)/.tools/bin
+export HF_HUB_DISABLE_TELEMETRY := 1
+
+.PHONY: setup demo test test-full lint generate benchmark constraints
+
+setup: .venv/.runtime
+	@scripts/install-programs.sh redis jemalloc
+
+demo: setup
+	$(BIN)/tercet run examples/addition/config.yaml
+
+test: lint setup
+	$(BIN)/pytest
+
+test-full: setup .venv/.dev
+	@scripts/install-programs.sh compose
+	$(BIN)/pytest -m slow
+
+lint: .venv/.dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
+	$(BIN)/buf lint
+	$(BIN)/buf format --diff --exit-code
+	$(BIN)/python scripts/generate.py --check
+
+generate: .venv/.dev
+	$(BIN)/python scripts/generate.py
+
+benchmark: setup .venv/.dev
+	$(BIN)/python benchmarks/step.py
+
+# Pins whatever is in the environment. Upgrade a package there first.
+constraints: .venv/.dev
+	$(BIN)/pip freeze --exclude-editable | sed 's/+.*//' > constraints.txt
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: make PYTHON=python3.12 ...")'
+	$(PYTHON) -m venv .venv
+
+.venv/.runtime: pyproject.toml constraints.txt | $(BIN)/pip
+	@echo "Installing Tercet and its dependencies in .venv"
+	$(PIP) --editable .
+	@touch $@
+
+.venv/.dev: .venv/.runtime
+	$(PIP) --editable '.[dev,benchmarks]'
+	@touch $@

@@ -1,0 +1,62 @@
+"""TRL's side of the step benchmark: step_trl.py PROJECT OUT [KEY=JSON ...]"""
+
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+from datasets import Dataset
+from step_reward import spread
+from transformers import TrainerCallback
+from trl import GRPOConfig, GRPOTrainer
+
+from tercet.config import load_config
+from tercet.models.loading import choose_device, choose_dtype
+
+
+class WriteMetrics(TrainerCallback):
+    def __init__(self, path: Path) -> None:
+        self._path = path
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **kwargs: Any) -> None:
+        if "reward" in logs:
+            line = {
+                "rollout/length": logs["completions/mean_length"],
+                "rollout/no_signal": logs["frac_reward_zero_std"],
+            }
+            with self._path.open("a") as file:
+                file.write(json.dumps(line) + "\n")
+
+
+def main(project: Path, out: Path, changes: list[str]) -> None:
+    config = load_config(project / "config.yaml")
+    on_cpu, dtype = choose_device(config).type == "cpu", choose_dtype(config)
+    # On a CPU, a group at a time is faster than the whole batch at once.
+    passes = config.tasks.per_step if on_cpu else 1
+    settings = {
+        "output_dir": str(out),
+        "max_steps": config.steps,
+        "learning_rate": config.optimizer.lr,
+        "num_generations": config.rollout.samples,
+        "max_completion_length": config.rollout.max_new_tokens,
+        "per_device_train_batch_size": config.tasks.per_step * config.rollout.samples // passes,
+        "gradient_accumulation_steps": passes,
+        "beta": 0.0,
+        "shuffle_dataset": False,
+        "model_init_kwargs": {"dtype": dtype},  # bfloat16 weights with no float32 copy, where the hardware has it
+        "bf16": dtype == torch.bfloat16,
+        "use_cpu": on_cpu,
+        "gradient_checkpointing": False,
+        "optim": "adamw_torch_fused",
+        "logging_steps": 1,
+        "save_strategy": "no",
+        "report_to": "none",
+    } | {key: json.loads(value) for key, _, value in (change.partition("=") for change in changes)}
+    tasks = Dataset.from_list([json.loads(line) for line in config.tasks.path.read_text().splitlines()])
+    callbacks = [WriteMetrics(out / "metrics.jsonl")]
+    GRPOTrainer(config.model.path, spread, GRPOConfig(**settings), tasks, callbacks=callbacks).train()
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), Path(sys.argv[2]), sys.argv[3:])

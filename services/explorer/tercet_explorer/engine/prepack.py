@@ -1,0 +1,35 @@
+"""Weights laid out once for oneDNN.
+
+A CPU matrix product starts by rearranging its weight, which with a few dozen rows takes as long as the arithmetic.
+"""
+
+import torch
+from torch import Tensor, nn
+
+from tercet.models.loading import Model, has_bfloat16
+
+_TYPICAL_ROWS = 32
+
+
+class PackedLinear(nn.Module):
+    def __init__(self, linear: nn.Linear) -> None:
+        super().__init__()
+        # The plain weight stays, for model code that reads it. It is a mapped file, so it costs no memory of ours.
+        self.weight, self.bias = linear.weight, linear.bias
+        self._packed = torch.ops.mkldnn._reorder_linear_weight(linear.weight, _TYPICAL_ROWS)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        outputs: Tensor = torch.ops.mkldnn._linear_pointwise(inputs, self._packed, self.bias, "none", [], "")
+        return outputs
+
+
+def prepack(model: Model) -> None:
+    """Does nothing where it would not help. The model can no longer be trained."""
+    on_x86 = model.device.type == "cpu" and torch.backends.cpu.get_cpu_capability().startswith("AVX")
+    if not (on_x86 and torch.backends.mkldnn.is_available()):
+        return
+    dtypes = (torch.float32, torch.bfloat16) if has_bfloat16(model.device) else (torch.float32,)
+    for parent in list(model.modules()):
+        for name, child in parent.named_children():
+            if type(child) is nn.Linear and child.weight.dtype in dtypes:
+                setattr(parent, name, PackedLinear(child))

@@ -1,0 +1,243 @@
+import json
+
+import pytest
+import sqlalchemy as sa
+from alembic.autogenerate import compare_metadata
+from alembic.migration import MigrationContext
+
+from support.groups import entry_for
+from support.ledgers import Bench
+from tercet.errors import TercetError
+from tercet.streams import Setback
+from tercet.v1.buffer_pb2 import RUN_STATE_FAILED, RUN_STATE_FINISHED, RUN_STATE_RUNNING
+from tercet.v1.common_pb2 import Snapshot
+from tercet_buffer import assignments, schema, tables
+from tercet_buffer.ledger import LEASE_S, Ledger, StaleTrainerError
+from tercet_buffer.store import Store
+
+
+def started(project, *overrides):
+    bench = Bench(project.config(*overrides))
+    bench.record(0)
+    return bench
+
+
+def train(bench, first, last):
+    for step in range(first, last + 1):
+        while bench.batch(step) is None:
+            assert bench.explore().assignments
+        bench.record(step)
+
+
+def test_the_migrations_build_the_schema(tmp_path):
+    with Store(tmp_path).reading() as db:
+        assert compare_metadata(MigrationContext.configure(db), schema.metadata) == []
+
+
+def test_a_ledger_from_a_newer_release_is_refused(tmp_path):
+    with Store(tmp_path).writing() as db:
+        db.execute(sa.text("UPDATE alembic_version SET version_num = '9999'"))
+    with pytest.raises(TercetError, match="newer Tercet"):
+        Store(tmp_path)
+
+
+def test_work_is_handed_out_only_for_published_versions_oldest_first(project):
+    bench = Bench(project.config("steps=4", "sync.interval=2", "sync.offset=1"))
+    assert not bench.claim().assignments
+    bench.record(0)
+    first = bench.claim()
+    assert (first.weights.folder, [each.step for each in first.assignments]) == ("versions/0", [1, 1, 2, 2, 3, 3])
+    bench.send(*(entry_for(each, 0) for each in first.assignments[:5]))
+    bench.record(1, publish=False)
+    bench.record(2)
+    bench.let_leases_expire()
+    assert not bench.claim(version=2).assignments
+    assert [each.id for each in bench.claim().assignments] == ["3.1"]
+    assert not bench.claim(version=0).assignments
+    assert bench.claim().weights.step == 2
+
+
+def test_explorers_get_a_fair_share(project):
+    bench = Bench(project.config("tasks.per_step=6"))
+    for explorer in "abc":
+        bench.claim(explorer)
+    assert bench.record(0).explorers == ["a", "b", "c"]
+    assert [len(bench.claim(explorer).assignments) for explorer in "aabc"] == [2, 0, 2, 2]
+
+
+def test_an_expired_lease_is_handed_out_again_with_the_same_id_and_seed(project):
+    bench = started(project)
+    renewed, abandoned = bench.claim().assignments
+    for _ in range(3):
+        bench.now += LEASE_S - 1
+        assert bench.ledger.renew([renewed.lease]) == [renewed.lease]
+        bench.ledger.check_deadlines()
+    (again,) = bench.claim("b").assignments
+    assert (again.id, again.sampling, again.task_json) == (abandoned.id, abandoned.sampling, abandoned.task_json)
+    assert bench.ledger.renew([abandoned.lease, again.lease]) == [again.lease]
+
+
+def test_the_first_outcome_stands_and_a_batch_never_changes(project):
+    bench = started(project)
+    stored, dropped = bench.claim().assignments
+    bench.send(entry_for(stored, 0, rewards=[1, 2]), entry_for(stored, 0, rewards=[3, 4]))
+    assert bench.batch(1) is None
+    bench.send(Setback(dropped.lease, "refused", "prompt_too_long").fields())
+    bench.send(entry_for(dropped, 0), Setback(stored.lease, "refused", "late").fields())
+    bench.open()
+    assert [group.episode_rewards() for group in bench.batch(1)] == [{0: 1, 1: 2}]
+    assert dict(bench.ledger.status().drops) == {"prompt_too_long": 1}
+    assert [row.uses for row in bench.rows(schema.groups)] == [1]
+
+
+@pytest.mark.parametrize(
+    ("kind", "tries"), [("failed", assignments.MAX_FAILURES), ("lost", assignments.MAX_LOSSES), ("bystander", None)]
+)
+def test_only_failures_spend_attempts(project, kind, tries):
+    bench, seen = started(project, "tasks.per_step=1"), []
+    while (claimed := bench.claim().assignments) and len(seen) < 40:
+        seen += claimed
+        bench.send(Setback(claimed[0].lease, kind, "why").fields())
+    assert len(seen) == (tries or 40)
+    assert seen[1].alone == (kind != "lost")
+    assert bench.batch(1) == ([] if tries else None)
+
+
+def test_a_malformed_entry_is_dead_lettered_and_its_neighbours_are_stored(project):
+    bench = started(project)
+    good, wrong = bench.claim().assignments
+    stranger = type(good)(id="99.0", table="train", task_json=good.task_json)
+    entries = [{b"group": b"\xc1"}, {b"other": b""}, {b"setback": b"\x80"}, entry_for(stranger, 0), entry_for(wrong, 7)]
+    bench.send(*entries, entry_for(good, 0))
+    reasons = [row.reason for row in bench.rows(schema.dead_letters)]
+    assert len(reasons) == 5 and "no assignment '99.0'" in reasons[3] and "version 7" in reasons[4]
+    assert [row.id for row in bench.rows(schema.groups)] == [good.id]
+    assert [each.id for each in bench.claim().assignments] == [wrong.id]
+
+
+@pytest.mark.parametrize(("count", "sizes"), [(1, [1, 1]), (5, [4, 1, 4, 1])])
+def test_each_epoch_has_every_task_once_with_fresh_seeds(project, count, sizes):
+    project.write_tasks("train.jsonl", count)
+    bench, handed_out = started(project, "epochs=2", "tasks.per_step=4"), []
+    for step in range(1, len(sizes) + 1):
+        handed_out += bench.explore().assignments
+        bench.record(step)
+    assert [len(bench.batch(step + 1)) for step in range(bench.ledger.status().steps)] == sizes
+    ids = [json.loads(each.task_json)["id"] for each in handed_out]
+    assert sorted(ids[:count]) == sorted(ids[count:]) == list(range(count))
+    assert len({each.sampling.seed for each in handed_out}) == 2 * count
+
+
+def test_a_version_in_use_is_kept_whatever_is_published_after_it(project):
+    bench = started(project, "steps=9", "eval.path=test.jsonl", "checkpoint.keep=1")
+    claimed = bench.claim().assignments
+    bench.send(*(entry_for(each, 0) for each in claimed[1:]))  # one task of the first evaluation stalls
+    train(bench, 1, 3)
+    for step in (2, 3):
+        keep = bench.ledger.record_checkpoint(bench.epoch, Snapshot(step=step, folder=f"checkpoints/{step}"))
+    assert sorted(keep) == ["checkpoints/3", "versions/0", "versions/1", "versions/2", "versions/3"]
+    bench.send(entry_for(claimed[0], 0))
+    assert sorted(bench.record(3).keep) == ["checkpoints/3", "versions/3"]
+
+
+def test_a_replaced_trainer_or_buffer_is_fenced_off(project):
+    bench = started(project)
+    bench.explore()
+    bench.ledger.attach_trainer()
+    with pytest.raises(StaleTrainerError):
+        bench.record(1)
+    with pytest.raises(StaleTrainerError):
+        bench.ledger.record_checkpoint(bench.epoch, Snapshot(step=1, folder="x"))
+    assert bench.ledger.status().version == 0
+    Ledger(bench.config, Store(bench.config.run_dir))
+    with pytest.raises(TercetError, match="newer buffer"):
+        bench.ledger.fail("stale")
+
+
+def test_the_run_finishes_once_the_final_model_and_the_last_evaluation_exist(project):
+    bench = started(project, "eval.path=test.jsonl")
+    train(bench, 1, 2)
+    bench.ledger.record_final(bench.epoch, 2)
+    assert bench.ledger.status().detail == "waiting for an explorer to claim the evaluation of step 2"
+    assert [line["step"] for line in project.metrics()] == [0, 1]
+    bench.explore(rewards=[1.0])
+    assert bench.ledger.status().state == RUN_STATE_FINISHED
+    assert [line.get("eval/reward") for line in project.metrics()] == [0.5, None, 1.0]
+    assert all(group.table == "train" for step in (1, 2) for group in bench.batch(step))
+
+
+def test_metrics_are_rebuilt_from_the_ledger_and_no_step_appears_twice(project):
+    bench = started(project, "steps=3")
+    train(bench, 1, 2)
+    before = project.metrics()
+    (project.run_dir / "metrics.jsonl").write_text('{"step": 1}\n{"ste')
+    bench.open()
+    bench.record(1)
+    assert project.metrics() == before and [line["step"] for line in before] == [1, 2]
+
+
+def test_a_new_learning_rate_applies_after_the_last_recorded_batch(project):
+    bench = started(project)
+    bench.explore()
+    bench.open(project.config("optimizer.lr=0.5", "steps=3"))
+    train(bench, 1, 3)
+    with bench.store.reading() as db:
+        assert [tables.batch_hyperparameters(db, tables.TRAINER, n)["lr"] for n in (1, 2, 3)] == [0.01, 0.5, 0.5]
+
+
+def test_a_run_can_be_shortened_to_its_last_batch_and_lengthened_again(project):
+    bench = started(project, "steps=5", "sync.offset=2")
+    bench.send(*(entry_for(each, 0) for each in bench.claim().assignments[:5]))
+    with pytest.raises(TercetError, match="has 2 already"):
+        bench.open(project.config("steps=1", "sync.offset=2"))
+    bench.open(project.config("steps=2", "sync.offset=2"))
+    train(bench, 1, 2)
+    bench.ledger.record_final(bench.epoch, 2)
+    assert bench.ledger.status().state == RUN_STATE_FINISHED
+    bench.open(project.config("steps=3", "sync.offset=2"))
+    assert [each.id for each in bench.explore().assignments] == ["3.0", "3.1"]
+    assert len(bench.batch(3)) == 2
+
+
+@pytest.mark.parametrize("change", ["model.path=org/other", "tasks.path=test.jsonl", "rollout.samples=5", "seed=1"])
+def test_a_change_of_meaning_is_refused_by_name(project, change):
+    bench = started(project)
+    bench.explore()
+    with pytest.raises(TercetError, match=f"another `{change.partition('=')[0]}`"):
+        bench.open(project.config(change))
+
+
+def test_a_reward_that_never_works_fails_the_run_and_the_mended_run_starts_over(project):
+    bench = started(project, "steps=50")
+    for step in range(1, 5):
+        assert bench.ledger.status().state == RUN_STATE_RUNNING
+        bench.explore(rewards=[None, None], error="KeyError: 'oops'")
+        if bench.batch(step):
+            bench.record(step)
+    assert bench.ledger.status().state == RUN_STATE_FAILED and "KeyError: 'oops'" in bench.ledger.status().detail
+    bench.open()
+    assert (bench.ledger.status().state, bench.ledger.status().step, bench.batch(1)) == (RUN_STATE_RUNNING, 0, None)
+
+
+def test_a_run_that_ends_without_one_score_has_failed(project):
+    bench = started(project, "steps=1")
+    bench.explore(rewards=[None, None])
+    assert bench.ledger.status().state == RUN_STATE_FAILED and "returned None" in bench.ledger.status().detail
+
+
+def test_a_long_streak_without_signal_warns(project, caplog):
+    bench = started(project, "steps=10")
+    for step in range(1, 11):
+        assert "nothing is being learned" not in caplog.text
+        bench.explore(rewards=[1.0, 1.0])
+        bench.record(step)
+    assert "nothing is being learned" in caplog.text
+
+
+def test_a_stalled_run_fails_and_names_what_it_waited_for(project):
+    bench = started(project)
+    bench.explore()
+    bench.now += 3601
+    bench.ledger.check_deadlines()
+    assert bench.ledger.status().state == RUN_STATE_FAILED
+    assert "waiting for the trainer to finish step 1" in bench.ledger.status().detail

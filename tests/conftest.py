@@ -1,0 +1,46 @@
+import os
+import subprocess
+from contextlib import closing
+
+import pytest
+import redis
+
+from support.projects import Project, wait_for
+from tercet import streams
+from tercet.cli import machine
+
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+
+
+@pytest.fixture(scope="session")
+def model_folder(tmp_path_factory):
+    from support.models import save_tiny
+
+    return save_tiny(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture
+def project(tmp_path, model_folder):
+    with closing(Project(tmp_path / "project", model_folder)) as project:
+        yield project
+
+
+@pytest.fixture
+def redis_url(tmp_path):
+    port = next(machine.free_ports())
+    url = f"redis://127.0.0.1:{port}"
+
+    def answers():
+        try:
+            return streams.connect_blocking(url).ping()
+        except redis.ConnectionError:
+            return False
+
+    with subprocess.Popen(
+        machine.redis_command(machine.find_redis(), port, tmp_path), stdout=subprocess.DEVNULL
+    ) as server:
+        try:
+            wait_for(answers, "Redis")
+            yield url
+        finally:
+            server.kill()

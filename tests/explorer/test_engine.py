@@ -1,0 +1,160 @@
+import asyncio
+import random
+from collections import Counter
+from contextlib import asynccontextmanager
+
+import pytest
+import torch
+
+from support.models import EOS, FAST, PLAIN, plain_logprobs, tiny_model
+from tercet import folders
+from tercet.models.attention import use_fast_path
+from tercet_explorer.engine.decoders import FastDecoder, PlainDecoder
+from tercet_explorer.engine.prepack import prepack
+from tercet_explorer.engine.sampler import sample
+from tercet_explorer.engine.scheduler import Request, Scheduler
+from tercet_explorer.engine.torch_engine import PromptTooLongError, TorchEngine, WrongVersionError
+
+
+def requests(temperature=1.0):
+    numbers = random.Random(0)
+    shapes = [(3, 4, 30), (40, 3, 5), (1, 1, 90), (9, 5, 20), (25, 2, 1)]
+    return [
+        Request([numbers.randrange(2, 40) for _ in range(length)], samples, new_tokens, temperature, seed)
+        for seed, (length, samples, new_tokens) in enumerate(shapes)
+    ]
+
+
+def decoder_for(name):
+    model = tiny_model(name)
+    fast = use_fast_path(model)
+    prepack(model)
+    return FastDecoder(model) if fast else PlainDecoder(model)
+
+
+def run(decoder, work, max_rows=8, end_tokens=(EOS,)):
+    """Requests arrive while others are being decoded."""
+    scheduler, done = Scheduler(decoder, end_tokens, max_rows), []
+    for request in work:
+        scheduler.add(request)
+        done += scheduler.step() + scheduler.step()
+    while not scheduler.idle:
+        done += scheduler.step()
+    assert Counter(done) == Counter(work)
+    return [[reply.tokens for reply in request.replies] for request in work]
+
+
+@pytest.mark.parametrize("temperature", [0.6, 1.5])
+@pytest.mark.parametrize("name", FAST | PLAIN)
+@torch.no_grad()
+def test_logprobs_are_those_of_plain_transformers(name, temperature):
+    run(decoder_for(name), work := requests(temperature))
+    reference = tiny_model(name)
+    for request in work:
+        for reply in request.replies:
+            expected = plain_logprobs(reference, request.prompt + reply.tokens, temperature)[-len(reply.tokens) :]
+            torch.testing.assert_close(torch.tensor(reply.logprobs), expected, atol=2e-4, rtol=1e-4)
+            assert EOS not in reply.tokens[:-1]
+            assert reply.finish_reason == ("stop" if reply.tokens[-1] == EOS else "length")
+            assert reply.finish_reason == "stop" or len(reply.tokens) == request.max_new_tokens
+
+
+@pytest.mark.parametrize("name", FAST | PLAIN)
+def test_the_path_is_chosen_by_architecture_and_the_log_says_why(name, caplog):
+    assert use_fast_path(tiny_model(name)) == (name in FAST)
+    assert ("takes the plain path" in caplog.text) == (name in PLAIN)
+
+
+@pytest.mark.parametrize("name", FAST)
+def test_greedy_replies_are_those_of_generate(name):
+    replies, reference = run(decoder_for(name), work := requests(temperature=0)), tiny_model(name)
+    for request, tokens in zip(work, replies, strict=True):
+        ids = torch.tensor([request.prompt])
+        expected = reference.generate(ids, do_sample=False, max_new_tokens=request.max_new_tokens)
+        assert tokens[0] == expected[0, len(request.prompt) :].tolist()
+
+
+def test_a_reply_depends_on_its_seed_and_not_on_its_neighbours():
+    together = run(decoder_for("llama"), requests(), max_rows=64)
+    assert together == run(decoder_for("llama"), requests(), max_rows=1)
+    assert len({tuple(tokens) for tokens in together[0]}) == 4
+
+
+def test_each_prompt_is_computed_once_and_finished_rows_cost_nothing():
+    model, widths = tiny_model(), []
+    use_fast_path(model)
+    model.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: widths.append(inputs[0].numel()))
+    replies = run(FastDecoder(model), work := requests(), end_tokens=range(10))
+    fed_back = sum(len(tokens) - 1 for group in replies for tokens in group)
+    assert sum(widths) == sum(len(request.prompt) for request in work) + fed_back
+
+
+def test_a_cancelled_request_frees_its_rows():
+    scheduler = Scheduler(decoder_for("llama"), (), max_rows=2)
+    scheduler.add(abandoned := Request([2], 2, 400, 1.0, 0))
+    scheduler.add(waiting := Request([2], 2, 1, 1.0, 0))
+    scheduler.step()
+    abandoned.cancelled = True
+    assert scheduler.step() + scheduler.step() == [waiting]
+
+
+def test_sampling_follows_the_distribution_and_never_picks_an_impossible_token():
+    probabilities = torch.tensor([0, 0.1, 0, 0.6, 0.3, 0])
+    uniforms = [n / 1000 for n in range(1000)] + [1 - 1e-16]
+    tokens, _ = sample(probabilities.log().expand(1001, -1), [1.0] * 1001, uniforms)
+    assert Counter(tokens) == pytest.approx({1: 100, 3: 600, 4: 300}, abs=2)
+
+
+def test_greedy_and_sampled_rows_share_a_batch():
+    tokens, logprobs = sample(torch.tensor([[0.0, 1.0], [0.0, 1.0]]), [0.0, 1.0], [0.0, 0.0])
+    assert tokens == [1, 0] and logprobs == pytest.approx([0, -1.31326], abs=1e-4)
+
+
+@asynccontextmanager
+async def running_engine(config):
+    engine = TorchEngine(config)
+    task = asyncio.create_task(engine.run())
+    yield engine
+    task.cancel()
+
+
+def publish(folder, model):
+    with folders.writing(folder) as temporary:
+        model.save_pretrained(temporary)
+    return folder
+
+
+def test_new_weights_replace_the_old_ones_completely(project, tmp_path):
+    changed = tiny_model()
+    with torch.no_grad():
+        changed.get_input_embeddings().weight.mul_(1.5)  # tied to the output layer
+
+    async def scenario():
+        async with running_engine(project.config()) as engine:
+            with pytest.raises(WrongVersionError):
+                await engine.generate(Request([2, 3], 1, 8, 1.0, 0))
+            await engine.load(publish(tmp_path / "0", tiny_model()), 0, EOS)
+            await engine.generate(Request([2, 3], 1, 8, 1.0, 0))
+            await engine.load(publish(tmp_path / "1", changed), 1, EOS)
+            with pytest.raises(WrongVersionError, match="holds version 1"):
+                await engine.generate(Request([2, 3], 1, 8, 1.0, 0), version=0)
+            request = Request([2, 3], 1, 8, 1.0, 0)
+            assert await engine.generate(request, version=1) == 1
+            return request.replies[0]
+
+    reply = asyncio.run(scenario())
+    assert reply.logprobs == pytest.approx(plain_logprobs(changed, [2, 3, *reply.tokens])[1:].tolist(), abs=1e-4)
+
+
+def test_the_context_bounds_prompts_and_replies(project, tmp_path):
+    async def scenario():
+        async with running_engine(project.config()) as engine:
+            await engine.load(publish(tmp_path / "0", tiny_model("gpt2")), 0, EOS)
+            with pytest.raises(PromptTooLongError):
+                await engine.generate(Request([2] * 512, 1, 8, 1.0, 0))
+            with pytest.raises(ValueError, match="outside the vocabulary"):
+                await engine.generate(Request([9999], 1, 8, 1.0, 0))
+            await engine.generate(request := Request([2] * 510, 4, 8, 1.0, 0))
+            assert max(len(reply.tokens) for reply in request.replies) == 2
+
+    asyncio.run(scenario())

@@ -1,0 +1,99 @@
+import json
+from pathlib import Path
+
+import msgpack
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from support.groups import group_of
+from tercet import wire
+from tercet.experience import Experience, Group
+
+GOLDEN = Path(__file__).parents[1] / "golden"
+QUICK = settings(max_examples=150, derandomize=True, deadline=None, database=None)
+
+numbers = st.floats(allow_nan=False, allow_infinity=False, width=32)
+plain_data = st.recursive(
+    st.none() | st.booleans() | st.integers(-(2**63), 2**63 - 1) | numbers | st.text(),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(), inner, max_size=3),
+    max_leaves=5,
+)
+
+
+@st.composite
+def experiences(draw):
+    rows = draw(st.lists(st.tuples(st.integers(0, 2**31 - 1), st.integers(0, 1), numbers), min_size=1, max_size=8))
+    tokens, mask, logprobs = zip(*rows, strict=True)
+    return Experience(
+        np.array(tokens, np.int32),
+        np.array([0, *mask[1:]], np.uint8),
+        draw(st.sampled_from([None, np.array(logprobs, np.float32)])),
+        reward=draw(st.none() | numbers),
+        version=draw(st.none() | st.integers(0, 1000)),
+        role=draw(st.sampled_from([None, "chosen", "rejected"])),
+        info=draw(st.dictionaries(st.text(), plain_data, max_size=2)),
+    )
+
+
+def as_plain(group):
+    listed = [{k: v.tolist() if hasattr(v, "tolist") else v for k, v in vars(e).items()} for e in group.experiences]
+    return vars(group) | {"experiences": listed}
+
+
+@QUICK
+@given(st.lists(experiences(), min_size=1, max_size=3), st.none() | st.integers(0, 99) | st.text())
+def test_a_group_survives_the_wire(members, task_id):
+    group = Group("table", "id", members, task_id)
+    assert as_plain(wire.decode_group(wire.encode_group(group))) == as_plain(group)
+
+
+@QUICK
+@given(st.data())
+def test_a_damaged_message_is_refused_or_still_a_valid_group(data):
+    payload = bytearray(wire.encode_group(group_of([1.0, None])))
+    start = data.draw(st.integers(0, len(payload)))
+    payload[start : start + data.draw(st.integers(0, 4))] = data.draw(st.binary(max_size=4))
+    try:
+        group = wire.decode_group(bytes(payload), vocab_size=10)
+    except wire.MalformedError:
+        return
+    assert all(len(each.tokens) == len(each.mask) and each.tokens.max() < 10 for each in group.experiences)
+
+
+def with_field(**fields):
+    message = msgpack.unpackb(wire.encode_group(group_of([1.0])))
+    message["experiences"][0] |= fields
+    return msgpack.packb(message)
+
+
+@pytest.mark.parametrize(
+    ("payload", "reason"),
+    [
+        (b"\xc1", "not msgpack"),
+        (b"\x91" * 100_000, "not msgpack"),
+        (b"\xdd\xff\xff\xff\xff", "not msgpack"),
+        (msgpack.packb([1]), "not a map"),
+        (msgpack.packb({"format": 2}), "format 2"),
+        (with_field(mask=b"\0\1"), "unequal length"),
+        (with_field(tokens=np.array([1, 2, 3, 10], "<i4").tobytes()), "10 is outside the vocabulary"),
+        (with_field(tokens=np.array([1, 2, 3, -1], "<i4").tobytes()), "-1 is outside the vocabulary"),
+        (with_field(logprobs=np.array([0, 0, np.nan, 0], "<f4").tobytes()), "not finite"),
+        (with_field(reward=float("inf")), "reward: Input should be a finite number"),
+        (with_field(info={"a": [float("nan")]}), "finite"),
+        (with_field(info={"a": msgpack.ExtType(1, b"")}), "info"),
+        (with_field(mask=b"\1\1\1\1"), "start with 0"),
+        (bytes(wire.MAX_GROUP_BYTES + 1), "the limit is"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_malformed_group_is_refused_with_the_reason(payload, reason):
+    with pytest.raises(wire.MalformedError) as raised:
+        wire.decode_group(payload, vocab_size=10)
+    assert reason in str(raised.value)
+
+
+def test_the_golden_file_of_format_1_still_reads():
+    group = wire.decode_group((GOLDEN / "group-1.msgpack").read_bytes())
+    assert as_plain(group) == json.loads((GOLDEN / "group-1.json").read_text())

@@ -1,0 +1,113 @@
+"""docker-compose.yml, checked by Compose itself and then run as plain processes: no Docker engine is needed."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from support.projects import ROOT, wait_for
+from tercet.cli import machine
+
+pytestmark = pytest.mark.slow
+
+REWARD = """
+    import pathlib, time
+    import extra_package
+    def score(completions, **_):
+        while not pathlib.Path("go").exists():
+            time.sleep(0.1)
+        return [extra_package.length(text) for text in completions]
+"""
+
+
+def resolved(**variables):
+    command = ["docker-compose", "--file", ROOT / "docker-compose.yml", "config", "--format", "json"]
+    done = subprocess.run(command, env={"PATH": os.environ["PATH"]} | variables, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)["services"]
+
+
+class Containers:
+    """Each service's own command, environment and health check, with container addresses and paths made local."""
+
+    def __init__(self, services, cache):
+        self.services, self.cache = services, cache
+        self.ports = dict(zip(("6379", "50051", "50052", "50053"), machine.free_ports(), strict=False))
+        self.processes = []
+
+    def local(self, text):
+        text = re.sub(r"\b(redis|buffer)(?=:\d)|0\.0\.0\.0", "127.0.0.1", text)
+        text = re.sub(rf"\b({'|'.join(self.ports)})\b", lambda port: str(self.ports[port[0]]), text)
+        return re.sub("^/cache", str(self.cache), text)
+
+    def spawn(self, name, command):
+        service = self.services[name]
+        mounts = {volume["target"]: volume["source"] for volume in service.get("volumes", ())}
+        environment = {key: self.local(value) for key, value in service.get("environment", {}).items()}
+        environment["PATH"] = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+        options = {"cwd": mounts.get(service.get("working_dir"), self.cache), "env": environment}
+        return subprocess.Popen([self.local(part) for part in command], **options)
+
+    def healthy(self, name):
+        return self.spawn(name, self.services[name]["healthcheck"]["test"][1:]).wait() == 0
+
+    def up(self):
+        self.processes = [self.spawn("redis", self.services["redis"]["command"])]
+        wait_for(lambda: self.healthy("redis"), "Redis")
+        for name, service in self.services.items():
+            for _ in range(service.get("deploy", {}).get("replicas", 1) if name != "redis" else 0):
+                self.processes.append(self.spawn(name, [str(ROOT / "docker/entrypoint.sh"), *service["command"]]))
+
+    def exit_codes(self):
+        return [process.wait(timeout=120) for process in self.processes]
+
+
+def write_wheel(folder):
+    with zipfile.ZipFile(folder / "extra_package-1-py3-none-any.whl", "w") as wheel:
+        wheel.writestr("extra_package.py", "length = len")
+        wheel.writestr("extra_package-1.dist-info/METADATA", "Metadata-Version: 2.1\nName: extra_package\nVersion: 1\n")
+        wheel.writestr("extra_package-1.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\n")
+        wheel.writestr("extra_package-1.dist-info/RECORD", "")
+    return f"./{Path(wheel.filename).name}\n"
+
+
+def test_by_default_the_file_trains_the_demo_privately_and_not_as_root():
+    services = resolved(HF_TOKEN="secret")
+    assert set(services) == {"redis", "buffer", "trainer", "explorer", "worker"}
+    for service in services.values():
+        assert service["restart"].startswith("on-failure") and service["user"] in ("redis", "1000:1000")
+        assert "ports" not in service
+    assert services["trainer"]["environment"]["HF_TOKEN"] == "secret"
+    assert [volume["source"] for volume in services["trainer"]["volumes"]] == [str(ROOT / "examples/addition"), "cache"]
+    for line in (ROOT / "Dockerfile").read_text().splitlines():
+        if line.startswith("COPY "):
+            assert all((ROOT / source).exists() for source in line.split()[1:-1])
+
+
+def test_a_users_project_trains_then_everything_exits_and_a_second_up_does_nothing(project, tmp_path):
+    project.write("rewards.py", REWARD)
+    project.write("requirements.txt", write_wheel(project.folder))
+    (tmp_path / "cache").mkdir()
+    containers = Containers(resolved(PROJECT=str(project.folder)), tmp_path / "cache")
+    try:
+        assert not containers.healthy("buffer") and not containers.healthy("worker")
+        containers.up()
+        for name in containers.services:
+            wait_for(lambda name=name: containers.healthy(name), f"{name} to be healthy")
+        project.write("go", "")
+        assert containers.exit_codes() == [0] * 6
+        lines, weights = project.metrics(), project.run_dir / "final/model.safetensors"
+        written = weights.stat().st_mtime_ns
+        assert len(lines) == 2 and len(project.dump()) == 16
+
+        containers.up()
+        assert containers.exit_codes() == [0] * 6
+        assert project.metrics() == lines and weights.stat().st_mtime_ns == written
+    finally:
+        for process in containers.processes:
+            process.kill()

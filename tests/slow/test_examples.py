@@ -1,0 +1,30 @@
+"""The examples, on the real model."""
+
+import json
+
+import pytest
+
+from support.projects import ROOT
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
+
+
+def test_the_demo_learns(project):
+    project.finish(project.launch("run", str(ROOT / "examples/addition/config.yaml"), "run_dir=run"), timeout=850)
+    lines = project.metrics()
+    assert lines[0]["eval/reward"] < 0.4 and lines[-1]["eval/reward"] > lines[0]["eval/reward"] + 0.2
+    assert lines[-1]["eval/truncated"] < 0.1 < lines[0]["eval/truncated"]
+    assert all(line["actor/logprob_gap"] < 0.05 for line in lines[1:])
+
+
+def test_the_gsm8k_recipe_runs_on_problems_in_its_format(project):
+    problem = "A crate holds {0} jars. How many jars do 2 crates hold?"
+    rows = [{"question": problem.format(n), "answer": f"2*{n}=<<2*{n}={2 * n}>>{2 * n}\n#### {2 * n}"} for n in (3, 4)]
+    project.write_tasks("train.jsonl", rows)
+    small = ["model.path=HuggingFaceTB/SmolLM2-135M-Instruct", "rollout.max_new_tokens=24", "rollout.samples=4"]
+    paths = ["run_dir=run", "tasks.path=train.jsonl", "eval=null"]
+    assert "warning" not in project.tercet("check", str(ROOT / "examples/gsm8k/config.yaml"), *small, *paths)
+    project.tercet("run", str(ROOT / "examples/gsm8k/config.yaml"), *small, *paths)
+    dumped = project.dump()
+    assert len(dumped) == 8 and all(row["rewards"]["math"] in (0, 1) for row in dumped)
+    assert json.dumps(dumped).count("Think step by step") >= 8

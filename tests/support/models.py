@@ -1,0 +1,75 @@
+"""Tiny models and a tokenizer, made on the spot."""
+
+import string
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, processors
+
+SPECIAL = ["<s>", "</s>", "<unk>", "<user>", "<assistant>", "<system>"]
+BOS, EOS = 0, 1
+# "hello" can be spelled as one token or as "he", "llo".
+MERGES = [("h", "e"), ("l", "l"), ("ll", "o"), ("he", "llo")]
+PIECES = [*SPECIAL, *string.digits, *string.ascii_lowercase, *" +?.", *("".join(pair) for pair in MERGES)]
+VOCABULARY = len(PIECES)
+TEMPLATE = (
+    "<s>{% for message in messages %}<{{ message.role }}>{{ message.content }}</s>{% endfor %}"
+    "{% if add_generation_prompt %}<assistant>{% if enable_thinking is false %}no thinking.{% endif %}{% endif %}"
+)
+
+_SMALL = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 32,
+    "num_hidden_layers": 2,
+    "bos_token_id": BOS,
+    "eos_token_id": EOS,
+    "pad_token_id": EOS,
+    "initializer_range": 0.2,
+}
+_HEADS = {"intermediate_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 512}
+FAST = {
+    "llama": ("llama", _HEADS | {"tie_word_embeddings": True}),
+    "qwen2": ("qwen2", _HEADS),
+    "qwen3": ("qwen3", _HEADS | {"head_dim": 16}),
+    "gpt2": ("gpt2", {"n_head": 4, "n_positions": 512, "scale_attn_by_inverse_layer_idx": True}),
+}
+PLAIN = {
+    "sliding window": ("mistral", _HEADS | {"sliding_window": 20}),
+    "recurrent": ("mamba", {"state_size": 4}),
+    "scaled logits": ("granite", _HEADS | {"logits_scaling": 2.0}),
+}
+
+
+def tiny_model(name="llama", seed=0):
+    kind, settings = (FAST | PLAIN)[name]
+    torch.manual_seed(seed)
+    config = transformers.AutoConfig.for_model(kind, **_SMALL, **settings)
+    return transformers.AutoModelForCausalLM.from_config(config).eval()
+
+
+def tiny_tokenizer(template=TEMPLATE):
+    core = Tokenizer(models.BPE({piece: index for index, piece in enumerate(PIECES)}, MERGES, unk_token="<unk>"))
+    core.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", BOS)])
+    core.decoder = decoders.Fuse()
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core,
+        bos_token="<s>",
+        eos_token="</s>",
+        pad_token="</s>",
+        unk_token="<unk>",
+        extra_special_tokens=SPECIAL[3:],
+        chat_template=template,
+    )
+
+
+def save_tiny(folder, name="llama", template=TEMPLATE):
+    tiny_model(name).save_pretrained(folder)
+    tiny_tokenizer(template).save_pretrained(folder)
+    return folder
+
+
+def plain_logprobs(model, tokens, temperature=1.0):
+    """The log-probability of each token after the first, from transformers' own forward pass."""
+    ids = torch.tensor([list(tokens)], dtype=torch.long)
+    logprobs = (model(input_ids=ids).logits[0, :-1].float() / temperature).log_softmax(-1)
+    return logprobs.gather(1, ids[0, 1:, None])[:, 0]
