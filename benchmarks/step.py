@@ -20,6 +20,7 @@ from typing import Any
 
 import psutil
 import torch
+import transformers
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tercet.cli.machine import allocator_environment
@@ -38,6 +39,7 @@ class Round:
 
 
 def prepare(folder: Path, steps: int) -> None:
+    transformers.logging.disable_progress_bar()
     tokenizer: Any = AutoTokenizer.from_pretrained(MODEL, eos_token="<empty_output>")
     model: Any = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.bfloat16)
     model.config.eos_token_id = model.generation_config.eos_token_id = tokenizer.eos_token_id

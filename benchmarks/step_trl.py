@@ -32,7 +32,7 @@ class WriteMetrics(TrainerCallback):
 def main(project: Path, out: Path, changes: list[str]) -> None:
     config = load_config(project / "config.yaml")
     on_cpu, dtype = choose_device(config).type == "cpu", choose_dtype(config)
-    # On a CPU, a group at a time is faster than the whole batch at once.
+    # On a CPU, a group at a time is as fast as the whole batch at once, in half the memory.
     passes = config.tasks.per_step if on_cpu else 1
     settings = {
         "output_dir": str(out),

@@ -23,7 +23,7 @@ from tercet_buffer.status import read_status
 from tercet_buffer.store import Store
 from tercet_buffer.tasksets import TaskSets
 
-POLL_S = 0.25
+POLL_S = 1.0  # on few cores, whatever a poll costs holds up every thread of the model
 BUFFER_SILENCE_S = 120
 
 
