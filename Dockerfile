@@ -14,7 +14,7 @@ COPY pyproject.toml README.md LICENSE ./
 COPY src src
 COPY services services
 COPY examples/addition examples/addition
-RUN pip install --no-cache-dir --constraint constraints.txt .
+RUN pip install --no-cache-dir --constraint constraints.txt '.[postgres]'
 COPY docker/entrypoint.sh /usr/local/bin/tercet-entrypoint
 
 # Compose runs the image as the host's user, who has no name or home in it.

@@ -53,6 +53,7 @@ def main(project: Path, out: Path, changes: list[str]) -> None:
         "save_strategy": "no",
         "report_to": "none",
     } | {key: json.loads(value) for key, _, value in (change.partition("=") for change in changes)}
+    assert config.tasks.path
     tasks = Dataset.from_list([json.loads(line) for line in config.tasks.path.read_text().splitlines()])
     callbacks = [WriteMetrics(out / "metrics.jsonl")]
     GRPOTrainer(config.model.path, spread, GRPOConfig(**settings), tasks, callbacks=callbacks).train()

@@ -44,6 +44,11 @@ jemalloc() {
   return 0
 }
 
+postgresql() {
+  has initdb || ls /usr/lib/postgresql/*/bin/initdb >/dev/null 2>&1 || from_debian postgresql ||
+    from_homebrew postgresql || from_conda_forge postgresql
+}
+
 compose() { has docker-compose || from_conda_forge docker-compose || from_homebrew docker-compose; }
 
 for program in "$@"; do

@@ -5,6 +5,7 @@ from contextlib import closing
 import pytest
 import redis
 
+from support.postgresql import postgresql_server
 from support.projects import Project, wait_for
 from tercet import streams
 from tercet.cli import machine
@@ -23,6 +24,19 @@ def model_folder(tmp_path_factory):
 def project(tmp_path, model_folder):
     with closing(Project(tmp_path / "project", model_folder)) as project:
         yield project
+
+
+@pytest.fixture(scope="session")
+def new_database():
+    with postgresql_server() as create:
+        yield create
+
+
+@pytest.fixture(params=["sqlite", "postgresql"])
+def database(request, project):
+    """Runs a test once with each kind of ledger."""
+    if request.param == "postgresql":
+        project.set(buffer={"url": request.getfixturevalue("new_database")()})
 
 
 @pytest.fixture

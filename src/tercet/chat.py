@@ -7,6 +7,7 @@ from typing import Any
 import jinja2
 from transformers import AutoTokenizer
 
+from tercet import folders
 from tercet.config import Config
 from tercet.errors import TercetError, first_line
 from tercet.tasks import Prompt
@@ -24,6 +25,12 @@ class Chat:
         # Given a folder with no tokenizer files, transformers makes an empty tokenizer instead of failing.
         if len(self.tokenizer) <= len(self.tokenizer.all_special_ids):
             raise TercetError(f"{source} has no tokenizer files. Save the tokenizer beside the model.")
+
+    @classmethod
+    def of_run(cls, config: Config) -> "Chat":
+        """With the tokenizer that the trainer saved. An explore-only run has no trainer, and uses the model's."""
+        saved = config.run_dir / folders.TOKENIZER
+        return cls(config, saved if saved.is_dir() else config.model.path)
 
     def encode(self, prompt: Prompt) -> list[int]:
         if isinstance(prompt, str):

@@ -8,11 +8,16 @@ from pathlib import Path
 EXIT_ERROR = 2
 # A code of its own, because the message may not fit on the disk either.
 EXIT_DISK_FULL = 3
+EXIT_REPLACED = 4
 DISK_FULL = "The disk that holds the run folder is full. Free some space and run again to resume."
 
 
 class TercetError(Exception):
     """The message names the cause and, where there is one, the fix."""
+
+
+class ReplacedError(TercetError):
+    """This process has been fenced off by a newer one. The run itself is fine."""
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:

@@ -1,5 +1,6 @@
 """What is sampled, stored and trained on. docs/api.md describes the same records on the wire."""
 
+import uuid
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,22 +11,59 @@ TRAIN_TABLE = "train"
 EVAL_TABLE = "eval"
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, init=False)
 class Experience:
-    """One token sequence. Its three arrays have the same length."""
+    """One token sequence. Its three arrays have the same length.
+
+    Arrays may be given as lists, NumPy arrays or tensors. Give `mask` or `prompt_length`. `logprobs` may have one
+    value for each token or one for each token with a loss, or be left out.
+    """
 
     tokens: NDArray[np.int32]
     mask: NDArray[np.uint8]  # 1 where the loss applies
-    logprobs: NDArray[np.float32] | None = None  # the sampler's, where the mask is 1; None if nothing sampled it
-    reward: float | None = None  # None is unscored, which is not zero
-    rewards: dict[str, float | None] = field(default_factory=dict)
-    version: int | None = None
-    temperature: float = 1.0
-    role: str | None = None  # "chosen" or "rejected" in a preference pair
-    finish_reason: str | None = None
-    episode: int = 0
-    turn: int = 0
-    info: dict[str, Any] = field(default_factory=dict)
+    logprobs: NDArray[np.float32] | None  # the sampler's, where the mask is 1
+    reward: float | None  # None is unscored, which is not zero
+    rewards: dict[str, float | None]
+    version: int | None
+    temperature: float
+    role: str | None  # "chosen" or "rejected" in a preference pair
+    finish_reason: str | None
+    episode: int | None  # None: an episode of its own
+    turn: int
+    info: dict[str, Any]
+
+    def __init__(
+        self,
+        tokens: Any,
+        mask: Any = None,
+        logprobs: Any = None,
+        *,
+        prompt_length: int | None = None,
+        reward: float | None = None,
+        rewards: dict[str, float | None] | None = None,
+        version: int | None = None,
+        temperature: float = 1.0,
+        role: str | None = None,
+        finish_reason: str | None = None,
+        episode: int | None = None,
+        turn: int = 0,
+        info: dict[str, Any] | None = None,
+    ) -> None:
+        self.tokens = _vector(tokens, np.int32, "tokens")
+        if (mask is None) == (prompt_length is None):
+            raise ValueError("give either mask or prompt_length")
+        if prompt_length is not None:
+            if not 0 < prompt_length <= len(self.tokens):
+                raise ValueError(f"prompt_length is {prompt_length}, but should be from 1 to {len(self.tokens)}")
+            mask = np.arange(len(self.tokens)) >= int(prompt_length)
+        self.mask = _vector(mask, np.uint8, "mask")
+        if len(self.mask) != len(self.tokens):
+            raise ValueError(f"arrays of unequal length: {len(self.tokens)} tokens and a mask of {len(self.mask)}")
+        self.logprobs = None if logprobs is None else _spread(_vector(logprobs, np.float32, "logprobs"), self.mask)
+        self.reward, self.rewards = None if reward is None else float(reward), rewards or {}
+        self.version, self.temperature = version, temperature
+        self.role, self.finish_reason = role, finish_reason
+        self.episode, self.turn, self.info = episode, turn, info or {}
 
     @property
     def prompt_length(self) -> int:
@@ -37,16 +75,21 @@ class Experience:
 class Group:
     """The episodes of one task: the unit on the wire and in storage."""
 
-    table: str
-    id: str
     experiences: list[Experience]
+    id: str = field(default_factory=lambda: uuid.uuid4().hex)  # a table stores each id once
+    table: str = ""  # a writer fills it in
     task_id: int | str | None = None
     metrics: dict[str, float] = field(default_factory=dict)  # what rewards passed to log_metric
     error: str | None = None  # why the group is unscored, if a reward failed
 
+    def episodes(self) -> list[int]:
+        """Each experience's episode. Those without a number get negative ones, all different."""
+        return [-1 - place if each.episode is None else each.episode for place, each in enumerate(self.experiences)]
+
     def episode_rewards(self) -> dict[int, float]:
         """The reward of each scored episode. An episode with several experiences has its last one's."""
-        return {each.episode: each.reward for each in self.experiences if each.reward is not None}
+        pairs = zip(self.episodes(), self.experiences, strict=True)
+        return {episode: experience.reward for episode, experience in pairs if experience.reward is not None}
 
 
 @dataclass(eq=False)
@@ -54,4 +97,28 @@ class Batch:
     number: int
     groups: list[Group]
     # As they were when the batch was recorded, so that a replay repeats the step even if the config has changed.
-    hyperparameters: dict[str, float]
+    hyperparameters: dict[str, float] = field(default_factory=dict)
+
+
+def _vector(values: Any, dtype: type[np.generic], name: str) -> NDArray[Any]:
+    # A tensor goes by way of a list, which works on any device, in any precision, and without importing torch.
+    given = np.asarray(values.tolist() if hasattr(values, "detach") else values)
+    if given.ndim != 1 or given.dtype.kind not in "biuf":
+        raise ValueError(f"{name} should be a flat sequence of numbers")
+    if given.dtype == dtype:
+        return given
+    with np.errstate(invalid="ignore", over="ignore"):
+        converted = given.astype(dtype)
+    if dtype is not np.float32 and (converted != given).any():
+        raise ValueError(f"{name} holds a value that is not a whole number in the range of {dtype.__name__}")
+    return converted
+
+
+def _spread(logprobs: NDArray[np.float32], mask: NDArray[np.uint8]) -> NDArray[np.float32]:
+    if len(logprobs) == len(mask):
+        return logprobs
+    if len(logprobs) != (with_loss := np.count_nonzero(mask)):
+        raise ValueError(f"there are {len(logprobs)} logprobs for {len(mask)} tokens, of which {with_loss} have a loss")
+    spread = np.zeros(len(mask), np.float32)
+    spread[mask != 0] = logprobs
+    return spread

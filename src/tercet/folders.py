@@ -1,5 +1,6 @@
 """The run folder, and folders in it that appear whole or not at all."""
 
+import errno
 import fcntl
 import json
 import os
@@ -16,7 +17,9 @@ import xxhash
 from tercet.errors import TercetError
 
 LEDGER = "ledger.db"
+LEDGER_ID = "ledger.id"
 METRICS = "metrics.jsonl"
+EXPLORE_METRICS = "metrics.explore.jsonl"
 SERVICES = "services.json"
 RESOLVED_CONFIG = "config.resolved.yaml"
 FINAL = "final"
@@ -50,11 +53,21 @@ def writing(folder: Path) -> Iterator[Path]:
         (temporary / MANIFEST).write_text(json.dumps({"format": MANIFEST_FORMAT, "xxh3_128": checksums}, indent=1))
         for path in (*files, temporary / MANIFEST, temporary):
             _sync(path)
-        shutil.rmtree(folder, ignore_errors=True)
-        temporary.rename(folder)
-        _sync(folder.parent)
+        move(temporary, folder)
     finally:
         shutil.rmtree(temporary, ignore_errors=True)
+
+
+def move(source: Path, target: Path) -> None:
+    """Put a folder in another's place. The other is untouched if the source has gone."""
+    try:
+        source.rename(target)
+    except OSError as error:
+        if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
+            raise
+        shutil.rmtree(target)
+        source.rename(target)
+    _sync(target.parent)
 
 
 def verify(folder: Path) -> None:
@@ -76,26 +89,23 @@ def prune(run_dir: Path, keep: Collection[str], epoch: int) -> None:
             writer = folder.name.partition(".epoch-")[2].partition(".")[0]
             if f"{kind}/{folder.name}" not in keep and writer.isdigit() and int(writer) <= epoch:
                 shutil.rmtree(folder, ignore_errors=True)
-    for name in (FINAL, TOKENIZER):
-        for folder in run_dir.glob(f".{name}.*.tmp"):
-            shutil.rmtree(folder, ignore_errors=True)
 
 
 def replace_text(path: Path, text: str) -> None:
     """A reader sees the old text or the new, never a part."""
-    temporary = path.with_name(f".{path.name}.tmp")
+    temporary = path.with_name(f".{path.name}.{os.getpid()}.tmp")
     temporary.write_text(text, encoding="utf-8")
     temporary.replace(path)
 
 
-def lock(run_dir: Path, name: str) -> IO[bytes]:
+def lock(run_dir: Path, name: str, patience_s: float = 2) -> IO[bytes]:
     """Holds until the file is closed or every process that has it dies."""
     try:
         run_dir.mkdir(parents=True, exist_ok=True)
         file = (run_dir / f".{name}.lock").open("ab")
     except OSError as error:
         raise TercetError(f"The run folder {run_dir} cannot be written: {error.strerror}.") from None
-    deadline = time.monotonic() + 2  # a run that was just killed needs a moment to let go
+    deadline = time.monotonic() + patience_s  # a run that was just killed needs a moment to let go
     while True:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -11,7 +11,7 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from tercet.errors import TercetError
+from tercet.errors import ReplacedError, TercetError
 
 log = logging.getLogger(__name__)
 
@@ -37,14 +37,10 @@ _CHANNEL_OPTIONS = [
     ("grpc.http2.max_pings_without_data", 0),
 ]
 _SERVER_OPTIONS = [*_OPTIONS, ("grpc.so_reuseport", 0), ("grpc.http2.min_ping_interval_without_data_ms", 5000)]
-_TRANSIENT = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED, grpc.StatusCode.CANCELLED)
+TRANSIENT = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED, grpc.StatusCode.CANCELLED)
 
 Response = TypeVar("Response")
 Context = grpc.aio.ServicerContext[Any, Any]
-
-
-class ReplacedError(TercetError):
-    """This process has been fenced off. The run itself is fine."""
 
 
 def channel(address: str) -> grpc.aio.Channel:
@@ -56,24 +52,38 @@ def blocking_channel(address: str) -> grpc.Channel:
 
 
 @asynccontextmanager
-async def serving(address: str, name: str, register: Callable[[grpc.aio.Server], None]) -> AsyncIterator[None]:
-    """Serve `tercet.v1.<name>`, with health and reflection, while the block runs."""
+async def serving(address: str, *servicers: tuple[Callable[[Any, Any], None], object]) -> AsyncIterator[None]:
+    """Serve each (generated `add_..._to_server` function, servicer), with health and reflection, inside the block."""
     server = grpc.aio.server(options=_SERVER_OPTIONS)
-    register(server)
+    names = []
+    for add, servicer in servicers:
+        add(servicer, server)
+        names.append(f"tercet.v1.{add.__name__.removeprefix('add_').removesuffix('Servicer_to_server')}")
     checks: Any = health.aio.HealthServicer()
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)
-    await checks.set(f"tercet.v1.{name}", health_pb2.HealthCheckResponse.SERVING)
-    reflection.enable_server_reflection([f"tercet.v1.{name}", health.SERVICE_NAME, reflection.SERVICE_NAME], server)
+    for name in names:
+        await checks.set(name, health_pb2.HealthCheckResponse.SERVING)
+    reflection.enable_server_reflection([*names, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
     try:
         server.add_insecure_port(address)
     except RuntimeError:
         raise TercetError(f"Cannot listen on {address}: the address is in use, or is not this machine's.") from None
     await server.start()
-    log.info("%s is listening on %s", name, address)
+    log.info("Listening on %s", address)
     try:
         yield
     finally:
         await server.stop(grace=None)
+
+
+def is_serving(address: str, timeout_s: float) -> bool:
+    with blocking_channel(address) as connection:
+        stub: Any = health_pb2_grpc.HealthStub(connection)
+        try:
+            answer = stub.Check(health_pb2.HealthCheckRequest(), timeout=timeout_s)
+        except grpc.RpcError:
+            return False
+    return bool(answer.status == health_pb2.HealthCheckResponse.SERVING)
 
 
 async def call_buffer(method: Callable[..., Awaitable[Response]], request: Any) -> Response:
@@ -85,7 +95,7 @@ async def call_buffer(method: Callable[..., Awaitable[Response]], request: Any) 
         except grpc.aio.AioRpcError as error:
             if error.code() == grpc.StatusCode.ABORTED:
                 raise ReplacedError(f"A newer trainer has taken over this run: {error.details()}.") from None
-            if error.code() not in _TRANSIENT:
+            if error.code() not in TRANSIENT:
                 raise
             if time.monotonic() > deadline:
                 raise TercetError(f"Waited {RECONNECT_TIMEOUT_S} s for the buffer: {error.details()}") from None

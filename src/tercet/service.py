@@ -13,7 +13,7 @@ from typing import Any, ParamSpec, TypeVar
 import grpc
 
 from tercet import rpc
-from tercet.errors import DISK_FULL, TercetError
+from tercet.errors import DISK_FULL, ReplacedError, TercetError
 from tercet.v1 import buffer_pb2, buffer_pb2_grpc
 
 log = logging.getLogger(__name__)
@@ -37,6 +37,12 @@ class SerialThread:
 
     def __call__(self, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> Awaitable[T]:
         return asyncio.get_running_loop().run_in_executor(self._executor, partial(function, *args, **kwargs))
+
+
+async def wait(event: asyncio.Event, timeout_s: float) -> None:
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(timeout_s):
+            await event.wait()
 
 
 async def until_first_ends(*coroutines: Coroutine[Any, Any, None]) -> None:
@@ -73,7 +79,7 @@ async def take_part(
                 await until_first_ends(watch(), work(buffer))
             log.info("The run is finished")
         except Exception as error:
-            if isinstance(error, rpc.ReplacedError) or not (cause := lasting_cause(error)):
+            if isinstance(error, ReplacedError) or not (cause := lasting_cause(error)):
                 raise
             with contextlib.suppress(grpc.aio.AioRpcError):
                 await buffer.Fail(buffer_pb2.FailRequest(reason=cause), timeout=5)

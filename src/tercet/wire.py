@@ -14,9 +14,11 @@ from tercet.experience import Experience, Group
 FORMAT = 1
 MAX_GROUP_BYTES = 64 << 20
 MAX_EXPERIENCES = 4096
+MAX_NUMBER = 1e30  # so that sums and variances stay finite
 
 Name = Annotated[str, Field(min_length=1, max_length=200, pattern=r"^[^\x00]*$")]
 Count = Annotated[int, Field(ge=0, lt=1 << 31)]
+Number = Annotated[float, Field(ge=-MAX_NUMBER, le=MAX_NUMBER)]
 
 
 class MalformedError(TercetError):
@@ -29,20 +31,20 @@ class _Record(BaseModel):
 
 
 class _Sampling(_Record):
-    temperature: float = Field(1.0, ge=0)
+    temperature: float = Field(1.0, ge=0, le=MAX_NUMBER)
 
 
 class _Experience(_Record):
     tokens: bytes
     mask: bytes
     logprobs: bytes | None = None
-    reward: float | None = None
-    rewards: dict[str, float | None] = {}
+    reward: Number | None = None
+    rewards: dict[str, Number | None] = {}
     version: Count | None = None
     sampling: _Sampling = _Sampling()
     role: Literal["chosen", "rejected"] | None = None
     finish_reason: Name | None = None
-    episode: Count = 0
+    episode: Count | None = None
     turn: Count = 0
     info: dict[str, JsonValue] = {}
 
@@ -52,12 +54,18 @@ class _Group(_Record):
     id: Name
     task_id: int | str | None = None
     experiences: list[_Experience] = Field(min_length=1, max_length=MAX_EXPERIENCES)
-    metrics: dict[str, float] = {}
+    metrics: dict[str, Number] = {}
     error: str | None = None
 
 
 def pack(message: dict[str, Any]) -> bytes:
-    return msgpack.packb({"format": FORMAT, **message})
+    return msgpack.packb({"format": FORMAT, **message}, default=_as_plain)
+
+
+def _as_plain(value: Any) -> Any:
+    if hasattr(value, "tolist"):  # NumPy's and torch's numbers and arrays
+        return value.tolist()
+    raise TypeError(f"a {type(value).__name__} cannot be stored; use text, numbers, lists and dicts")
 
 
 def unpack(payload: bytes) -> dict[str, Any]:
@@ -96,7 +104,9 @@ def decode_group(payload: bytes, vocab_size: int | None = None) -> Group:
         problem = error.errors()[0]
         raise MalformedError(f"{'.'.join(map(str, problem['loc'])):.200}: {problem['msg']}") from None
     experiences = [_decode_experience(record, vocab_size) for record in group.experiences]
-    return Group(group.table, group.id, experiences, group.task_id, group.metrics, group.error)
+    if len({experience.role for experience in experiences} - {None}) == 1:
+        raise MalformedError("a preference group needs both a chosen and a rejected experience")
+    return Group(experiences, group.id, group.table, group.task_id, group.metrics, group.error)
 
 
 def _decode_experience(record: _Experience, vocab_size: int | None) -> Experience:

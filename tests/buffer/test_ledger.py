@@ -1,4 +1,6 @@
 import json
+import shutil
+from contextlib import closing
 
 import pytest
 import sqlalchemy as sa
@@ -6,39 +8,27 @@ from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
 from support.groups import entry_for
-from support.ledgers import Bench
+from support.ledgers import Bench, started
 from tercet.errors import TercetError
 from tercet.streams import Setback
 from tercet.v1.buffer_pb2 import RUN_STATE_FAILED, RUN_STATE_FINISHED, RUN_STATE_RUNNING
-from tercet.v1.common_pb2 import Snapshot
 from tercet_buffer import assignments, schema, tables
-from tercet_buffer.ledger import LEASE_S, Ledger, StaleTrainerError
+from tercet_buffer.ledger import LEASE_S, StaleTrainerError
 from tercet_buffer.store import Store
 
-
-def started(project, *overrides):
-    bench = Bench(project.config(*overrides))
-    bench.record(0)
-    return bench
+pytestmark = pytest.mark.usefixtures("database")
 
 
-def train(bench, first, last):
-    for step in range(first, last + 1):
-        while bench.batch(step) is None:
-            assert bench.explore().assignments
-        bench.record(step)
-
-
-def test_the_migrations_build_the_schema(tmp_path):
-    with Store(tmp_path).reading() as db:
+def test_the_migrations_build_the_schema(project):
+    with started(project).store.reading() as db:
         assert compare_metadata(MigrationContext.configure(db), schema.metadata) == []
 
 
-def test_a_ledger_from_a_newer_release_is_refused(tmp_path):
-    with Store(tmp_path).writing() as db:
+def test_a_ledger_from_a_newer_release_is_refused(project):
+    with started(project).store.writing() as db:
         db.execute(sa.text("UPDATE alembic_version SET version_num = '9999'"))
     with pytest.raises(TercetError, match="newer Tercet"):
-        Store(tmp_path)
+        Store(project.config())
 
 
 def test_work_is_handed_out_only_for_published_versions_oldest_first(project):
@@ -47,14 +37,15 @@ def test_work_is_handed_out_only_for_published_versions_oldest_first(project):
     bench.record(0)
     first = bench.claim()
     assert (first.weights.folder, [each.step for each in first.assignments]) == ("versions/0", [1, 1, 2, 2, 3, 3])
-    bench.send(*(entry_for(each, 0) for each in first.assignments[:5]))
+    bench.send(*(entry_for(each, 0) for each in first.assignments[:4]))
     bench.record(1, publish=False)
     bench.record(2)
-    bench.let_leases_expire()
-    assert not bench.claim(version=2).assignments
+    assert not bench.claim().assignments  # it must finish version 0 first
+    assert [(each.id, each.any_version) for each in bench.claim("b").assignments] == [("4.0", False)]
+    bench.ledger.give_back([first.assignments[5].lease])
+    assert not bench.claim("b").assignments  # nor does this one get more, while older work waits
+    bench.send(entry_for(first.assignments[4], 0))
     assert [each.id for each in bench.claim().assignments] == ["3.1"]
-    assert not bench.claim(version=0).assignments
-    assert bench.claim().weights.step == 2
 
 
 def test_explorers_get_a_fair_share(project):
@@ -71,7 +62,7 @@ def test_an_expired_lease_is_handed_out_again_with_the_same_id_and_seed(project)
     for _ in range(3):
         bench.now += LEASE_S - 1
         assert bench.ledger.renew([renewed.lease]) == [renewed.lease]
-        bench.ledger.check_deadlines()
+        bench.ledger.maintain()
     (again,) = bench.claim("b").assignments
     assert (again.id, again.sampling, again.task_json) == (abandoned.id, abandoned.sampling, abandoned.task_json)
     assert bench.ledger.renew([abandoned.lease, again.lease]) == [again.lease]
@@ -110,7 +101,7 @@ def test_a_malformed_entry_is_dead_lettered_and_its_neighbours_are_stored(projec
     entries = [{b"group": b"\xc1"}, {b"other": b""}, {b"setback": b"\x80"}, entry_for(stranger, 0), entry_for(wrong, 7)]
     bench.send(*entries, entry_for(good, 0))
     reasons = [row.reason for row in bench.rows(schema.dead_letters)]
-    assert len(reasons) == 5 and "no assignment '99.0'" in reasons[3] and "version 7" in reasons[4]
+    assert len(reasons) == 5 and "has none '99.0'" in str(reasons) and "version 0 was assigned" in str(reasons)
     assert [row.id for row in bench.rows(schema.groups)] == [good.id]
     assert [each.id for each in bench.claim().assignments] == [wrong.id]
 
@@ -130,11 +121,11 @@ def test_each_epoch_has_every_task_once_with_fresh_seeds(project, count, sizes):
 
 def test_a_version_in_use_is_kept_whatever_is_published_after_it(project):
     bench = started(project, "steps=9", "eval.path=test.jsonl", "checkpoint.keep=1")
-    claimed = bench.claim().assignments
+    claimed = bench.claim("stalled").assignments
     bench.send(*(entry_for(each, 0) for each in claimed[1:]))  # one task of the first evaluation stalls
-    train(bench, 1, 3)
+    bench.train(1, 3)
     for step in (2, 3):
-        keep = bench.ledger.record_checkpoint(bench.epoch, Snapshot(step=step, folder=f"checkpoints/{step}"))
+        keep = bench.checkpoint(step)
     assert sorted(keep) == ["checkpoints/3", "versions/0", "versions/1", "versions/2", "versions/3"]
     bench.send(entry_for(claimed[0], 0))
     assert sorted(bench.record(3).keep) == ["checkpoints/3", "versions/3"]
@@ -147,16 +138,17 @@ def test_a_replaced_trainer_or_buffer_is_fenced_off(project):
     with pytest.raises(StaleTrainerError):
         bench.record(1)
     with pytest.raises(StaleTrainerError):
-        bench.ledger.record_checkpoint(bench.epoch, Snapshot(step=1, folder="x"))
+        bench.checkpoint(1)
     assert bench.ledger.status().version == 0
-    Ledger(bench.config, Store(bench.config.run_dir))
+    with closing(Store(bench.config)) as successor:
+        successor.take_over()
     with pytest.raises(TercetError, match="newer buffer"):
         bench.ledger.fail("stale")
 
 
 def test_the_run_finishes_once_the_final_model_and_the_last_evaluation_exist(project):
     bench = started(project, "eval.path=test.jsonl")
-    train(bench, 1, 2)
+    bench.train(1, 2)
     bench.ledger.record_final(bench.epoch, 2)
     assert bench.ledger.status().detail == "waiting for an explorer to claim the evaluation of step 2"
     assert [line["step"] for line in project.metrics()] == [0, 1]
@@ -168,7 +160,7 @@ def test_the_run_finishes_once_the_final_model_and_the_last_evaluation_exist(pro
 
 def test_metrics_are_rebuilt_from_the_ledger_and_no_step_appears_twice(project):
     bench = started(project, "steps=3")
-    train(bench, 1, 2)
+    bench.train(1, 2)
     before = project.metrics()
     (project.run_dir / "metrics.jsonl").write_text('{"step": 1}\n{"ste')
     bench.open()
@@ -180,7 +172,7 @@ def test_a_new_learning_rate_applies_after_the_last_recorded_batch(project):
     bench = started(project)
     bench.explore()
     bench.open(project.config("optimizer.lr=0.5", "steps=3"))
-    train(bench, 1, 3)
+    bench.train(1, 3)
     with bench.store.reading() as db:
         assert [tables.batch_hyperparameters(db, tables.TRAINER, n)["lr"] for n in (1, 2, 3)] == [0.01, 0.5, 0.5]
 
@@ -191,7 +183,7 @@ def test_a_run_can_be_shortened_to_its_last_batch_and_lengthened_again(project):
     with pytest.raises(TercetError, match="has 2 already"):
         bench.open(project.config("steps=1", "sync.offset=2"))
     bench.open(project.config("steps=2", "sync.offset=2"))
-    train(bench, 1, 2)
+    bench.train(1, 2)
     bench.ledger.record_final(bench.epoch, 2)
     assert bench.ledger.status().state == RUN_STATE_FINISHED
     bench.open(project.config("steps=3", "sync.offset=2"))
@@ -199,8 +191,12 @@ def test_a_run_can_be_shortened_to_its_last_batch_and_lengthened_again(project):
     assert len(bench.batch(3)) == 2
 
 
-@pytest.mark.parametrize("change", ["model.path=org/other", "tasks.path=test.jsonl", "rollout.samples=5", "seed=1"])
-def test_a_change_of_meaning_is_refused_by_name(project, change):
+@pytest.mark.parametrize(
+    "change", ["model.path=./other", "tasks.path=test.jsonl", "rollout.samples=5", "sync.mode=async"]
+)
+def test_a_change_of_meaning_is_refused_by_name(project, monkeypatch, change):
+    monkeypatch.chdir(project.folder)
+    shutil.copytree(project.settings["model"]["path"], "other")
     bench = started(project)
     bench.explore()
     with pytest.raises(TercetError, match=f"another `{change.partition('=')[0]}`"):
@@ -238,6 +234,6 @@ def test_a_stalled_run_fails_and_names_what_it_waited_for(project):
     bench = started(project)
     bench.explore()
     bench.now += 3601
-    bench.ledger.check_deadlines()
+    bench.ledger.maintain()
     assert bench.ledger.status().state == RUN_STATE_FAILED
     assert "waiting for the trainer to finish step 1" in bench.ledger.status().detail

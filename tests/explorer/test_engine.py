@@ -12,7 +12,7 @@ from tercet.models.attention import use_fast_path
 from tercet_explorer.engine.decoders import FastDecoder, PlainDecoder
 from tercet_explorer.engine.prepack import prepack
 from tercet_explorer.engine.sampler import sample
-from tercet_explorer.engine.scheduler import Request, Scheduler
+from tercet_explorer.engine.scheduler import Request, Scheduler, Weights
 from tercet_explorer.engine.torch_engine import PromptTooLongError, TorchEngine, WrongVersionError
 
 
@@ -25,8 +25,8 @@ def requests(temperature=1.0):
     ]
 
 
-def decoder_for(name):
-    model = tiny_model(name)
+def decoder_for(name, seed=0):
+    model = tiny_model(name, seed)
     fast = use_fast_path(model)
     prepack(model)
     return FastDecoder(model) if fast else PlainDecoder(model)
@@ -34,7 +34,8 @@ def decoder_for(name):
 
 def run(decoder, work, max_rows=8, end_tokens=(EOS,)):
     """Requests arrive while others are being decoded."""
-    scheduler, done = Scheduler(decoder, end_tokens, max_rows), []
+    scheduler, done = Scheduler(max_rows), []
+    scheduler.use(Weights(0, decoder, end_tokens))
     for request in work:
         scheduler.add(request)
         done += scheduler.step() + scheduler.step()
@@ -90,12 +91,35 @@ def test_each_prompt_is_computed_once_and_finished_rows_cost_nothing():
 
 
 def test_a_cancelled_request_frees_its_rows():
-    scheduler = Scheduler(decoder_for("llama"), (), max_rows=2)
+    scheduler = Scheduler(max_rows=2)
+    scheduler.use(Weights(0, decoder_for("llama"), ()))
     scheduler.add(abandoned := Request([2], 2, 400, 1.0, 0))
     scheduler.add(waiting := Request([2], 2, 1, 1.0, 0))
     scheduler.step()
     abandoned.cancelled = True
     assert scheduler.step() + scheduler.step() == [waiting]
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2", "sliding window"])
+@torch.no_grad()
+def test_replies_go_on_under_new_weights_as_a_cold_engine_would(name):
+    scheduler, work = Scheduler(max_rows=64), requests()
+    scheduler.use(Weights(3, decoder_for(name), (EOS,)))
+    for request in work:
+        scheduler.add(request)
+    for _ in range(8):
+        scheduler.step()
+    drawn = [[len(reply.tokens) for reply in request.replies] for request in work]
+    scheduler.use(Weights(4, decoder_for(name, seed=1), (EOS,)))
+    while not scheduler.idle:
+        scheduler.step()
+
+    assert work[0].versions == {3, 4} and work[1].versions == {3}
+    models = tiny_model(name), tiny_model(name, seed=1)
+    for request, counts in zip(work, drawn, strict=True):
+        for reply, count in zip(request.replies, counts, strict=True):
+            old, new = (plain_logprobs(model, request.prompt + reply.tokens)[-len(reply.tokens) :] for model in models)
+            assert reply.logprobs == pytest.approx([*old[:count].tolist(), *new[count:].tolist()], abs=2e-4)
 
 
 def test_sampling_follows_the_distribution_and_never_picks_an_impossible_token():
@@ -144,6 +168,26 @@ def test_new_weights_replace_the_old_ones_completely(project, tmp_path):
 
     reply = asyncio.run(scenario())
     assert reply.logprobs == pytest.approx(plain_logprobs(changed, [2, 3, *reply.tokens])[1:].tolist(), abs=1e-4)
+
+
+def test_a_swap_fails_requests_that_named_a_version_and_carries_the_others_over(project, tmp_path):
+    endless = tiny_model()
+    endless.generation_config.eos_token_id = None
+    first, second = (publish(tmp_path / name, endless) for name in "01")
+
+    async def scenario():
+        async with running_engine(project.config()) as engine:
+            await engine.load(first, 0, None)
+            pinned = asyncio.create_task(engine.generate(Request([2], 1, 500, 1.0, 0), version=0))
+            free = asyncio.create_task(engine.generate(request := Request([2], 1, 500, 1.0, 0)))
+            while not request.versions:
+                await asyncio.sleep(0.001)
+            await engine.load(second, 1, None)
+            assert await free == 0 and request.versions == {0, 1} and len(request.replies[0].tokens) == 500
+            with pytest.raises(WrongVersionError):
+                await pinned
+
+    asyncio.run(scenario())
 
 
 def test_the_context_bounds_prompts_and_replies(project, tmp_path):

@@ -23,6 +23,10 @@ from tercet.schedule import Schedule
         ("model=gpt2", "'model' should hold `key: value` settings"),
         ("rewards=[math, math]", "two rewards are called 'math'"),
         ("rewards.3.fn=math", "names no setting"),
+        ("sync={mode: async, offset: 1}", "set `max_staleness`"),
+        ("sync={mode: async, interval: 4}", "at least `interval - 1`"),
+        ("tasks.path=null", "'tasks.path' is missing"),
+        ("rewards=[]", "'rewards' is missing"),
         ("steps", "should be key=value"),
     ],
 )

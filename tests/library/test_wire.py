@@ -4,6 +4,7 @@ from pathlib import Path
 import msgpack
 import numpy as np
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -30,9 +31,9 @@ def experiences(draw):
         np.array(tokens, np.int32),
         np.array([0, *mask[1:]], np.uint8),
         draw(st.sampled_from([None, np.array(logprobs, np.float32)])),
-        reward=draw(st.none() | numbers),
+        reward=draw(st.none() | st.floats(-wire.MAX_NUMBER, wire.MAX_NUMBER)),
         version=draw(st.none() | st.integers(0, 1000)),
-        role=draw(st.sampled_from([None, "chosen", "rejected"])),
+        episode=draw(st.none() | st.integers(0, 3)),
         info=draw(st.dictionaries(st.text(), plain_data, max_size=2)),
     )
 
@@ -45,7 +46,7 @@ def as_plain(group):
 @QUICK
 @given(st.lists(experiences(), min_size=1, max_size=3), st.none() | st.integers(0, 99) | st.text())
 def test_a_group_survives_the_wire(members, task_id):
-    group = Group("table", "id", members, task_id)
+    group = Group(members, "id", "table", task_id)
     assert as_plain(wire.decode_group(wire.encode_group(group))) == as_plain(group)
 
 
@@ -81,6 +82,8 @@ def with_field(**fields):
         (with_field(tokens=np.array([1, 2, 3, -1], "<i4").tobytes()), "-1 is outside the vocabulary"),
         (with_field(logprobs=np.array([0, 0, np.nan, 0], "<f4").tobytes()), "not finite"),
         (with_field(reward=float("inf")), "reward: Input should be a finite number"),
+        (with_field(reward=1e300), "reward: Input should be less"),
+        (with_field(role="chosen"), "both a chosen and a rejected"),
         (with_field(info={"a": [float("nan")]}), "finite"),
         (with_field(info={"a": msgpack.ExtType(1, b"")}), "info"),
         (with_field(mask=b"\1\1\1\1"), "start with 0"),
@@ -92,6 +95,38 @@ def test_a_malformed_group_is_refused_with_the_reason(payload, reason):
     with pytest.raises(wire.MalformedError) as raised:
         wire.decode_group(payload, vocab_size=10)
     assert reason in str(raised.value)
+
+
+@pytest.mark.parametrize("convert", [list, np.array, torch.tensor])
+@pytest.mark.parametrize("logprobs", [[-1.0, -2.0], [0.0, -1.0, -2.0]], ids=["reply only", "all"])
+def test_an_experience_takes_lists_arrays_and_tensors(convert, logprobs):
+    made = Experience(convert([7, 8, 9]), logprobs=convert(logprobs), prompt_length=1, reward=convert([0.5])[0])
+    (read,) = wire.decode_group(wire.encode_group(Group([made], table="t"))).experiences
+    assert (read.tokens.tolist(), read.mask.tolist(), read.logprobs.tolist()) == ([7, 8, 9], [0, 1, 1], [0, -1, -2])
+    assert (read.reward, read.prompt_length) == (0.5, 1)
+
+
+def test_a_bfloat16_tensor_with_a_gradient_is_accepted():
+    logprobs = torch.tensor([-1.5], dtype=torch.bfloat16, requires_grad=True)
+    assert Experience([1, 2], torch.tensor([False, True]), logprobs).logprobs.tolist() == [0, -1.5]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"tokens": [1, 2]}, "either mask or prompt_length"),
+        ({"tokens": [1, 2], "prompt_length": 3}, "from 1 to 2"),
+        ({"tokens": [1, 2], "mask": [0]}, "unequal length"),
+        ({"tokens": [1, 2.5], "prompt_length": 1}, "not a whole number"),
+        ({"tokens": [1, 2**32 + 1], "prompt_length": 1}, "range of int32"),
+        ({"tokens": [[1, 2]], "prompt_length": 1}, "flat sequence"),
+        ({"tokens": "text", "prompt_length": 1}, "flat sequence"),
+        ({"tokens": [1, 2, 3, 4], "prompt_length": 1, "logprobs": [0.0]}, "1 logprobs for 4 tokens"),
+    ],
+)
+def test_an_experience_refuses_what_it_would_have_to_guess_at(arguments, message):
+    with pytest.raises(ValueError, match=message):
+        Experience(**arguments)
 
 
 def test_the_golden_file_of_format_1_still_reads():

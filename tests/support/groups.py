@@ -13,7 +13,7 @@ def experience(prompt, reply, **fields):
 
 
 def group_of(rewards, table="train", id="1.0", **fields):
-    return Group(table, id, [experience([2, 3], [4, 5], reward=r, episode=i, **fields) for i, r in enumerate(rewards)])
+    return Group([experience([2, 3], [4, 5], reward=r, episode=i, **fields) for i, r in enumerate(rewards)], id, table)
 
 
 def entry_for(assignment, version, rewards=(0.0, 1.0), error=None):

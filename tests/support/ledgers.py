@@ -5,9 +5,14 @@ import itertools
 from support.groups import entry_for
 from tercet import wire
 from tercet.v1.buffer_pb2 import RecordStepRequest
+from tercet.v1.common_pb2 import Snapshot
 from tercet_buffer import tables
+from tercet_buffer.admission import Admission
+from tercet_buffer.client_tables import ClientTables
 from tercet_buffer.ledger import LEASE_S, Ledger
 from tercet_buffer.store import Store
+
+OPEN_STORES = []
 
 
 class Bench:
@@ -22,17 +27,20 @@ class Bench:
         self.config.run_dir.mkdir(exist_ok=True)
         if self.store:
             self.store.close()
-        self.store = Store(self.config.run_dir)
-        self.ledger = Ledger(self.config, self.store, lambda: self.now)
+        self.store, admission = Store(self.config), Admission(self.config)
+        self.store.take_over()
+        self.tables = ClientTables(self.config, self.store, admission)
+        self.ledger = Ledger(self.config, self.store, admission, lambda: self.now)
+        OPEN_STORES.append(self.store)
 
     def record(self, step, publish=True):
         folder = f"versions/{step}" if publish else ""
         figures = {"actor/loss": 0.5} if step else {}
-        request = RecordStepRequest(epoch=self.epoch, step=step, metrics=figures, version_folder=folder, vocab_size=10)
+        request = RecordStepRequest(epoch=self.epoch, step=step, metrics=figures, version_folder=folder)
         return self.ledger.record_step(request)
 
-    def claim(self, explorer="a", limit=100, version=None):
-        return self.ledger.claim(explorer, limit, version)
+    def claim(self, explorer="a", limit=100):
+        return self.ledger.claim(explorer, limit)
 
     def send(self, *entries):
         self.ledger.receive({f"{next(self._ids)}-0".encode(): entry for entry in entries})
@@ -45,7 +53,16 @@ class Bench:
 
     def let_leases_expire(self):
         self.now += LEASE_S + 1
-        self.ledger.check_deadlines()
+        self.ledger.maintain()
+
+    def train(self, first, last):
+        for step in range(first, last + 1):
+            while self.batch(step) is None:
+                assert self.explore().assignments
+            self.record(step)
+
+    def checkpoint(self, step):
+        return self.ledger.record_checkpoint(self.epoch, Snapshot(step=step, folder=f"checkpoints/{step}"))
 
     def batch(self, number):
         """None if it is not recorded."""
@@ -58,3 +75,9 @@ class Bench:
     def rows(self, table):
         with self.store.reading() as db:
             return db.execute(table.select()).all()
+
+
+def started(project, *overrides):
+    bench = Bench(project.config(*overrides))
+    bench.record(0)
+    return bench

@@ -10,6 +10,8 @@ from pathlib import Path
 import psutil
 import yaml
 
+from tercet import rpc
+from tercet.cli import machine
 from tercet.config import load_config
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -28,6 +30,10 @@ def wait_for(condition, what, timeout=90):
         assert time.monotonic() < deadline, f"timed out waiting for {what}"
         time.sleep(0.05)
     return result
+
+
+def free_address():
+    return f"127.0.0.1:{next(machine.free_ports())}"
 
 
 def alive(pid):
@@ -51,10 +57,14 @@ class Project:
             "rollout": {"samples": 4, "max_new_tokens": 6},
             "optimizer": {"lr": 0.01},
         }
-        self.write("config.yaml", yaml.safe_dump(self.settings))
+        self.set()
         self.write("rewards.py", DIGITS)
         self.write_tasks("train.jsonl", 8)
         self.write_tasks("test.jsonl", 3)
+
+    def set(self, **sections):
+        self.settings |= sections
+        self.write("config.yaml", yaml.safe_dump(self.settings))
 
     def write(self, name, text):
         (self.folder / name).write_text(textwrap.dedent(text))
@@ -105,8 +115,19 @@ class Project:
         listed = json.loads((self.run_dir / "services.json").read_text())
         return [service for service in listed if name in (None, service["name"])]
 
+    def status(self):
+        return json.loads(self.tercet("status", str(self.run_dir), "--json"))
+
+    def start_buffer(self, config="config.yaml", *arguments, address=None):
+        """By hand, without the launcher."""
+        address = address or free_address()
+        process = self.launch("buffer", config, "--listen", address, *arguments)
+        wait_for(lambda: rpc.is_serving(address, 1) or process.poll() is not None, "the buffer")
+        assert process.poll() is None, process.stdout.read()
+        return process, address
+
     def dump(self):
-        return [json.loads(line) for line in self.tercet("dump", str(self.run_dir)).splitlines()]
+        return [json.loads(line) for line in self.tercet("dump", str(self.run_dir)).splitlines() if line[0] == "{"]
 
     def logs(self):
         return "".join(f"\n== {log.name}\n{log.read_text()[-3000:]}" for log in sorted(self.run_dir.glob("logs/*.log")))

@@ -100,6 +100,9 @@ def test_a_live_run_can_be_reached_and_ctrl_c_leaves_nothing_behind(project):
         assert full_name in ProtoReflectionDescriptorDatabase(channel).get_services()
 
     status = buffer_pb2_grpc.BufferServiceStub(channels["buffer"]).GetStatus(buffer_pb2.GetStatusRequest())
+    shown = project.tercet("status", "run")
+    assert "step         1 of 3" in shown and "assignments leased 2" in shown and "experiences 0" in shown
+    assert shown.count(" up\n") == 6
     assert (status.step, status.version, status.detail) == (1, 1, "waiting for the rollouts of step 2")
     progress = trainer_pb2_grpc.TrainerServiceStub(channels["trainer"]).GetProgress(trainer_pb2.GetProgressRequest())
     assert (progress.step, progress.activity) == (1, "waiting")
@@ -138,6 +141,7 @@ def test_no_child_outlives_a_killed_launcher_and_the_run_resumes(project):
     os.killpg(launcher.pid, signal.SIGKILL)
     wait_for(lambda: not any(map(alive, descendants)), "every child to die", timeout=10)
 
+    assert project.status()["state"] == "stopped"
     project.write("rewards.py", HOLDING.replace("== 1", "== -1"))
     assert "after step 1 of 3" in project.run("steps=3")
     assert project.metrics()[:1] == first_step and [line["step"] for line in project.metrics()] == [1, 2, 3]

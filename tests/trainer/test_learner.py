@@ -9,7 +9,7 @@ from support.models import FAST, PLAIN, plain_logprobs, tiny_model
 from tercet.errors import TercetError
 from tercet.experience import Batch, Group
 from tercet.models.loading import load_model
-from tercet_buffer.steps import hyperparameters
+from tercet_buffer.plans import hyperparameters
 from tercet_trainer import grpo, logprobs
 from tercet_trainer.learner import Learner
 from tercet_trainer.optimizer import MasterOptimizer
@@ -29,7 +29,7 @@ def sampled_group(model, rewards, seed=0, temperature=1.0, lengths=(1, 3, 50, 20
         with torch.no_grad():
             member.logprobs = np.pad(plain_logprobs(model, member.tokens, temperature).numpy(), (1, 0)) * member.mask
         members.append(member)
-    return Group("train", str(seed), members)
+    return Group(members)
 
 
 def mixed_groups(model):
@@ -113,7 +113,7 @@ def test_an_unscored_sample_is_left_out_not_punished():
 
 def test_episodes_count_not_turns():
     turns = [experience([2], [3], reward=1, episode=0, turn=turn) for turn in range(5)]
-    result = grpo.advantages(Group("train", "1", [*turns, experience([2], [3], reward=0, episode=1)]))
+    result = grpo.advantages(Group([*turns, experience([2], [3], reward=0, episode=1)]))
     assert result[0] == pytest.approx(-result[1]) == pytest.approx(0.7070, abs=1e-4)
 
 
@@ -129,6 +129,17 @@ def test_a_batch_without_signal_counts_and_still_measures_the_gap(project):
     metrics = learner.step(batch_of(config, [sampled_group(tiny_model(), [1, 1, 1, 1])]))
     assert (metrics["actor/loss"], metrics["actor/grad_norm"]) == (0, 0) and metrics["actor/logprob_gap"] < 1e-4
     assert torch.equal(weights(learner.model), weights(tiny_model()))
+
+
+def test_experiences_without_logprobs_or_episodes_count_as_on_policy_and_separate(project):
+    config = project.config()
+    full, bare = Learner(config, tiny_model()), Learner(config, tiny_model())
+    groups = mixed_groups(tiny_model())
+    full.backward(batch_of(config, groups))
+    for member in (member for group in groups for member in group.experiences):
+        member.logprobs = member.episode = None
+    bare.backward(batch_of(config, groups))
+    torch.testing.assert_close(bare.model.lm_head.weight.grad, full.model.lm_head.weight.grad, atol=2e-5, rtol=1e-3)
 
 
 def test_an_empty_batch_changes_nothing_even_with_momentum(project):

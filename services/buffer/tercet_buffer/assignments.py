@@ -9,6 +9,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from tercet.streams import Setback
+from tercet_buffer import tables
 from tercet_buffer.schema import assignments
 
 MAX_FAILURES = 2  # once in its job, once alone
@@ -20,20 +21,34 @@ _column = assignments.c
 _is_open = _column.state.in_(("pending", "leased"))
 
 
-def plan(db: sa.Connection, table: str, step: int, version: int, task_indices: Sequence[int]) -> None:
-    shared = {"table_name": table, "step": step, "version": version, "state": "pending"}
-    rows = [shared | {"slot": slot, "task_index": index} for slot, index in enumerate(task_indices)]
-    db.execute(assignments.insert(), rows)
+def name(step: int, slot: int) -> str:
+    """An assignment's id, which is also its group's."""
+    return f"{step}.{slot}"
 
 
-def last_planned(db: sa.Connection, table: str) -> int | None:
-    return db.scalar(sa.select(sa.func.max(_column.step)).where(_column.table_name == table))
+def plan(db: sa.Connection, table: str, version: int, slots: Sequence[tuple[int, int, int]]) -> None:
+    """Each of `slots` is a step, a slot in it, and a task's index."""
+    shared = {"table_name": table, "version": version, "state": "pending"}
+    db.execute(
+        assignments.insert(), [shared | {"step": n, "slot": slot, "task_index": task} for n, slot, task in slots]
+    )
+
+
+def last_planned(db: sa.Connection, table: str) -> tuple[int, int] | None:
+    """Its step and slot."""
+    query = sa.select(_column.step, _column.slot).filter_by(table_name=table)
+    row = db.execute(query.order_by(_column.step.desc(), _column.slot.desc()).limit(1)).first()
+    return (row.step, row.slot) if row else None
 
 
 def find(db: sa.Connection, table: str, assignment_id: str) -> Row | None:
     if not (parts := re.fullmatch(r"(0|[1-9][0-9]{0,8})\.(0|[1-9][0-9]{0,8})", assignment_id)):
         return None
     return db.execute(assignments.select().filter_by(table_name=table, step=int(parts[1]), slot=int(parts[2]))).first()
+
+
+def held_by(db: sa.Connection, explorer: str) -> Sequence[Row]:
+    return db.execute(assignments.select().filter_by(state="leased", explorer=explorer)).all()
 
 
 def find_leased(db: sa.Connection, lease: str) -> Row | None:
@@ -66,8 +81,43 @@ def lease(db: sa.Connection, explorer: str, version: int, limit: int, explorers:
     return leased
 
 
-def store(db: sa.Connection, row: Row) -> None:
-    _update(db, row, state="stored", lease=None, explorer=None, settled_at=time.time())
+def raise_pending_version(db: sa.Connection, table: str, version: int) -> None:
+    older = assignments.update().filter_by(table_name=table, state="pending").where(_column.version < version)
+    db.execute(older.values(version=version))
+
+
+def store(db: sa.Connection, row: Row, version: int) -> None:
+    _update(db, row, state="stored", version=version, lease=None, explorer=None, settled_at=time.time())
+
+
+def serials(db: sa.Connection, rows: Sequence[Row]) -> list[int]:
+    """The groups of those that are stored."""
+    found = (tables.find_group(db, row.table_name, name(row.step, row.slot)) for row in rows if row.state == "stored")
+    return [serial for serial in found if serial is not None]
+
+
+def discard(db: sa.Connection, rows: Sequence[Row], reason: str, detail: str) -> None:
+    """Drop assignments that no batch has, whatever state they are in."""
+    for row in rows:
+        tables.delete_groups(db, serials(db, [row]))
+        _update(
+            db, row, state="dropped", reason=reason, detail=detail, lease=None, explorer=None, settled_at=time.time()
+        )
+
+
+def erase(db: sa.Connection, *conditions: sa.ColumnElement[bool]) -> None:
+    """As if they had never been planned."""
+    for serial in serials(db, db.execute(assignments.select().where(*conditions)).all()):
+        tables.delete_groups(db, [serial])
+    db.execute(assignments.delete().where(*conditions))
+
+
+def forget_stored(db: sa.Connection, table: str, ids: Sequence[str]) -> None:
+    """Once their groups are deleted. The last one planned stays, since planning goes on from it."""
+    last = last_planned(db, table)
+    for row in filter(None, (find(db, table, each) for each in ids) if last else ()):
+        if row.batch is not None and (row.step, row.slot) != last:
+            db.execute(assignments.delete().filter_by(table_name=table, step=row.step, slot=row.slot))
 
 
 def set_back(db: sa.Connection, row: Row, setback: Setback) -> bool:
@@ -89,12 +139,37 @@ def unclosed_steps(db: sa.Connection, table: str) -> dict[int, bool]:
 
 def close_step(db: sa.Connection, table: str, step: int) -> Sequence[Row]:
     db.execute(assignments.update().filter_by(table_name=table, step=step).values(batch=step))
-    return db.execute(assignments.select().filter_by(table_name=table, step=step).order_by(_column.slot)).all()
+    return in_batch(db, table, step)
+
+
+def in_batch(db: sa.Connection, table: str, batch: int) -> Sequence[Row]:
+    query = assignments.select().filter_by(table_name=table, batch=batch)
+    return db.execute(query.order_by(_column.step, _column.slot)).all()
+
+
+def unbatched(db: sa.Connection, table: str) -> Sequence[Row]:
+    """Those that may still get into a batch, oldest version first."""
+    query = assignments.select().filter_by(table_name=table, batch=None).where(_column.state != "dropped")
+    return db.execute(query.order_by(_column.version, _column.step, _column.slot)).all()
+
+
+def close(db: sa.Connection, rows: Sequence[Row], batch: int) -> Sequence[Row]:
+    """Put them in a batch, which also accounts for all that were dropped since the last. Returns both kinds."""
+    table = rows[0].table_name
+    for row in rows:
+        _update(db, row, batch=batch)
+    db.execute(assignments.update().filter_by(table_name=table, batch=None, state="dropped").values(batch=batch))
+    return in_batch(db, table, batch)
+
+
+def count_open(db: sa.Connection) -> dict[str, int]:
+    counts = db.execute(sa.select(_column.state, sa.func.count()).where(_is_open).group_by(_column.state))
+    return {"pending": 0, "leased": 0} | {row[0]: row[1] for row in counts}
 
 
 def drops(db: sa.Connection) -> dict[str, int]:
     query = sa.select(_column.reason, sa.func.count()).filter_by(state="dropped").group_by(_column.reason)
-    return {reason: count for reason, count in db.execute(query)}  # noqa: C416 (dict() would take it for a mapping)
+    return {row[0]: row[1] for row in db.execute(query)}
 
 
 def _update(db: sa.Connection, row: Row, **values: Any) -> None:

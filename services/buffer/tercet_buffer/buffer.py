@@ -1,23 +1,25 @@
-"""The buffer service: a gRPC shell over the ledger."""
+"""The buffer's process: the tables and, if the config describes a run, its ledger."""
 
 import asyncio
 import contextlib
 import logging
-import time
-from collections.abc import AsyncIterator
 
-import grpc
 import redis
 
 from tercet import folders, rpc, streams
-from tercet.config import Config, save_config
+from tercet.config import BufferOnlyConfig, Config, save_config
 from tercet.errors import TercetError
-from tercet.service import Addresses, until_first_ends
-from tercet.v1 import buffer_pb2 as pb
-from tercet.v1 import buffer_pb2_grpc
-from tercet_buffer.calls import Calls, wait
-from tercet_buffer.ledger import Ledger, StaleTrainerError
+from tercet.service import Addresses, until_first_ends, wait
+from tercet.v1.buffer_pb2 import RUN_STATE_FAILED, RUN_STATE_RUNNING
+from tercet.v1.buffer_pb2_grpc import add_BufferServiceServicer_to_server
+from tercet.v1.tables_pb2_grpc import add_TableServiceServicer_to_server
+from tercet_buffer.admission import Admission
+from tercet_buffer.calls import Calls
+from tercet_buffer.client_tables import ClientTables
+from tercet_buffer.ledger import Ledger
+from tercet_buffer.run_service import RunService
 from tercet_buffer.store import Store
+from tercet_buffer.table_service import TableService
 from tercet_buffer.transport import BatchSender, take_in
 
 log = logging.getLogger(__name__)
@@ -26,93 +28,56 @@ log = logging.getLogger(__name__)
 LINGER_S = 10
 
 
-class Buffer(buffer_pb2_grpc.BufferServiceServicer):
-    def __init__(self, config: Config, addresses: Addresses) -> None:
-        self._listen = addresses.listen
-        self._lock = folders.lock(config.run_dir, "buffer")
-        store = Store(config.run_dir)
-        self._ledger, self._calls = Ledger(config, store), Calls(store)
-        save_config(config)
-        self._redis = streams.connect(addresses.redis)
-        self._sender = BatchSender(self._redis, self._calls)
+class Buffer:
+    def __init__(self, config: Config | BufferOnlyConfig, addresses: Addresses) -> None:
+        self._config, self._addresses = config, addresses
+        # On PostgreSQL a new buffer fences off the old one. On SQLite a frozen one could hold the file for ever.
+        self._lock = None if config.buffer.url else folders.lock(config.run_dir, "buffer")
+        config.run_dir.mkdir(parents=True, exist_ok=True)
+        self._store, self._admission = Store(config, patience_s=rpc.RECONNECT_TIMEOUT_S), Admission(config)
+        self._store.take_over()
+        self._tables, self._calls = ClientTables(config, self._store, self._admission), Calls(self._store)
+        self._table_service = add_TableServiceServicer_to_server, TableService(self._tables, self._calls)
 
     async def run(self, *, stop_redis: bool) -> None:
+        if isinstance(self._config, Config):
+            await self._serve_run(self._config, stop_redis=stop_redis)
+            return
+        save_config(self._config)
+        async with rpc.serving(self._addresses.listen, self._table_service):
+            await until_first_ends(self._maintain_tables(), self._calls.until_broken())
+
+    async def _serve_run(self, config: Config, *, stop_redis: bool) -> None:
+        ledger, client = Ledger(config, self._store, self._admission), streams.connect(self._addresses.redis)
+        save_config(config)
+        service = RunService(ledger, self._calls, BatchSender(client, self._calls))
         async with rpc.serving(
-            self._listen,
-            "BufferService",
-            lambda server: buffer_pb2_grpc.add_BufferServiceServicer_to_server(self, server),
+            self._addresses.listen, (add_BufferServiceServicer_to_server, service), self._table_service
         ):
-            intake = take_in(self._redis, self._calls, self._ledger)
-            await until_first_ends(self._until_ended(), intake, self._calls.until_broken())
-            status = await self._calls.run(self._ledger.status)
+            await until_first_ends(
+                self._until_ended(ledger),
+                take_in(client, self._calls, ledger),
+                self._maintain_tables(),
+                self._calls.until_broken(),
+            )
+            status = await self._calls.run(ledger.status)
             log.info("The run has %s", f"failed: {status.detail}" if status.detail else "finished")
             for _ in range(LINGER_S):
                 with contextlib.suppress(redis.RedisError):
-                    await self._redis.set(streams.RUN_ENDED, status.detail, ex=3)
+                    await client.set(streams.RUN_ENDED, status.detail, ex=3)
                 await asyncio.sleep(1)
         if stop_redis:
             with contextlib.suppress(redis.RedisError):
-                await self._redis.shutdown(nosave=True)
-        if status.state == pb.RUN_STATE_FAILED:
+                await client.shutdown(nosave=True)
+        if status.state == RUN_STATE_FAILED:
             raise TercetError(status.detail)
 
-    async def _until_ended(self) -> None:
-        while (await self._calls.run(self._ledger.status)).state == pb.RUN_STATE_RUNNING:
-            await asyncio.sleep(1)
-            await self._calls.run(self._ledger.check_deadlines)
+    async def _until_ended(self, ledger: Ledger) -> None:
+        while (await self._calls.run(ledger.status)).state == RUN_STATE_RUNNING:
+            await wait(self._calls.next_change, 1)
+            await self._calls.run(ledger.maintain)
 
-    async def GetStatus(self, request: pb.GetStatusRequest, context: rpc.Context) -> pb.GetStatusResponse:
-        return await self._calls.run(self._ledger.status)
-
-    async def Claim(self, request: pb.ClaimRequest, context: rpc.Context) -> pb.ClaimResponse:
-        version = request.version if request.HasField("version") else None
-        return await self._calls.run(self._ledger.claim, request.address, request.limit, version)
-
-    async def Renew(self, request: pb.RenewRequest, context: rpc.Context) -> pb.RenewResponse:
-        if request.lost:
-            await self._calls.run(self._ledger.give_back, request.lost)
-        deadline = time.monotonic() + 1
+    async def _maintain_tables(self) -> None:
         while True:
-            change = self._calls.next_change
-            held = await self._calls.run(self._ledger.renew, request.leases)
-            if request.lost or len(held) < len(request.leases) or time.monotonic() >= deadline:
-                return pb.RenewResponse(leases=held)
-            await wait(change, deadline - time.monotonic())
-
-    async def AttachTrainer(self, request: pb.AttachTrainerRequest, context: rpc.Context) -> pb.AttachTrainerResponse:
-        return await self._calls.run(self._ledger.attach_trainer)
-
-    async def SendBatches(self, request: pb.SendBatchesRequest, context: rpc.Context) -> pb.SendBatchesResponse:
-        async with _as_status(context):
-            await self._calls.run(self._ledger.check_trainer, request.epoch)
-        return pb.SendBatchesResponse(stream=await self._sender.send_from(request.number, request.stream))
-
-    async def RecordStep(self, request: pb.RecordStepRequest, context: rpc.Context) -> pb.RecordStepResponse:
-        async with _as_status(context):
-            return await self._calls.run(self._ledger.record_step, request)
-
-    async def RecordCheckpoint(
-        self, request: pb.RecordCheckpointRequest, context: rpc.Context
-    ) -> pb.RecordCheckpointResponse:
-        async with _as_status(context):
-            keep = await self._calls.run(self._ledger.record_checkpoint, request.epoch, request.checkpoint)
-        return pb.RecordCheckpointResponse(keep=keep)
-
-    async def RecordFinal(self, request: pb.RecordFinalRequest, context: rpc.Context) -> pb.RecordFinalResponse:
-        async with _as_status(context):
-            await self._calls.run(self._ledger.record_final, request.epoch, request.step)
-        return pb.RecordFinalResponse()
-
-    async def Fail(self, request: pb.FailRequest, context: rpc.Context) -> pb.FailResponse:
-        await self._calls.run(self._ledger.fail, request.reason or "A client failed the run without a reason.")
-        return pb.FailResponse()
-
-
-@contextlib.asynccontextmanager
-async def _as_status(context: rpc.Context) -> AsyncIterator[None]:
-    try:
-        yield
-    except StaleTrainerError as error:
-        await context.abort(grpc.StatusCode.ABORTED, str(error))
-    except ValueError as error:
-        await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+            await asyncio.sleep(1)
+            await self._calls.run(self._tables.maintain)

@@ -2,17 +2,24 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from typing import Concatenate, ParamSpec, TypeVar
 
+import grpc
 import sqlalchemy as sa
 
-from tercet.errors import TercetError
+from tercet import rpc
+from tercet.errors import ReplacedError, first_line
 from tercet.service import SerialThread
+from tercet.wire import MalformedError
+from tercet_buffer.client_tables import OutOfRangeError
+from tercet_buffer.ledger import StaleTrainerError
 from tercet_buffer.store import Store
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+_BAD_INPUT = (ValueError, MalformedError, sa.exc.DataError)
 
 
 class Calls:
@@ -37,9 +44,13 @@ class Calls:
         """A call that fails in storage ends the buffer, whose memory may no longer match the database."""
         try:
             return await self._thread(method, *args, **kwargs)
-        except (sa.exc.SQLAlchemyError, OSError, TercetError) as error:
+        except _BAD_INPUT:
+            raise
+        except (sa.exc.SQLAlchemyError, OSError, ReplacedError) as error:
             if not self._broken.done():
                 self._broken.set_exception(error)
+            # Never answer: a client then sees a buffer that has gone away, and tries again on the next one.
+            await asyncio.Event().wait()
             raise
         finally:
             if self._announced != self._store.commits:
@@ -51,6 +62,14 @@ class Calls:
         await self._broken
 
 
-async def wait(event: asyncio.Event, timeout_s: float) -> None:
-    with contextlib.suppress(TimeoutError):
-        await asyncio.wait_for(event.wait(), timeout_s)
+@contextlib.asynccontextmanager
+async def as_status(context: rpc.Context) -> AsyncIterator[None]:
+    """Answer a caller's mistake with its gRPC status."""
+    try:
+        yield
+    except StaleTrainerError as error:
+        await context.abort(grpc.StatusCode.ABORTED, str(error))
+    except OutOfRangeError as error:
+        await context.abort(grpc.StatusCode.OUT_OF_RANGE, str(error))
+    except _BAD_INPUT as error:
+        await context.abort(grpc.StatusCode.INVALID_ARGUMENT, first_line(error)[:1000])

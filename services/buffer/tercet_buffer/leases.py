@@ -22,6 +22,9 @@ class Leases:
     def end(self, name: str | None) -> None:
         self._expiry.pop(name or "", None)
 
+    def keep_only(self, names: Iterable[str]) -> None:
+        self._expiry = {name: self._expiry[name] for name in names if name in self._expiry}
+
     def expired(self) -> list[str]:
         now = self._clock()
         return [name for name, expiry in self._expiry.items() if expiry < now]

@@ -9,13 +9,13 @@ import sqlalchemy as sa
 
 from tercet import wire
 from tercet.config import Config
-from tercet.config.schema import MIN_TEMPERATURE
-from tercet.errors import TercetError
-from tercet.experience import EVAL_TABLE, TRAIN_TABLE, Group
+from tercet.experience import EVAL_TABLE, TRAIN_TABLE
+from tercet.schedule import Schedule
 from tercet.streams import Fields, Setback
 from tercet.v1 import buffer_pb2
 from tercet.v1.common_pb2 import Snapshot
-from tercet_buffer import assignments, metrics, resume, schema, snapshots, steps, tables
+from tercet_buffer import assignments, metrics, plans, resume, schema, snapshots, tables
+from tercet_buffer.admission import Admission
 from tercet_buffer.alarms import Alarms
 from tercet_buffer.leases import Leases
 from tercet_buffer.status import read_status
@@ -32,17 +32,22 @@ class StaleTrainerError(Exception):
 
 
 class Ledger:
-    def __init__(self, config: Config, store: Store, clock: Callable[[], float] = time.monotonic) -> None:
-        self._config, self._store, self._clock = config, store, clock
+    def __init__(
+        self, config: Config, store: Store, admission: Admission, clock: Callable[[], float] = time.monotonic
+    ) -> None:
+        self._config, self._store, self._admission, self._clock = config, store, admission, clock
         self._tasks = TaskSets(config)
+        self._plan = plans.plan_for(config, self._tasks)
         self._leases, self._explorers = Leases(LEASE_S, clock), Leases(LEASE_S, clock)
         self._alarms = Alarms(config.tasks.per_step)
         self._metrics_file = metrics.MetricsFile(config.run_dir)
-        self._last_progress = clock()
-        self._status, self._status_at = buffer_pb2.GetStatusResponse(), -1
+        self._status, self._status_at, self._advanced_at = buffer_pb2.GetStatusResponse(), -1, -1
         with store.writing() as db:
-            self._epoch = resume.open_run(db, config, self._tasks)
+            resume.open_run(db, config, self._tasks)
             self._leases.grant(assignments.held_leases(db))
+        if config.mode == "train" and config.buffer.source:
+            resume.import_source(store, config.buffer.source, config, admission)
+        self._last_progress = clock()
         with self._advancing():
             pass
 
@@ -53,20 +58,27 @@ class Ledger:
                 self._status, self._status_at = read_status(db), self._store.commits
         return self._status
 
-    def claim(self, explorer: str, limit: int, version: int | None) -> buffer_pb2.ClaimResponse:
+    def claim(self, explorer: str, limit: int) -> buffer_pb2.ClaimResponse:
+        if not explorer.isprintable():
+            raise ValueError("the explorer's address should be host:port")
         self._explorers.grant([explorer])
-        with self._store.reading() as db:
-            oldest = assignments.oldest_version(db, "pending")
-        if oldest is None or version not in (None, oldest) or self.status().state != buffer_pb2.RUN_STATE_RUNNING:
+        if self.status().state != buffer_pb2.RUN_STATE_RUNNING:
             return buffer_pb2.ClaimResponse()
-        with self._writing() as (db, _):
-            claimed = buffer_pb2.ClaimResponse(weights=snapshots.version(db, oldest))
-            for row, lease in assignments.lease(db, explorer, oldest, limit, len(self._explorers.live())):
-                assignment = self._tasks.assignment(row.table_name, row.step, row.slot, row.task_index)
-                assignment.lease, assignment.alone = lease, row.alone
-                claimed.assignments.append(assignment)
+        with self._store.reading() as db:
+            held = assignments.held_by(db, explorer)
+            if (version := self._plan.version_to_hand_out(db, held)) is None:
+                return buffer_pb2.ClaimResponse()
+            claimed = buffer_pb2.ClaimResponse(weights=snapshots.version(db, version))
+            # While older work waits, this explorer gets no more, so that it runs dry and can go back for that.
+            has_work = limit and assignments.oldest_version(db, "pending") == version
+        if has_work:
+            with self._writing() as (db, _):
+                for row, lease in assignments.lease(db, explorer, version, limit, len(self._explorers.live())):
+                    assignment = self._tasks.assignment(row.table_name, row.step, row.slot, row.task_index)
+                    assignment.lease, assignment.alone = lease, row.alone
+                    claimed.assignments.append(assignment)
         self._leases.grant(assignment.lease for assignment in claimed.assignments)
-        return claimed
+        return claimed if held or claimed.assignments else buffer_pb2.ClaimResponse()
 
     def renew(self, leases: Sequence[str]) -> list[str]:
         return self._leases.renew(leases)
@@ -91,8 +103,10 @@ class Ledger:
                     lease = fields.get(b"lease", b"").decode(errors="replace").replace("\0", "")
                     self._set_back(db, Setback(lease, "failed", "malformed", str(error)))
 
-    def check_deadlines(self) -> None:
-        if expired := self._leases.expired():
+    def maintain(self) -> None:
+        """Call about once a second, and after a client has changed a table."""
+        written_to = self._config.mode == "train" and self._advanced_at != self._store.commits
+        if (expired := self._leases.expired()) or written_to:
             self.give_back(expired)
         # User code that runs to its own limit is not a stall.
         limit = max(self._config.stall_timeout_s, 2 * self._config.rollout.timeout_s)
@@ -109,15 +123,15 @@ class Ledger:
                 version=snapshots.newest_version(db),
             )
 
-    def check_trainer(self, epoch: int) -> None:
+    def check_trainer(self, epoch: int) -> int:
+        """Returns the run's length."""
         with self._store.reading() as db:
-            self._check_epochs(db.execute(schema.run.select()).one(), epoch)
+            return _current_run(db, epoch).steps
 
     def record_step(self, step: buffer_pb2.RecordStepRequest) -> buffer_pb2.RecordStepResponse:
         with self._advancing(step.epoch) as (db, _):
             if step.step > tables.last_batch(db, tables.TRAINER):
                 raise ValueError(f"there is no batch {step.step} yet")
-            db.execute(schema.run.update().values(vocab_size=step.vocab_size or None))
             metrics.record(db, metrics.TRAINER, step.step, step.metrics)
             if step.version_folder:
                 snapshots.record_version(db, step.step, step.version_folder)
@@ -126,7 +140,8 @@ class Ledger:
 
     def record_checkpoint(self, epoch: int, checkpoint: Snapshot) -> list[str]:
         with self._writing(epoch) as (db, _):
-            snapshots.record_checkpoint(db, checkpoint, self._config.checkpoint.keep)
+            oldest = snapshots.record_checkpoint(db, checkpoint, self._config.checkpoint.keep)
+            tables.acknowledge(db, tables.TRAINER, oldest)
         return self._needed_folders()
 
     def record_final(self, epoch: int, step: int) -> None:
@@ -138,14 +153,23 @@ class Ledger:
             _end(db, "failed", reason)
 
     def _add_group(self, db: sa.Connection, run: Run, payload: bytes) -> None:
-        group = wire.decode_group(payload, run.vocab_size)
-        if not (row := assignments.find(db, group.table, group.id)):
-            raise wire.MalformedError(f"the table '{group.table}' has no assignment '{group.id}'")
+        group = self._admission.decode(payload)
+        if group.table not in self._admission.assigned or not (row := assignments.find(db, group.table, group.id)):
+            self._admission.add(db, group, payload)
+            return
         if row.state in ("stored", "dropped"):
             return  # whichever came first stands
-        _check_rollout(group, row)
+        if tables.find_group(db, group.table, group.id):
+            raise wire.MalformedError(f"a client has already written the group '{group.id}'")
+        any_version = self._config.is_async and group.table == TRAIN_TABLE
+        allowed = range((snapshots.newest_version(db) or 0) + 1) if any_version else [row.version]
+        versions = [each.version for each in group.experiences if each.version is not None and each.version in allowed]
+        if len(versions) < len(group.experiences) or any(each.logprobs is None for each in group.experiences):
+            raise wire.MalformedError(
+                f"a rollout needs its logprobs and its version; version {row.version} was assigned"
+            )
         tables.add_group(db, group, payload)
-        assignments.store(db, row)
+        assignments.store(db, row, min(versions))
         self._leases.end(row.lease)
         self._last_progress = self._clock()
         if group.error:
@@ -167,61 +191,66 @@ class Ledger:
 
     def _needed_folders(self) -> list[str]:
         with self._store.reading() as db:
-            return snapshots.needed_folders(db, steps.oldest_needed_version(db, self._tasks))
-
-    def _check_epochs(self, run: Run, trainer_epoch: int | None) -> None:
-        if run.buffer_epoch != self._epoch:
-            raise TercetError("A newer buffer has taken over this run.")
-        if trainer_epoch not in (None, run.trainer_epoch):
-            raise StaleTrainerError(f"epoch {trainer_epoch} has been replaced by epoch {run.trainer_epoch}")
+            in_use = assignments.oldest_version(db, "pending", "leased")
+            to_come = self._plan.next_version(db, Schedule(self._config, self._tasks.steps))
+            needed = [version for version in (in_use, to_come, snapshots.newest_version(db)) if version is not None]
+            return snapshots.needed_folders(db, min(needed, default=0))
 
     @contextmanager
     def _writing(self, trainer_epoch: int | None = None) -> Iterator[tuple[sa.Connection, Run]]:
         with self._store.writing() as db:
-            run = db.execute(schema.run.select().with_for_update()).one()
-            self._check_epochs(run, trainer_epoch)
-            yield db, run
+            yield db, _current_run(db, trainer_epoch)
 
     @contextmanager
     def _advancing(self, trainer_epoch: int | None = None) -> Iterator[tuple[sa.Connection, Run]]:
         """A transaction that also records everything that follows from the change."""
         with self._writing(trainer_epoch) as (db, run):
             yield db, run
-            self._advance(db, db.execute(schema.run.select()).one())
+            self._advance(db, _current_run(db))
+        self._advanced_at = self._store.commits
         with self._store.reading() as db:
             self._metrics_file.write_through(db, self._last_complete_step(db))
 
     def _advance(self, db: sa.Connection, run: Run) -> None:
-        if run.state != "running":
+        if run.state != "running" or (newest := snapshots.newest_version(db)) is None:
             return
         if reason := self._alarms.reason_to_stop(ever_scored=run.scored):
             _end(db, "failed", reason)
             return
-        steps.plan(db, self._tasks)
-        steps.close_evaluations(db)
-        for figures in steps.close_batches(db, self._config):
+        for figures in self._plan.advance(db, Schedule(self._config, run.steps), newest):
             self._alarms.step_closed(has_signal=figures.get("rollout/no_signal", 1) < 1)
-        if not run.scored and tables.last_batch(db, tables.TRAINER) == run.steps:
-            _end(db, "failed", f"No training sample was ever scored.\n{self._alarms.last_problem}")
+            if "rollout/reward" in figures and not run.scored:
+                db.execute(schema.run.update().values(scored=True))
+        run = _current_run(db)
+        plans.advance_evaluations(db, Schedule(self._config, run.steps), self._tasks, newest)
+        if self._config.is_async:
+            self._leases.keep_only(assignments.held_leases(db))  # the plan drops work that has become too stale
+        if not run.scored and (metrics.last_step(db, metrics.ROLLOUT) or 0) == run.steps:
+            cause = (
+                "Its tables had no group with a reward." if self._config.mode == "train" else self._alarms.last_problem
+            )
+            _end(db, "failed", f"No training sample was ever scored.\n{cause}")
         elif run.final_step == run.steps == self._last_complete_step(db):
             _end(db, "finished")
 
     def _last_complete_step(self, db: sa.Connection) -> int:
         """The last step up to which everything is trained and evaluated."""
-        trained, schedule = metrics.last_step(db, metrics.TRAINER), self._tasks.schedule
+        trained, steps = metrics.last_step(db, metrics.TRAINER), _current_run(db).steps
         awaited = list(assignments.unclosed_steps(db, EVAL_TABLE))
-        if schedule.evaluates(schedule.steps) and metrics.last_step(db, metrics.EVAL) != schedule.steps:
-            awaited.append(schedule.steps)
+        if Schedule(self._config, steps).evaluates(steps) and metrics.last_step(db, metrics.EVAL) != steps:
+            awaited.append(steps)
+        # Until the next batch is there, a train-only step may turn out to be the last, and be evaluated.
+        if self._config.mode == "train" and (last := tables.last_batch(db, tables.TRAINER)) < steps:
+            awaited += [last] if self._config.eval and last else []
         return -1 if trained is None else min([trained, *(step - 1 for step in awaited)])
 
 
-def _end(db: sa.Connection, state: str, failure: str | None = None) -> None:
-    db.execute(schema.run.update().filter_by(state="running").values(state=state, failure=failure))
+def _current_run(db: sa.Connection, trainer_epoch: int | None = None) -> Run:
+    run = db.execute(schema.run.select()).one()
+    if trainer_epoch not in (None, run.trainer_epoch):
+        raise StaleTrainerError(f"epoch {trainer_epoch} has been replaced by epoch {run.trainer_epoch}")
+    return run
 
 
-def _check_rollout(group: Group, row: assignments.Row) -> None:
-    for experience in group.experiences:
-        if experience.version != row.version:
-            raise wire.MalformedError(f"sampled with version {experience.version}, not the assigned {row.version}")
-        if experience.logprobs is None or (group.table == TRAIN_TABLE and experience.temperature < MIN_TEMPERATURE):
-            raise wire.MalformedError("a rollout needs its logprobs and, to be trained on, a temperature above 0")
+def _end(db: sa.Connection, state: str, failure: str = "") -> None:
+    db.execute(schema.run.update().filter_by(state="running").values(state=state, failure=failure.replace("\0", "")))

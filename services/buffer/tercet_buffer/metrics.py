@@ -21,9 +21,10 @@ def summarize(prefix: str, assignments: Sequence[sa.Row[Any]], groups: Iterable[
     """A mean over nothing is left out, not reported as zero."""
     means: defaultdict[str, list[float]] = defaultdict(list)
     counts = Counter(dict.fromkeys(("groups", "samples", "tokens", "unscored", "dropped"), 0))
+    versions: set[int] = set()
     for group in groups:
         rewards = list(group.episode_rewards().values())
-        episodes = len({experience.episode for experience in group.experiences})
+        episodes = len(set(group.episodes()))
         counts.update(groups=1, samples=episodes, unscored=episodes - len(rewards))
         means["reward"] += rewards
         means["no_signal"].append(len(set(rewards)) < 2)
@@ -33,6 +34,7 @@ def summarize(prefix: str, assignments: Sequence[sa.Row[Any]], groups: Iterable[
             means[f"logged/{name}"].append(value)
         for experience in group.experiences:
             counts["tokens"] += (length := int(experience.mask.sum()))
+            versions |= set() if experience.version is None else {experience.version}
             means["length"].append(length)
             means["truncated"].append(experience.finish_reason == "length")
             for name, reward in experience.rewards.items():
@@ -41,9 +43,12 @@ def summarize(prefix: str, assignments: Sequence[sa.Row[Any]], groups: Iterable[
         if row.state == "dropped":
             counts.update(("dropped", f"dropped/{row.reason}"))
     figures = {name: fmean(values) for name, values in means.items() if values} | counts
-    figures["version"] = min(row.version for row in assignments)
-    seconds = max(row.settled_at for row in assignments) - min(row.leased_at or math.inf for row in assignments)
-    return {f"{prefix}/{name}": value for name, value in figures.items()} | {f"time/{prefix}": max(0.0, seconds)}
+    if versions:
+        figures["version"] = min(versions)
+    figures = {f"{prefix}/{name}": value for name, value in figures.items()}
+    if leased := [row for row in assignments if row.leased_at]:
+        figures[f"time/{prefix}"] = max(row.settled_at for row in leased) - min(row.leased_at for row in leased)
+    return figures
 
 
 def record(db: sa.Connection, source: str, step: int, figures: Mapping[str, float]) -> None:

@@ -2,73 +2,125 @@
 
 import json
 import os
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
 import sqlalchemy as sa
 
-from tercet.config import Config
+from tercet import folders, wire
+from tercet.config import Config, load_saved_config
 from tercet.errors import TercetError
 from tercet.experience import TRAIN_TABLE
-from tercet_buffer import schema, tables
-from tercet_buffer.tasksets import TaskSets, assignment_id
+from tercet_buffer import assignments, holds, metrics, schema, snapshots, tables
+from tercet_buffer.admission import Admission
+from tercet_buffer.store import Store
+from tercet_buffer.tasksets import TaskSets
+
+_IMPORT_GROUPS = 100
 
 
 def meaning(config: Config, tasks: TaskSets) -> dict[str, Any]:
     """The settings without which the steps so far and the steps to come would not be one run."""
-    model, held_out = config.model.path, config.eval
-    return {
-        "seed": config.seed,
+    model = config.model.path
+    settings = {
+        "mode": config.mode,
         # Relative, so that a project can be moved or mounted elsewhere.
         "model.path": os.path.relpath(model, config.run_dir) if Path(model).is_absolute() else model,
-        "tasks.path": f"a file with the checksum {tasks.train.fingerprint[:12]}",
-        **{f"tasks.{key}": getattr(config.tasks, key) for key in ("prompt", "chat", "per_step", "shuffle")},
         "eval.path": tasks.held_out and f"a file with the checksum {tasks.held_out.fingerprint[:12]}",
-        **{f"eval.{key}": getattr(held_out, key, None) for key in ("limit", "samples", "temperature")},
-        "rollout.samples": config.rollout.samples,
+        **{f"eval.{key}": getattr(config.eval, key, None) for key in ("limit", "samples", "temperature")},
         "algorithm.name": config.algorithm.name,
-        "sync.interval": config.sync.interval,
-        "sync.offset": config.sync.offset,
     }
+    if tasks.train:
+        settings |= {"seed": config.seed, "rollout.samples": config.rollout.samples}
+        settings["tasks.path"] = f"a file with the checksum {tasks.train.fingerprint[:12]}"
+        settings |= {f"tasks.{key}": getattr(config.tasks, key) for key in ("prompt", "chat", "per_step", "shuffle")}
+    if config.mode == "both":
+        settings |= {f"sync.{key}": getattr(config.sync, key) for key in ("mode", "interval", "offset")}
+    return settings
 
 
 def check_resumable(db: sa.Connection, config: Config, tasks: TaskSets) -> bool:
-    """Whether the ledger holds work worth keeping. Raises if it does and the config does not fit it."""
+    """Whether the ledger holds steps to go on from. Raises if it holds work that the config does not fit."""
     run = db.execute(schema.run.select()).first()
     if run is None or not run.scored:
         return False
     for key, now in meaning(config, tasks).items():
-        if (before := run.meaning.get(key, now)) != now:
+        if (before := run.meaning.get(key, now)) != now and (key, before, now) != ("mode", "explore", "train"):
             raise TercetError(
                 f"The run in {config.run_dir} cannot resume with another `{key}`: it was {json.dumps(before)} "
                 f"and is now {json.dumps(now)}. Change it back, or choose a new `run_dir`."
             )
-    if (recorded := tables.last_batch(db, tables.TRAINER)) > tasks.schedule.steps:
-        raise TercetError(f"`steps` is {tasks.schedule.steps}, but the run in {config.run_dir} has {recorded} already.")
+    if run.meaning["mode"] != config.mode:
+        return False
+    if (recorded := metrics.last_step(db, metrics.ROLLOUT) or 0) > tasks.steps:
+        raise TercetError(f"`steps` is {tasks.steps}, but the run in {config.run_dir} has {recorded} already.")
     return True
 
 
-def open_run(db: sa.Connection, config: Config, tasks: TaskSets) -> int:
-    """Mark the run as running under a new buffer epoch, and return that."""
-    check_resumable(db, config, tasks)
-    run = db.execute(schema.run.select().with_for_update()).first()
-    settings = {"state": "running", "failure": None, "meaning": meaning(config, tasks), "steps": tasks.schedule.steps}
-    if run and (run.scored or (run.state == "running" and run.meaning == settings["meaning"])):
-        db.execute(schema.run.update().values(buffer_epoch=run.buffer_epoch + 1, **settings))
-        _unplan_after(db, tasks.schedule.steps)
-        return int(run.buffer_epoch + 1)
-    # A run that never scored a sample has learned nothing, so a mended config starts it over.
-    for table in reversed(schema.metadata.sorted_tables):
-        db.execute(table.delete())
-    epochs = {"buffer_epoch": run.buffer_epoch + 1 if run else 1, "trainer_epoch": run.trainer_epoch + 1 if run else 0}
-    db.execute(schema.run.insert(), {"id": 1, "scored": False, **epochs, **settings})
-    return epochs["buffer_epoch"]
+def open_run(db: sa.Connection, config: Config, tasks: TaskSets) -> None:
+    """Mark the run as running."""
+    resumable = check_resumable(db, config, tasks)
+    run = db.execute(schema.run.select()).first()
+    settings = {"state": "running", "failure": None, "meaning": meaning(config, tasks), "steps": tasks.steps}
+    if not run:
+        db.execute(schema.run.insert(), {"id": 1, "trainer_epoch": 0, "scored": False, **settings})
+    elif resumable or (run.state == "running" and run.meaning == settings["meaning"]):
+        db.execute(schema.run.update().values(settings))
+        if config.mode != "train" and not config.is_async:
+            # A run that was made shorter forgets the steps past its new end. None of them is in a batch.
+            assignments.erase(
+                db, schema.assignments.c.table_name == TRAIN_TABLE, schema.assignments.c.step > tasks.steps
+            )
+    else:
+        _forget_training(db)
+        if run.scored:
+            _keep_what_was_collected(db, config)
+        else:  # it has learned nothing, so a mended config starts it over
+            assignments.erase(db)
+            db.execute(schema.metrics.delete())
+        db.execute(schema.run.update().values(trainer_epoch=run.trainer_epoch + 1, final_step=None, **settings))
+    if config.mode == "explore":
+        holds.reopen(db, TRAIN_TABLE)
+        snapshots.record_version(db, 0, folder="")
+        metrics.record(db, metrics.TRAINER, 0, {})
 
 
-def _unplan_after(db: sa.Connection, last_step: int) -> None:
-    """A run that was made shorter forgets the steps past its new end. None of them is in a batch."""
-    beyond = (schema.assignments.c.table_name == TRAIN_TABLE) & (schema.assignments.c.step > last_step)
-    for row in db.execute(schema.assignments.select().where(beyond)).all():
-        if serial := tables.find_group(db, TRAIN_TABLE, assignment_id(row.step, row.slot)):
-            tables.delete_groups(db, [serial])
-    db.execute(schema.assignments.delete().where(beyond))
+def import_source(store: Store, source: Path, config: Config, admission: Admission) -> None:
+    """Copy another run's groups. Ids are kept, so doing it again after a crash adds only what is missing."""
+    with store.reading() as db:
+        if tables.last_batch(db, tables.TRAINER):
+            return
+    with closing(Store(load_saved_config(source))) as other, other.reading() as theirs:
+        wanted = sa.select(schema.groups.c.serial).where(schema.groups.c.table_name.in_(config.buffer.tables))
+        serials = theirs.scalars(wanted.order_by(schema.groups.c.serial)).all()
+        for start in range(0, len(serials), _IMPORT_GROUPS):
+            with store.writing() as db:
+                for serial in serials[start : start + _IMPORT_GROUPS]:
+                    payload = tables.load_payload(theirs, serial)
+                    try:
+                        admission.add(db, admission.decode(payload), payload)
+                    except wire.MalformedError as error:
+                        raise TercetError(
+                            f"buffer.source: a group in {source} does not fit this model: {error}."
+                        ) from None
+    with store.writing() as db:
+        for table in config.buffer.tables:
+            holds.end(db, table)
+
+
+def _forget_training(db: sa.Connection) -> None:
+    db.execute(schema.snapshots.delete())
+    db.execute(schema.readers.delete().filter_by(name=tables.TRAINER))
+    for table in (schema.batch_groups, schema.batches):
+        db.execute(table.delete().filter_by(reader=tables.TRAINER))
+
+
+def _keep_what_was_collected(db: sa.Connection, config: Config) -> None:
+    """From explore-only to train-only: steps count from 1 again, and the first evaluation still holds."""
+    with suppress(FileNotFoundError):
+        (config.run_dir / folders.METRICS).replace(config.run_dir / folders.EXPLORE_METRICS)
+    db.execute(schema.metrics.delete().where(schema.metrics.c.source != metrics.EVAL))
+    unfinished = [row for row in assignments.unbatched(db, TRAIN_TABLE) if row.state != "stored"]
+    assignments.discard(db, unfinished, "surplus", "the collecting ended first")
+    holds.end(db, TRAIN_TABLE)

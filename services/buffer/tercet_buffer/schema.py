@@ -21,6 +21,13 @@ metadata = MetaData()
 # SQLite numbers rows by itself only in a column declared INTEGER.
 Serial = BigInteger().with_variant(Integer, "sqlite")
 
+owner = Table(  # one row: the buffer that may write
+    "owner",
+    metadata,
+    Column("run_id", Text, primary_key=True),
+    Column("epoch", Integer, nullable=False),
+)
+
 run = Table(  # one row
     "run",
     metadata,
@@ -29,10 +36,8 @@ run = Table(  # one row
     Column("failure", Text),
     Column("meaning", JSON, nullable=False),  # the settings that a resumed run may not change
     Column("steps", Integer, nullable=False),
-    Column("buffer_epoch", Integer, nullable=False),
     Column("trainer_epoch", Integer, nullable=False),
     Column("scored", Boolean, nullable=False),  # whether any training sample has had a reward
-    Column("vocab_size", Integer),
     Column("final_step", Integer),
 )
 
@@ -70,6 +75,7 @@ groups = Table(
     Column("uses", Integer, nullable=False, default=0),
     Column("stored_at", Double, nullable=False),
     UniqueConstraint("table_name", "id", name="groups_by_id"),
+    Index("groups_by_use", "table_name", "uses", "serial"),
     sqlite_autoincrement=True,
 )
 
@@ -97,6 +103,22 @@ batch_groups = Table(
     Column("position", Integer, primary_key=True),
     Column("serial", Serial, ForeignKey("groups.serial"), nullable=False),
     Index("batch_groups_by_group", "serial"),
+)
+
+readers = Table(
+    "readers",
+    metadata,
+    Column("name", Text, primary_key=True),
+    Column("acknowledged", Integer, nullable=False),  # the reader will not ask for batches up to this one again
+)
+
+holds = Table(
+    "holds",
+    metadata,
+    Column("table_name", Text, primary_key=True),
+    Column("writer", Text, primary_key=True),
+    Column("ttl_s", Double, nullable=False),
+    Column("expires_at", Double, nullable=False),  # 0 once released or expired
 )
 
 snapshots = Table(

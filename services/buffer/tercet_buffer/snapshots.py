@@ -15,7 +15,7 @@ def newest_version(db: sa.Connection) -> int | None:
 
 def version(db: sa.Connection, step: int) -> Snapshot | None:
     folder = db.scalar(sa.select(snapshots.c.folder).filter_by(kind=VERSIONS, step=step))
-    return Snapshot(step=step, folder=folder) if folder else None
+    return Snapshot(step=step, folder=folder) if folder is not None else None
 
 
 def record_version(db: sa.Connection, step: int, folder: str) -> None:
@@ -29,12 +29,15 @@ def checkpoints(db: sa.Connection) -> list[Snapshot]:
     return [Snapshot(step=row.step, folder=row.folder) for row in rows]
 
 
-def record_checkpoint(db: sa.Connection, checkpoint: Snapshot, keep: int) -> None:
+def record_checkpoint(db: sa.Connection, checkpoint: Snapshot, keep: int) -> int:
+    """Returns the step of the oldest one that is kept."""
     # A trainer writes at or before a recorded step only after it found those checkpoints damaged.
     forget = snapshots.delete().filter_by(kind=CHECKPOINTS)
     db.execute(forget.where(_step >= checkpoint.step))
     db.execute(snapshots.insert(), {"kind": CHECKPOINTS, "step": checkpoint.step, "folder": checkpoint.folder})
-    db.execute(forget.where(_step < checkpoints(db)[:keep][-1].step))
+    oldest = checkpoints(db)[:keep][-1].step
+    db.execute(forget.where(_step < oldest))
+    return oldest
 
 
 def needed_folders(db: sa.Connection, oldest_version: int) -> list[str]:

@@ -4,7 +4,8 @@ import sqlalchemy as sa
 
 from tercet.experience import EVAL_TABLE
 from tercet.v1 import buffer_pb2
-from tercet_buffer import assignments, metrics, schema, snapshots, tables
+from tercet.v1.tables_pb2 import TableCounts
+from tercet_buffer import assignments, holds, metrics, schema, snapshots, tables
 
 _STATES = {
     "running": buffer_pb2.RUN_STATE_RUNNING,
@@ -19,7 +20,7 @@ def read_status(db: sa.Connection) -> buffer_pb2.GetStatusResponse:
     trained = metrics.last_step(db, metrics.TRAINER)
     return buffer_pb2.GetStatusResponse(
         state=_STATES[run.state],
-        detail=f"waiting for {_awaited(db, trained)}" if run.state == "running" else run.failure,
+        detail=f"waiting for {_awaited(db, trained, run.steps)}" if run.state == "running" else run.failure,
         step=trained or 0,
         steps=run.steps,
         version=snapshots.newest_version(db),
@@ -27,12 +28,26 @@ def read_status(db: sa.Connection) -> buffer_pb2.GetStatusResponse:
     )
 
 
-def _awaited(db: sa.Connection, trained: int | None) -> str:
+def count_tables(db: sa.Connection) -> list[TableCounts]:
+    groups, holders = schema.groups.c, holds.holders(db)
+    query = sa.select(groups.table_name, sa.func.count(), sa.func.count().filter(groups.uses == 0))
+    counts = dict.fromkeys(holders, (0, 0)) | {
+        row[0]: row[1:] for row in db.execute(query.group_by(groups.table_name))
+    }
+    return [
+        TableCounts(name=name, groups=total, unread=unread, holders=holders.get(name, 0), ended=holders.get(name) == 0)
+        for name, (total, unread) in sorted(counts.items())
+    ]
+
+
+def _awaited(db: sa.Connection, trained: int | None, steps: int) -> str:
     if trained is None:
         return "the trainer to load the model"
     if tables.last_batch(db, tables.TRAINER) > trained:
         return f"the trainer to finish step {trained + 1}"
     if not (row := assignments.first_open(db)):
-        return "the trainer to save the model"
-    work = f"the evaluation of step {row.step}" if row.table_name == EVAL_TABLE else f"the rollouts of step {row.step}"
+        return "the trainer to save the model" if trained == steps else f"writers to send groups for step {trained + 1}"
+    work = (
+        f"the evaluation of step {row.step}" if row.table_name == EVAL_TABLE else f"the rollouts of step {trained + 1}"
+    )
     return work if row.state == "leased" else f"an explorer to claim {work}"

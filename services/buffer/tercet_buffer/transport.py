@@ -34,7 +34,8 @@ async def take_in(client: redis.asyncio.Redis, calls: Calls, ledger: Ledger) -> 
             pending = True
             while True:
                 entries = await streams.read(client, streams.EXPERIENCES, READ_ENTRIES, pending=pending)
-                last_contact, pending = time.monotonic(), pending and bool(entries)
+                # Also look when idle: a replaced buffer may have read entries that it could not commit.
+                last_contact, pending = time.monotonic(), pending == bool(entries)
                 if entries:
                     await calls.run(ledger.receive, entries)
                     await streams.acknowledge(client, streams.EXPERIENCES, list(entries))

@@ -1,7 +1,6 @@
 """The explorer's main loops: claim assignments, hand them to workers, and keep their leases alive."""
 
 import asyncio
-import contextlib
 import logging
 import math
 import uuid
@@ -12,7 +11,7 @@ import redis
 
 from tercet import rpc, streams
 from tercet.config import Config
-from tercet.service import SerialThread, until_first_ends
+from tercet.service import SerialThread, until_first_ends, wait
 from tercet.v1.buffer_pb2 import Assignment, ClaimRequest, RenewRequest
 from tercet.v1.common_pb2 import Snapshot
 from tercet_explorer.jobs import Dispatcher, Work
@@ -24,6 +23,7 @@ log = logging.getLogger(__name__)
 
 POLL_S = 1.0
 JOB_SIZE = 64
+_LEASE_NEWS_S = 3.0  # long enough for a renewal to come back
 
 
 class Claims:
@@ -40,7 +40,7 @@ class Claims:
         self._dispatcher = Dispatcher(streams.connect_blocking(redis_url))
         self._redis_thread = SerialThread("dispatcher")
         self._held: dict[str, str | None] = {}  # each lease's job, once it has one
-        self._version: int | None = None
+        self._weights: Snapshot | None = None
         self._wake, self._holding = asyncio.Event(), asyncio.Event()
 
     def wake(self) -> None:
@@ -54,17 +54,28 @@ class Claims:
             self._wake.clear()
             # Refilling in whole jobs keeps them large; a trickle of small ones would each occupy a worker.
             room = (self._workers * JOB_SIZE - len(self._held)) // JOB_SIZE * JOB_SIZE
-            request = ClaimRequest(address=self._address, limit=room, version=self._version if self._held else None)
-            claimed = await rpc.call_buffer(self._buffer.Claim, request)
+            claimed = await rpc.call_buffer(self._buffer.Claim, ClaimRequest(address=self._address, limit=room))
             if claimed.assignments:
                 self._held |= dict.fromkeys(assignment.lease for assignment in claimed.assignments)
                 self._holding.set()
-                if claimed.weights.step != self._version:
-                    await self._load(claimed.weights)
-                    self._version = claimed.weights.step
+            if claimed.HasField("weights") and await self._switch_to(claimed.weights):
                 await self._dispatch(claimed.weights.step, claimed.assignments)
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._wake.wait(), POLL_S)
+            await wait(self._wake, POLL_S)
+
+    async def _switch_to(self, weights: Snapshot) -> bool:
+        if weights != self._weights:
+            self._weights = None
+            try:
+                await self._load(weights)
+            except Exception:
+                # The folder may have been pruned under us, but only if our leases had ended.
+                await asyncio.sleep(_LEASE_NEWS_S)
+                if self._held:
+                    raise
+                log.info("Version %d was pruned while it loaded", weights.step)
+                return False
+            self._weights = weights
+        return True
 
     async def _dispatch(self, version: int, assignments: Sequence[Assignment]) -> None:
         for job in split_into_jobs(assignments, self._workers):

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import grpc
 
-from tercet import folders, rpc
+from tercet import rpc
 from tercet.chat import Chat
 from tercet.config import Config
 from tercet.config.schema import MAX_SAMPLES, MAX_TEMPERATURE, MIN_TEMPERATURE
@@ -32,11 +32,7 @@ class Explorer(explorer_pb2_grpc.ExplorerServiceServicer):
         self._chat: Chat | None = None
 
     async def run(self) -> None:
-        async with rpc.serving(
-            self._listen,
-            "ExplorerService",
-            lambda server: explorer_pb2_grpc.add_ExplorerServiceServicer_to_server(self, server),
-        ):
+        async with rpc.serving(self._listen, (explorer_pb2_grpc.add_ExplorerServiceServicer_to_server, self)):
             await until_first_ends(self._engine.run(), self._claims.run())
 
     async def Notify(self, request: explorer_pb2.NotifyRequest, context: rpc.Context) -> explorer_pb2.NotifyResponse:
@@ -62,13 +58,21 @@ class Explorer(explorer_pb2_grpc.ExplorerServiceServicer):
         prompt = await self._tokenizer_thread(_prompt_tokens, chat, request)
         job = Request(prompt, sampling.samples, sampling.max_new_tokens, sampling.temperature, sampling.seed)
         version = await self._engine.generate(job, request.version if request.HasField("version") else None)
-        replies = [explorer_pb2.Reply(text=chat.decode(reply.tokens), **vars(reply)) for reply in job.replies]
+        replies = [
+            explorer_pb2.Reply(
+                tokens=reply.tokens,
+                logprobs=reply.logprobs,
+                text=chat.decode(reply.tokens),
+                finish_reason=reply.finish_reason or "",
+            )
+            for reply in job.replies
+        ]
         return explorer_pb2.GenerateResponse(prompt_tokens=prompt, replies=replies, version=version)
 
     async def _load(self, weights: Snapshot) -> None:
-        run_dir = self._config.run_dir
-        self._chat = self._chat or await self._tokenizer_thread(Chat, self._config, run_dir / folders.TOKENIZER)
-        await self._engine.load(run_dir / weights.folder, weights.step, self._chat.tokenizer.eos_token_id)
+        self._chat = self._chat or await self._tokenizer_thread(Chat.of_run, self._config)
+        folder = self._config.run_dir / weights.folder if weights.folder else None
+        await self._engine.load(folder, weights.step, self._chat.tokenizer.eos_token_id)
 
 
 def _checked(sampling: Sampling) -> Sampling:

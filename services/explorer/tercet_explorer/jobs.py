@@ -12,12 +12,13 @@ from google.protobuf.json_format import MessageToDict, ParseDict
 from rq.job import Job
 from rq.serializers import JSONSerializer
 
+from tercet import streams
 from tercet.v1.buffer_pb2 import Assignment
 
 FUNCTION = "tercet.rollouts"
-HEARTBEAT_TTL_S = 3
-# After a job ends, its leases are renewed for this long while the buffer catches up with the stream.
-DELIVERED_TTL_S = 120
+RUNNING, ENDED = b"running", b"ended"
+# After a job ends, its leases are renewed for up to two minutes while the buffer catches up with the stream.
+HEARTBEAT_TTL_S = {RUNNING: 3, ENDED: 120}
 
 
 @dataclass(frozen=True)
@@ -69,24 +70,25 @@ class Dispatcher:
 
     def enqueue(self, job_id: str, work: Work) -> None:
         arguments = (work.explorer, work.version, [MessageToDict(each) for each in work.assignments])
-        self._queue.enqueue_call(
-            FUNCTION, arguments, job_id=job_id, description=FUNCTION, result_ttl=0, failure_ttl=DELIVERED_TTL_S
-        )
+        self._queue.enqueue_call(FUNCTION, arguments, job_id=job_id, description=FUNCTION, result_ttl=0, failure_ttl=60)
 
     def vanished(self, job_ids: Sequence[str]) -> set[str]:
         """The jobs that are neither queued nor have a heartbeat: their worker died, or Redis lost them."""
         pipeline = self._client.pipeline()
+        pipeline.xlen(streams.EXPERIENCES)
         for job_id in job_ids:
             pipeline.lpos(self._queue.key, job_id)
-            pipeline.exists(heartbeat_key(job_id))
+            pipeline.get(heartbeat_key(job_id))
         try:
-            replies = pipeline.execute()
+            backlog, *replies = pipeline.execute()
         except redis.RedisError:
-            replies = [None, 0] * len(job_ids)
+            backlog, replies = 0, [None, None] * len(job_ids)
+        # What an ended job sent is either in the stream or has been taken by the buffer, unless Redis lost it.
+        beats = (RUNNING, ENDED) if backlog else (RUNNING,)
         now = time.monotonic()
         self._last_seen = {
-            job_id: now if place is not None or beating else self._last_seen.get(job_id, now)
-            for job_id, place, beating in zip(job_ids, replies[::2], replies[1::2], strict=True)
+            job_id: now if place is not None or beat in beats else self._last_seen.get(job_id, now)
+            for job_id, place, beat in zip(job_ids, replies[::2], replies[1::2], strict=True)
         }
         # The grace covers the moment between leaving the queue and the first heartbeat.
         return {job_id for job_id, seen in self._last_seen.items() if now - seen > 1.5}

@@ -23,25 +23,27 @@ class _GapError(Exception):
 class BatchReader:
     """Acknowledging an entry only frees the stream's window: a batch stays in SQL and can be asked for again."""
 
-    def __init__(self, buffer: "BufferServiceAsyncStub", redis_url: str, epoch: int) -> None:
+    def __init__(self, buffer: "BufferServiceAsyncStub", redis_url: str, epoch: int, steps: int) -> None:
         self._buffer, self._epoch = buffer, epoch
         self._redis = streams.connect(redis_url)
         self._stream = ""
+        self.steps = steps
 
-    async def read(self, number: int) -> Batch:
-        """Blocks until the batch is whole. The buffer's stall time-out bounds the wait."""
-        while True:
+    async def read(self, number: int) -> Batch | None:
+        """Blocks until the batch is whole; None if the run ends before it. The buffer's stall time-out bounds this."""
+        while number <= self.steps:
             try:
                 return await self._read(number)
             except (_GapError, wire.MalformedError, redis.RedisError) as error:
                 log.info("Asking for batch %d on a fresh stream: %s", number, error)
                 self._stream = ""
                 await asyncio.sleep(0.2)
+        return None
 
     async def _read(self, number: int) -> Batch:
         self._stream = self._stream or await self._request(number)
         header = wire.unpack(await self._next(number, b"batch"))
-        if header.get("number") != number:
+        if header.get("number") != number or not {"groups", "hyperparameters"} <= header.keys():
             raise _GapError(f"it holds batch {header.get('number')}")
         groups = []
         for expected in header["groups"]:
@@ -52,7 +54,7 @@ class BatchReader:
 
     async def _next(self, number: int, field: bytes) -> bytes:
         while not (entries := await streams.read(self._redis, self._stream, count=1)):
-            if await self._request(number) != self._stream:
+            if await self._request(number) != self._stream or number > self.steps:
                 raise _GapError("the buffer no longer feeds it")
         await streams.acknowledge(self._redis, self._stream, list(entries))
         (fields,) = entries.values()
@@ -62,4 +64,6 @@ class BatchReader:
 
     async def _request(self, number: int) -> str:
         request = SendBatchesRequest(epoch=self._epoch, number=number, stream=self._stream)
-        return (await rpc.call_buffer(self._buffer.SendBatches, request)).stream
+        sending = await rpc.call_buffer(self._buffer.SendBatches, request)
+        self.steps = sending.steps
+        return sending.stream

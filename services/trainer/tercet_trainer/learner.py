@@ -47,9 +47,9 @@ class Learner:
         scored: list[Advantages] = []
         for group in batch.groups:
             by_episode = grpo.advantages(group)
-            trainable = [each for each in group.experiences if each.episode in by_episode and each.mask.any()]
-            if trainable:
-                scored.append({each: by_episode[each.episode] for each in trainable})
+            members = zip(group.experiences, group.episodes(), strict=True)
+            if found := {each: by_episode[n] for each, n in members if n in by_episode and each.mask.any()}:
+                scored.append(found)
         # Counted before anything is skipped, so that skipping changes the time and not the gradient.
         tokens = sum(int(experience.mask.sum()) for group in scored for experience in group)
         if not tokens:
@@ -68,6 +68,7 @@ class Learner:
             logprobs, entropies = score(self.model, micro, fast=self.fast)
             columns = np.concatenate([_per_token(each, advantage_of[each]) for each in micro.experiences], axis=1)
             sampler, advantage = torch.tensor(columns, dtype=torch.float32, device=self.model.device)
+            sampler = torch.where(sampler.isnan(), logprobs.detach(), sampler)  # unknown counts as on-policy
             loss = grpo.token_losses(logprobs, sampler, advantage, hyperparameters["importance_cap"]).sum() / tokens
             if loss.requires_grad:
                 loss.backward()
@@ -78,7 +79,7 @@ class Learner:
 
 
 def _per_token(experience: Experience, advantage: float) -> np.ndarray:
-    """[2, loss tokens]: the sampler's log-probabilities and the advantage."""
-    assert experience.logprobs is not None  # the buffer stores no rollout without them
-    sampler = experience.logprobs[experience.mask == 1]
+    """[2, loss tokens]: the sampler's log-probabilities, NaN if it gave none, and the advantage."""
+    logprobs = np.full(len(experience.mask), np.nan) if experience.logprobs is None else experience.logprobs
+    sampler = logprobs[experience.mask == 1]
     return np.stack([sampler, np.full_like(sampler, advantage)])

@@ -33,10 +33,13 @@ class Snapshots:
             self._learner.model.save_pretrained(folder)
         return name
 
-    def write_final(self) -> None:
-        with folders.writing(self._run_dir / folders.FINAL) as folder:
+    def stage_final(self, step: int) -> Path:
+        """Among this epoch's versions, where a successor's pruning removes it before it can become `final/`."""
+        staged = self._run_dir / f"{folders.snapshot_name(folders.VERSIONS, step, self._epoch)}.final"
+        with folders.writing(staged) as folder:
             self._learner.model.save_pretrained(folder)
             self._chat.tokenizer.save_pretrained(folder)
+        return staged
 
     def checkpoint(self, step: int) -> Snapshot:
         name = folders.snapshot_name(folders.CHECKPOINTS, step, self._epoch)

@@ -13,7 +13,7 @@ import torch
 from tercet import folders, rpc
 from tercet.chat import Chat
 from tercet.config import Config
-from tercet.models.loading import load_model, share_threads, vocab_size
+from tercet.models.loading import load_model, share_threads
 from tercet.schedule import Schedule
 from tercet.service import Addresses, SerialThread, until_first_ends
 from tercet.v1 import buffer_pb2, explorer_pb2, explorer_pb2_grpc, trainer_pb2, trainer_pb2_grpc
@@ -35,15 +35,12 @@ class Trainer(trainer_pb2_grpc.TrainerServiceServicer):
         self._config, self._addresses, self._buffer = config, addresses, buffer
         self._thread = SerialThread("learner")
         self._progress = trainer_pb2.GetProgressResponse(activity="loading")
+        self._published = -1
         self._seconds: dict[str, float] = {}
         self._notices: asyncio.Queue[tuple[int, Sequence[str]]] = asyncio.Queue()
 
     async def run(self) -> None:
-        async with rpc.serving(
-            self._addresses.listen,
-            "TrainerService",
-            lambda server: trainer_pb2_grpc.add_TrainerServiceServicer_to_server(self, server),
-        ):
+        async with rpc.serving(self._addresses.listen, (trainer_pb2_grpc.add_TrainerServiceServicer_to_server, self)):
             await until_first_ends(self._train(), self._notify_explorers())
 
     async def GetProgress(
@@ -54,28 +51,37 @@ class Trainer(trainer_pb2_grpc.TrainerServiceServicer):
     async def _train(self) -> None:
         run = await rpc.call_buffer(self._buffer.AttachTrainer, buffer_pb2.AttachTrainerRequest())
         schedule = Schedule(self._config, run.steps)
-        published = run.version if run.HasField("version") else -1
-        self._progress.epoch = run.epoch
-        self._progress.step = start = await self._thread(self._load, run)
-        log.info("Training from step %d under epoch %d", start, run.epoch)
-        if start > published:
-            await self._record(start, {}, publish=True)
+        self._progress.epoch, self._published = run.epoch, run.version if run.HasField("version") else -1
+        self._progress.step = step = checkpointed = await self._thread(self._load, run)
+        log.info("Training from step %d under epoch %d", step, run.epoch)
+        await self._record(step, {}, publish=step == 0)
 
-        batches = BatchReader(self._buffer, self._addresses.redis, run.epoch)
-        for step in range(start + 1, run.steps + 1):
+        batches = BatchReader(self._buffer, self._addresses.redis, run.epoch, run.steps)
+        while True:
             with self._doing("waiting", "time/wait"):
-                batch = await batches.read(step)
+                if not (batch := await batches.read(step + 1)):
+                    break
             with self._doing("training", "time/train"):
                 metrics = await self._thread(self._learner.step, batch)
-            self._progress.step = step
-            await self._record(step, metrics, publish=step > published and schedule.publishes(step))
-            if schedule.checkpoints(step):
-                await self._checkpoint(step)
+            self._progress.step = step = batch.number
+            await self._record(step, metrics, publish=schedule.publishes(step))
+            if step % self._config.checkpoint.every == 0:
+                await self._checkpoint(checkpointed := step)
 
-        await self._thread(self._snapshots.write_final)
-        await rpc.call_buffer(self._buffer.RecordFinal, buffer_pb2.RecordFinalRequest(epoch=run.epoch, step=run.steps))
-        self._progress.activity = "done"
+        await self._record(step, {}, publish=True)
+        if checkpointed != step:
+            await self._checkpoint(step)
+        await self._write_final(step)
         await asyncio.Event().wait()  # the last evaluation may still be running
+
+    async def _write_final(self, step: int) -> None:
+        staged = await self._thread(self._snapshots.stage_final, step)
+        request = buffer_pb2.RecordFinalRequest(epoch=self._progress.epoch, step=step, dry_run=True)
+        await rpc.call_buffer(self._buffer.RecordFinal, request)  # a replaced trainer stops here
+        await self._thread(folders.move, staged, self._config.run_dir / folders.FINAL)
+        request.dry_run = False
+        await rpc.call_buffer(self._buffer.RecordFinal, request)
+        self._progress.activity = "done"
 
     def _load(self, run: buffer_pb2.AttachTrainerResponse) -> int:
         config = self._config
@@ -88,6 +94,7 @@ class Trainer(trainer_pb2_grpc.TrainerServiceServicer):
         return self._snapshots.restore(run.checkpoints)
 
     async def _record(self, step: int, metrics: dict[str, float], *, publish: bool) -> None:
+        publish = publish and step > self._published  # replay publishes nothing again
         with self._doing("publishing", "time/sync"):
             folder = await self._thread(self._snapshots.publish, step) if publish else ""
         seconds, self._seconds = self._seconds, {}
@@ -96,10 +103,10 @@ class Trainer(trainer_pb2_grpc.TrainerServiceServicer):
             step=step,
             metrics=metrics and metrics | seconds | {"time/step": sum(seconds.values())},
             version_folder=folder,
-            vocab_size=vocab_size(self._learner.model),
         )
         recorded = await rpc.call_buffer(self._buffer.RecordStep, request)
         if publish:
+            self._published = step
             self._notices.put_nowait((step, recorded.explorers))
         with self._doing("waiting", "time/wait"):
             await self._thread(self._snapshots.prune, recorded.keep)

@@ -9,7 +9,7 @@ from tercet.cli.preflight import prepared_rows
 from tercet.cli.progress import printable
 from tercet.config import Config
 from tercet.errors import TercetError
-from tercet.models.source import check_model, context_length
+from tercet.models.source import check_model, model_limits
 from tercet.rewards.scoring import Sample, Scorer, Scores, TrainerState
 from tercet.tasks import Prompt, Row, TaskFile, TaskReader
 from tercet_buffer.tasksets import TaskSets
@@ -24,14 +24,17 @@ MEASURED = 2000
 
 def check_project(config: Config) -> None:
     tasks, reader, scorer = TaskSets(config), TaskReader(config), Scorer(config)
-    files = [file for file in (tasks.train, tasks.held_out) if file]
+    files = tasks.files
     rows = [[row for index, row in enumerate(prepared_rows(reader, file)) if index < MEASURED] for file in files]
     check_model(config.model)
+    if not files:
+        _say("The project is valid. It trains on stored groups, so there are no prompts to show.")
+        return
     from tercet.chat import Chat
 
     chat = Chat(config, config.model.path)
-    plan = f"{tasks.schedule.steps} steps of {config.tasks.per_step} tasks x {config.rollout.samples} samples"
-    _say(f"{config.model.path}: {plan}")
+    plan = f"{tasks.steps} steps of {config.tasks.per_step} tasks x {config.rollout.samples} samples"
+    _say(f"{config.model.path}: {'trains on stored groups' if config.mode == 'train' else plan}")
     warnings = [warning for pair in zip(files, rows, strict=True) for warning in _measure(config, chat, *pair)]
 
     scores = []
@@ -40,10 +43,10 @@ def check_project(config: Config) -> None:
         reply = _as_reply(chat, "A reply." if gold is None else str(gold))
         scores.append(score := asyncio.run(scorer.score(prompt, row, [reply, _as_reply(chat, "")], TrainerState())))
         if index < SHOWN:
-            _show(chat, tasks.train.locate(index), prompt, reply, "a stand-in" if gold is None else "gold", score)
+            _show(chat, files[0].locate(index), prompt, reply, "a stand-in" if gold is None else "gold", score)
     if all(score.error for score in scores):
-        raise TercetError(f"{tasks.train.locate(0)}: {scores[0].error}")
-    warnings += _judge(config, tasks.train, scores, has_gold=rows[0][0][1].get(reader.answer_column) is not None)
+        raise TercetError(f"{files[0].locate(0)}: {scores[0].error}")
+    warnings += _judge(config, files[0], scores, has_gold=rows[0][0][1].get(reader.answer_column) is not None)
 
     print()
     for warning in warnings:
@@ -61,7 +64,7 @@ def _measure(config: Config, chat: "Chat", file: TaskFile, rows: list[tuple[Prom
     spread = f"{min(lengths)} to {max(lengths)} tokens, median {statistics.median_low(lengths)}"
     measured = "prompts" if len(file) == len(rows) else "the first prompts"
     _say(f"{file.path}: {len(file):,} tasks; {measured} have {spread}")
-    context = context_length(config.model)
+    context = model_limits(config.model).context
     if context and (tight := sum(length + config.rollout.max_new_tokens > context for length in lengths)):
         return [
             f"{tight} prompts in {file.path} leave less than `rollout.max_new_tokens` of the model's {context:,} "

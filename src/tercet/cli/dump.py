@@ -2,34 +2,49 @@
 
 import json
 import signal
+import sys
 from contextlib import closing
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from tercet import folders, wire
-from tercet.config import load_config
-from tercet_buffer import tables
+from tercet import wire
+from tercet.config import Config, load_saved_config
+from tercet.errors import TercetError
+from tercet.experience import TRAIN_TABLE, Experience, Group
+from tercet_buffer import assignments, tables
 from tercet_buffer.status import read_status
 from tercet_buffer.store import Store
+
+if TYPE_CHECKING:
+    from tercet.chat import Chat
 
 
 def dump_run(run_dir: Path) -> None:
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # for `| head`
-    with closing(Store.existing(run_dir)) as store, store.reading() as db:
-        if not (trained := read_status(db).step):
-            return
-        from tercet.chat import Chat
+    config = load_saved_config(run_dir)
+    if not isinstance(config, Config):
+        raise TercetError(f"{run_dir} belongs to a buffer without a run, so nothing was trained.")
+    from tercet.chat import Chat
 
-        chat = Chat(load_config(run_dir / folders.RESOLVED_CONFIG), run_dir / folders.TOKENIZER)
-        for step in range(1, trained + 1):
-            for serial, _ in tables.batch_members(db, tables.TRAINER, step):
-                group = wire.decode_group(tables.load_payload(db, serial))
+    chat = Chat.of_run(config)
+    with closing(Store(config)) as store, store.reading() as db:
+        if config.buffer.retention is not None:
+            print("note: `buffer.retention` is set, so older experiences may have been deleted.", file=sys.stderr)
+        for step in range(1, read_status(db).step + 1):
+            if config.mode == "explore":
+                serials = assignments.serials(db, assignments.in_batch(db, TRAIN_TABLE, step))
+            else:
+                serials = [serial for serial, _ in tables.batch_members(db, tables.TRAINER, step)]
+            for payload in tables.load_payloads(db, serials, sys.maxsize):
+                group = wire.decode_group(payload)
                 for experience in group.experiences:
-                    fields = dict(vars(experience))
-                    arrays = {name: fields.pop(name) for name in ("tokens", "mask", "logprobs")}
-                    tokens, start = experience.tokens.tolist(), experience.prompt_length
-                    line = {"step": step, "group": group.id, "task_id": group.task_id, "error": group.error, **fields}
-                    line |= {
-                        "prompt": chat.decode(tokens[:start], special=True),
-                        "completion": chat.decode(tokens[start:]),
-                    }
-                    print(json.dumps(line | arrays, default=lambda array: array.tolist()))
+                    print(_as_line(chat, step, group, experience))
+
+
+def _as_line(chat: "Chat", step: int, group: Group, experience: Experience) -> str:
+    fields = dict(vars(experience))
+    arrays = {name: fields.pop(name) for name in ("tokens", "mask", "logprobs")}
+    tokens, start = experience.tokens.tolist(), experience.prompt_length
+    line = {"step": step, "group": group.id, "task_id": group.task_id, "error": group.error, **fields}
+    line |= {"prompt": chat.decode(tokens[:start], special=True), "completion": chat.decode(tokens[start:])}
+    return json.dumps(line | arrays, default=lambda array: array.tolist())

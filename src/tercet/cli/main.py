@@ -63,6 +63,14 @@ def run(config: ConfigFile, overrides: Overrides = None) -> None:
 
 
 @app.command()
+def status(run_dir: RunDir, as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False) -> None:
+    """Show a run's services, step, version, queues and drops."""
+    from tercet.cli.status import show_status
+
+    show_status(run_dir, as_json=as_json)
+
+
+@app.command()
 def dump(run_dir: RunDir) -> None:
     """Print every trained experience as a JSON line."""
     from tercet.cli.dump import dump_run
@@ -78,7 +86,7 @@ def buffer(
     redis: RedisUrl = DEFAULT_REDIS,
     stop_redis: Annotated[bool, typer.Option("--stop-redis", help="Shut Redis down when the run ends.")] = False,
 ) -> None:
-    """Run one service: the ledger of tasks, experiences and batches."""
+    """Run one service: the run's ledger and the tables."""
     from tercet.cli import services
 
     services.buffer(config, overrides or (), services.Addresses(redis, listen=listen), stop_redis=stop_redis)

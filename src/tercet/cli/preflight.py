@@ -55,7 +55,7 @@ def _find_problem(config: Config, tasks: TaskSets) -> str | None:
     try:
         Scorer(config)
         reader = TaskReader(config)
-        for file in filter(None, (tasks.train, tasks.held_out)):
+        for file in tasks.files:
             for _ in prepared_rows(reader, file, MAPPED_ROWS_BEFORE_A_RUN if config.tasks.map else ROWS_BEFORE_A_RUN):
                 pass
         check_model(config.model)

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -13,10 +14,12 @@ from typing import IO
 
 from tercet import folders
 from tercet.cli.reaper import kill_sessions
-from tercet.errors import DISK_FULL, EXIT_DISK_FULL, EXIT_ERROR, TercetError
+from tercet.errors import DISK_FULL, EXIT_DISK_FULL, EXIT_ERROR, EXIT_REPLACED, TercetError
 
-# A process that dies this many times in a row, with no step trained in between, ends the run.
-MAX_DEATHS = 5
+# A process that dies this many times with no step trained in between ends the run. SIGKILL comes from outside
+# and says less about the process, so it is tolerated for longer.
+MAX_CRASHES = 5
+MAX_KILLS = 10
 
 # The child registers with the reaper itself, so there is no moment at which it runs unknown.
 _REGISTER_THEN_RUN = 'echo $$ >&0 && exec "$@" </dev/null'
@@ -88,28 +91,25 @@ class Processes:
         for child in self._children:
             child.deaths = 0
 
+    def any_dead(self) -> bool:
+        return any(child.process.poll() is not None for child in self._children)
+
     def revive(self) -> Iterator[str]:
         """Replace each process that has died, and say so. Raises if one cannot be helped."""
-        for child in self._children:
+        for child in list(self._children):
             if (code := child.process.poll()) is None:
                 continue
             self.forget(child.process.pid)
-            child.deaths += 1
             how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
-            output = child.log_since(child.started_at_byte).decode(errors="replace")
-            if code == EXIT_DISK_FULL:
-                raise TercetError(DISK_FULL)
-            if code == EXIT_ERROR and (stated := re.split(r"(?m)^error: ", output)[1:]):
-                raise TercetError(stated[-1].strip())
-            if child.deaths >= MAX_DEATHS:
-                hint = " The machine may be out of memory." if code == -signal.SIGKILL else ""
-                ending = "\n".join(output.strip().splitlines()[-15:])
-                raise TercetError(
-                    f"The {child.name} {how}, {MAX_DEATHS} times in a row.{hint} {child.log} ends:\n{ending}"
-                )
-            self._spawn(child)
+            if code == EXIT_REPLACED:
+                self._children.remove(child)
+                news = f"The {child.name} has been replaced by one that was started elsewhere."
+            else:
+                _check_revivable(child, code, how)
+                self._spawn(child)
+                news = f"The {child.name} {how} and has been started again. Its log is {child.log}."
             self._write_services()
-            yield f"The {child.name} {how} and has been started again. Its log is {child.log}."
+            yield news
 
     def new_warnings(self) -> Iterator[str]:
         for child in self._children:
@@ -133,3 +133,16 @@ class Processes:
     def _write_services(self) -> None:
         services = [{"name": each.name, "pid": each.process.pid, "address": each.address} for each in self._children]
         folders.replace_text(self._services_file, json.dumps(services, indent=1) + "\n")
+
+
+def _check_revivable(child: Child, code: int, how: str) -> None:
+    output = child.log_since(child.started_at_byte).decode(errors="replace")
+    if code == EXIT_DISK_FULL or (code > 0 and shutil.disk_usage(child.log).free < 1 << 16):
+        raise TercetError(DISK_FULL)
+    if code == EXIT_ERROR and (stated := re.split(r"(?m)^error: ", output)[1:]):
+        raise TercetError(stated[-1].strip())
+    child.deaths += 1
+    if child.deaths >= (MAX_KILLS if code == -signal.SIGKILL else MAX_CRASHES):
+        hint = " The machine may be out of memory." if code == -signal.SIGKILL else ""
+        ending = "\n".join(output.strip().splitlines()[-15:])
+        raise TercetError(f"The {child.name} {how}, {child.deaths} times in a row.{hint} {child.log} ends:\n{ending}")

@@ -11,6 +11,7 @@ from rich.console import Console
 
 from tercet import folders
 from tercet.config import Config
+from tercet.config.schema import MAX_STEPS
 from tercet.v1.buffer_pb2 import GetStatusResponse
 
 Figures = dict[str, Any]
@@ -38,7 +39,9 @@ class Progress:
             refresh_per_second=4,
             disable=not self._console.is_terminal,
         )
-        self._task = self._bar.add_task("starting the services", total=steps, completed=trained)
+        self._task = self._bar.add_task(
+            "starting the services", total=steps if steps < MAX_STEPS else None, completed=trained
+        )
         self._read_to_byte = 0
         self._shown = trained or -1
         self._step_seconds: deque[float] = deque(maxlen=10)
@@ -46,10 +49,11 @@ class Progress:
 
     def __enter__(self) -> Self:
         model, run_dir = self._config.model.path, self._config.run_dir
+        length = f"for {self._steps} steps" if self._steps < MAX_STEPS else "until the data ends"
         if self._resumed_at:
-            self.say(f"Resuming {run_dir} after step {self._resumed_at} of {self._steps}.")
+            self.say(f"Resuming {run_dir} after step {self._resumed_at}{self._of_steps(' of ')}.")
         else:
-            self.say(f"Training {model} for {self._steps} steps in {run_dir}.")
+            self.say(f"{'Sampling' if self._config.mode == 'explore' else 'Training'} {model} {length} in {run_dir}.")
         self._bar.start()
         return self
 
@@ -66,7 +70,7 @@ class Progress:
             self.say(f"warning: {text}", style="yellow")
 
     def update(self, status: GetStatusResponse) -> None:
-        self._bar.update(self._task, completed=status.step, description=status.detail)
+        self._bar.update(self._task, completed=status.step, description=printable(status.detail))
         # The buffer rebuilds the file when it starts, with the same lines, so the offset stays right.
         figures, self._read_to_byte = self._read(self._read_to_byte)
         for line in figures:
@@ -80,7 +84,13 @@ class Progress:
             self.say(f"Dropped tasks: {', '.join(f'{n} ({reason})' for reason, n in sorted(status.drops.items()))}.")
         if len(scores) > 1:
             self.say(f"Held-out reward: {scores[0]:.3f} before, {scores[-1]:.3f} after.", style="bold")
-        self.say(f"The trained model is in {self._config.run_dir / folders.FINAL}")
+        if self._config.mode == "explore":
+            self.say(f"The groups are stored in {self._config.run_dir}. Run again with mode=train to learn from them.")
+        else:
+            self.say(f"The trained model is in {self._config.run_dir / folders.FINAL}")
+
+    def _of_steps(self, separator: str) -> str:
+        return f"{separator}{self._steps}" if self._steps < MAX_STEPS else ""
 
     def _read(self, offset: int) -> tuple[list[Figures], int]:
         try:
@@ -92,12 +102,13 @@ class Progress:
         return [json.loads(line) for line in whole.splitlines()], offset + len(whole + newline)
 
     def _show(self, line: Figures) -> None:
-        step = f"step {line['step']:>{len(str(self._steps))}}/{self._steps}"
+        step = f"step {line['step']:>{len(self._of_steps(''))}}{self._of_steps('/')}"
         if seconds := line.get("time/step"):
             self._step_seconds.append(seconds)
             left = statistics.median(self._step_seconds) * (self._steps - line["step"])
             speed = f"{line.get('rollout/tokens', 0) / seconds:,.0f} tokens/s"
-            self.say(f"{step}  {_scores(line, 'rollout')}  {speed}  {_duration(left)} left")
+            ending = f"  {_duration(left)} left" if self._steps < MAX_STEPS else ""
+            self.say(f"{step}  {_scores(line, 'rollout')}  {speed}{ending}")
         if "eval/samples" in line:
             self.say(f"{step}  held-out {_scores(line, 'eval')}", style="cyan")
 

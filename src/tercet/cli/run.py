@@ -44,7 +44,7 @@ def _run(config: Config) -> None:
     with folders.lock(config.run_dir, "run") as lock, closing(Processes(config.run_dir, lock)) as processes:
         folders.lock(config.run_dir, "buffer").close()  # services that were started by hand hold only this one
         status = _status_on_disk(config, tasks)
-        if status.state == buffer_pb2.RUN_STATE_FINISHED and status.steps == tasks.schedule.steps:
+        if status.state == buffer_pb2.RUN_STATE_FINISHED and status.steps == tasks.steps:
             print(f"The run is already finished, at step {status.step}. Raise `steps` to train further.")
             Progress(config, status.steps, status.step).summarize(status)
             return
@@ -52,7 +52,9 @@ def _run(config: Config) -> None:
         save_config(config)
         buffer_address, children = _children(config, redis_server)
         processes.start(children)
-        with Progress(config, tasks.schedule.steps, status.step) as progress:
+        with Progress(config, tasks.steps, status.step) as progress:
+            if config.mode == "train" and not config.buffer.source:
+                progress.say(f"Writers can send groups to the buffer at {buffer_address}.")
             status = _supervise(processes, buffer_address, progress)
     if status.state == buffer_pb2.RUN_STATE_FAILED:
         raise TercetError(status.detail)
@@ -61,13 +63,11 @@ def _run(config: Config) -> None:
 
 def _status_on_disk(config: Config, tasks: TaskSets) -> buffer_pb2.GetStatusResponse:
     """Empty if there is nothing to resume. Refuses a config that would change the run's meaning."""
-    if (config.run_dir / folders.LEDGER).exists():
-        with closing(Store(config.run_dir)) as store, store.reading() as db:
-            if resume.check_resumable(db, config, tasks):
-                return read_status(db)
-    elif (config.run_dir / folders.FINAL).exists():
+    if not (config.run_dir / folders.RESOLVED_CONFIG).exists() and (config.run_dir / folders.FINAL).exists():
         raise TercetError(f"{config.run_dir} holds a `final` that this run would overwrite. Choose another `run_dir`.")
-    return buffer_pb2.GetStatusResponse()
+    with closing(Store(config)) as store, store.reading() as db:
+        store.check_belongs(db)
+        return read_status(db) if resume.check_resumable(db, config, tasks) else buffer_pb2.GetStatusResponse()
 
 
 def _children(config: Config, redis_server: str) -> tuple[str, list[Child]]:
@@ -83,12 +83,13 @@ def _children(config: Config, redis_server: str) -> tuple[str, list[Child]]:
         log = logs / (f"{name}-{number + 1}.log" if number else f"{name}.log")
         return Child(name, command + (["--listen", address] if address else []), address, log, environment)
 
+    explorers, workers = (config.rollout.explorers, config.workers) if config.samples_anything else (0, 0)
     return buffer, [
         Child("redis", machine.redis_command(redis_server, redis_port, logs), redis, logs / "redis.log"),
         service("buffer", plain, buffer),
-        service("trainer", for_torch, f"127.0.0.1:{next(ports)}"),
-        *(service("explorer", for_torch, f"127.0.0.1:{next(ports)}", n) for n in range(config.rollout.explorers)),
-        *(service("worker", plain, None, n) for n in range(config.workers)),
+        *([service("trainer", for_torch, f"127.0.0.1:{next(ports)}")] if config.mode != "explore" else []),
+        *(service("explorer", for_torch, f"127.0.0.1:{next(ports)}", n) for n in range(explorers)),
+        *(service("worker", plain, None, n) for n in range(workers)),
     ]
 
 
@@ -115,4 +116,7 @@ def _supervise(processes: Processes, buffer_address: str, progress: Progress) ->
                     processes.note_progress()
             for revival in processes.revive():
                 progress.say(revival)
-            time.sleep(POLL_S)
+            for _ in range(10):
+                time.sleep(POLL_S / 10)
+                if processes.any_dead():
+                    break

@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from tercet import streams
-from tercet.config import Config, load_config
-from tercet.errors import DISK_FULL, EXIT_DISK_FULL, EXIT_ERROR
+from tercet.config import load_buffer_config, load_config
+from tercet.errors import DISK_FULL, EXIT_DISK_FULL, EXIT_ERROR, EXIT_REPLACED, ReplacedError
 from tercet.service import Addresses, lasting_cause, take_part
 
 __all__ = ["Addresses", "buffer", "explorer", "trainer", "worker"]
@@ -24,11 +24,13 @@ LOG_FORMAT = "%(asctime)s %(levelname)s %(message)s"
 def buffer(path: Path, overrides: Sequence[str], addresses: Addresses, *, stop_redis: bool) -> None:
     from tercet_buffer.buffer import Buffer
 
-    async def serve(config: Config) -> None:
+    config = load_buffer_config(path, overrides)
+
+    async def serve() -> None:
         await Buffer(config, addresses).run(stop_redis=stop_redis)
 
-    with _process(path, overrides, addresses) as config:
-        _run(serve(config))
+    with _process(addresses):
+        _run(serve())
 
 
 def trainer(path: Path, overrides: Sequence[str], addresses: Addresses) -> None:
@@ -52,13 +54,15 @@ def explorer(path: Path, overrides: Sequence[str], addresses: Addresses) -> None
 def worker(path: Path, overrides: Sequence[str], addresses: Addresses) -> None:
     from tercet_explorer.worker.worker import run_worker
 
-    with _process(path, overrides, addresses) as config:
+    config = load_config(path, overrides)
+    with _process(addresses):
         run_worker(config, addresses.redis)
 
 
 def _take_part(path: Path, overrides: Sequence[str], addresses: Addresses, load: Callable[[], Any]) -> None:
     """`load` imports torch, which takes seconds, so it waits until the run is known to need this service."""
-    with _process(path, overrides, addresses) as config:
+    config = load_config(path, overrides)
+    with _process(addresses):
         _run(take_part(addresses.buffer, lambda stub: load()(config, addresses, stub).run()))
 
 
@@ -67,9 +71,8 @@ def _run(service: Coroutine[Any, Any, None]) -> None:
 
 
 @contextmanager
-def _process(path: Path, overrides: Sequence[str], addresses: Addresses) -> Iterator[Config]:
+def _process(addresses: Addresses) -> Iterator[None]:
     """A service has no shutdown procedure. It must survive SIGKILL anyway, so it stops by exiting at once."""
-    config = load_config(path, overrides)
     streams.check_url(addresses.redis)
     handler = logging.StreamHandler()
     handler.setFormatter(_Indented(LOG_FORMAT))
@@ -80,11 +83,13 @@ def _process(path: Path, overrides: Sequence[str], addresses: Addresses) -> Iter
         signal.signal(stop, lambda number, _: os._exit(128 + number))
     # os._exit, because a thread may be in the middle of a training step.
     try:
-        yield config
+        yield
     except Exception as error:
         cause = lasting_cause(error)
         with suppress(OSError):  # the log may be on the disk that is full
             print(f"error: {cause}" if cause else traceback.format_exc(), file=sys.stderr)
+        if isinstance(error, ReplacedError):
+            os._exit(EXIT_REPLACED)
         os._exit(EXIT_DISK_FULL if cause == DISK_FULL else EXIT_ERROR if cause else 1)
     os._exit(0)
 

@@ -1,4 +1,4 @@
-from tercet.config.load import load_config, save_config
-from tercet.config.schema import Config
+from tercet.config.load import load_buffer_config, load_config, load_saved_config, save_config
+from tercet.config.schema import BufferOnlyConfig, Config
 
-__all__ = ["Config", "load_config", "save_config"]
+__all__ = ["BufferOnlyConfig", "Config", "load_buffer_config", "load_config", "load_saved_config", "save_config"]

@@ -43,7 +43,7 @@ def _describe(problem: ErrorDetails) -> str:
             hint = did_you_mean(str(problem["input"]), re.findall(r"'(.*?)'", expected))
             return f"'{key}' should be {expected}, not {given}.{hint}"
         case "value_error":
-            return f"'{key}' is {given}: {problem['ctx']['error']}." if key else f"{problem['ctx']['error']}."
+            return f"'{key}': {problem['ctx']['error']}." if key else f"{problem['ctx']['error']}."
     return f"'{key}' is {given}: {problem['msg'][0].lower()}{problem['msg'][1:]}."
 
 

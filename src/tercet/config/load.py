@@ -3,20 +3,22 @@
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import yaml
 from pydantic import ValidationError
 
 from tercet import folders
 from tercet.config.explain import explain
-from tercet.config.schema import Config
+from tercet.config.schema import BufferOnlyConfig, Config, Section
 from tercet.errors import TercetError
 from tercet.textfiles import read_text
 
 MAX_BYTES = 1 << 20
 MAX_VALUES = 10_000
 MAX_DEPTH = 32
+
+Kind = TypeVar("Kind", bound=Section)
 
 
 class _Loader(yaml.SafeLoader):
@@ -34,6 +36,31 @@ class _Loader(yaml.SafeLoader):
 
 def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
     """Paths in the file are relative to it; paths in overrides are relative to the working folder."""
+    return _validate(Config, _read(path, overrides), path)
+
+
+def load_buffer_config(path: Path, overrides: Sequence[str] = ()) -> Config | BufferOnlyConfig:
+    """A file with no keys but `run_dir` and `buffer` describes a buffer without a run."""
+    data = _read(path, overrides)
+    if data.keys() <= BufferOnlyConfig.model_fields.keys():
+        return _validate(BufferOnlyConfig, data, path)
+    return _validate(Config, data, path)
+
+
+def load_saved_config(run_dir: Path) -> Config | BufferOnlyConfig:
+    """The settings that a run last started with, wherever its folder is now."""
+    if not (run_dir / folders.RESOLVED_CONFIG).is_file():
+        raise TercetError(f"{run_dir} is not a run folder: it has no {folders.RESOLVED_CONFIG}.")
+    return load_buffer_config(run_dir / folders.RESOLVED_CONFIG).model_copy(update={"run_dir": run_dir.absolute()})
+
+
+def save_config(config: Config | BufferOnlyConfig) -> None:
+    """Leave the settings in the run folder, complete and with absolute paths."""
+    text = yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False)
+    folders.replace_text(config.run_dir / folders.RESOLVED_CONFIG, text)
+
+
+def _read(path: Path, overrides: Sequence[str]) -> dict[str, Any]:
     data = _parse(read_text(path, what="The config", max_bytes=MAX_BYTES), source=str(path))
     if not isinstance(data, dict):
         raise TercetError(f"{path} should hold `key: value` settings. `tercet init DIR` writes an example.")
@@ -41,16 +68,14 @@ def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
     for override in overrides:
         _apply(data, override)
     _anchor_paths(data, Path.cwd(), fallback=path.absolute().parent)
+    return data
+
+
+def _validate(kind: type[Kind], data: dict[str, Any], path: Path) -> Kind:
     try:
-        return Config.model_validate(data)
+        return kind.model_validate(data)
     except ValidationError as error:
         raise TercetError(f"{path}: {explain(error)}") from None
-
-
-def save_config(config: Config) -> None:
-    """Leave the settings in the run folder, complete and with absolute paths."""
-    text = yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False)
-    folders.replace_text(config.run_dir / folders.RESOLVED_CONFIG, text)
 
 
 def _parse(text: str, source: str) -> Any:
@@ -128,6 +153,7 @@ def _anchor_paths(data: dict[str, Any], base: Path, fallback: Path | None = None
     update(data.get("tasks"), "path", file)
     update(data.get("tasks"), "map", code)
     update(data.get("eval"), "path", file)
+    update(data.get("buffer"), "source", file)
     if isinstance(rewards := data.get("rewards"), list):
         rewards[:] = [{"fn": reward} if isinstance(reward, str) else reward for reward in rewards]
         for reward in rewards:

@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, JsonValue, ValidationInfo, fi
 from pydantic.fields import FieldInfo
 
 MAX_SAMPLES = 1024
+MAX_STEPS = 1 << 30
 MIN_TEMPERATURE = 0.01
 MAX_TEMPERATURE = 100.0
 
@@ -51,12 +52,12 @@ class ModelConfig(Section):
 class TasksConfig(Section):
     """The training tasks. [Tasks and rewards](tasks-and-rewards.md) describes the file."""
 
-    path: Path = Field(description="A JSONL file with one task a line.")
+    path: Path | None = Field(None, description="A JSONL file with one task a line. Required unless `mode` is `train`.")
     prompt: str = Field("prompt", description="The column with the prompt: text, or a list of messages.")
     answer: str | None = Field(None, description="The column with the gold answer. Unset: `answer`, if there is one.")
     map: str | None = Field(None, description="`file.py:function` that takes a row and returns columns to add to it.")
     chat: bool = Field(True, description="Send a text prompt as one user message. `false` sends the raw text.")
-    per_step: int = Field(4, ge=1, le=65_536, description="Tasks in one step.")
+    per_step: int = Field(4, ge=1, le=10_000, description="Tasks, and so groups, in one step.")
     shuffle: bool = Field(True, description="Take the tasks in a new seeded order each epoch, not in file order.")
 
 
@@ -83,7 +84,7 @@ class RewardConfig(Section):
     """A list. A sample's reward is the weighted sum over the functions that apply to it."""
 
     fn: str = Field(description="`math`, `file.py:function` or `package.module:function`.")
-    weight: float = Field(1.0, description="Its factor in the sum.")
+    weight: float = Field(1.0, ge=-1e6, le=1e6, description="Its factor in the sum.")
     name: str | None = Field(None, min_length=1, description="Its name in metrics. Unset: the function's name.")
 
     @property
@@ -139,10 +140,24 @@ class OptimizerConfig(Section):
 
 
 class SyncConfig(Section):
-    """Step n is sampled with version `interval * max(0, (n - 1 - offset) // interval)`."""
+    """When explorers get new weights. [Architecture](architecture.md#schedules) compares the schedules."""
 
-    interval: int = Field(1, ge=1, le=10_000, description="Steps between weight updates of the explorers.")
-    offset: int = Field(0, ge=0, le=10_000, description="Steps that sampling runs ahead of training.")
+    mode: Literal["fixed", "async"] = Field(
+        "fixed", description="`fixed` gives each step its version. With `async`, explorers always take the newest."
+    )
+    interval: int = Field(1, ge=1, le=10_000, description="Steps between published versions.")
+    offset: int = Field(0, ge=0, le=10_000, description="Fixed only: steps that sampling runs ahead of training.")
+    max_staleness: int = Field(
+        2, ge=0, le=10_000, description="Async only: the most updates between sampling a group and training on it."
+    )
+
+    @model_validator(mode="after")
+    def _can_advance(self) -> Self:
+        if self.mode == "async" and self.offset:
+            raise ValueError("`offset` belongs to the fixed schedule; in async mode set `max_staleness`")
+        if self.mode == "async" and self.max_staleness < self.interval - 1:
+            raise ValueError("`max_staleness` must be at least `interval - 1`, or the next version is never reached")
+        return self
 
 
 class CheckpointConfig(Section):
@@ -152,13 +167,56 @@ class CheckpointConfig(Section):
     keep: int = Field(2, ge=1, description="How many to keep.")
 
 
+class BufferConfig(Section):
+    """The buffer's storage. [The buffer](buffer.md) explains tables, policies and train-only runs."""
+
+    url: str | None = Field(
+        None,
+        pattern=r"^postgres(ql)?(\+psycopg)?://",
+        description="`postgresql://user@host/database`, a database for this run alone. Unset: SQLite in `run_dir`.",
+    )
+    retention: int | None = Field(
+        None, ge=0, description="Spent groups to keep in each table. Those that recovery needs stay too. Unset: all."
+    )
+    capacity: int | None = Field(None, ge=1, description="Unread groups in a table at which gRPC writers wait.")
+    vocab_size: int | None = Field(None, ge=1, description="Refuse token ids from this one up. Unset: the model's.")
+    source: Path | None = Field(None, description="Train-only: another run's folder, whose groups are copied in.")
+    tables: dict[str, Annotated[float, Field(gt=0, le=1e9)]] = Field(
+        default_factory=lambda: {"train": 1.0},
+        min_length=1,
+        max_length=64,
+        description="Train-only: the tables to read, each with its share of a batch.",
+    )
+    policy: Literal["fifo", "replay", "priority"] = Field(
+        "fifo", description="Train-only: `fifo`, `replay` or `priority`."
+    )
+    max_uses: int = Field(
+        4, ge=1, le=MAX_STEPS, description="Train-only: how often `replay` and `priority` use a group."
+    )
+
+
+class BufferOnlyConfig(Section):
+    """A buffer with no model and no run, for clients of its tables."""
+
+    run_dir: Path
+    buffer: BufferConfig = BufferConfig()
+
+
 class Config(Section):
     """The run as a whole."""
 
     run_dir: Path = Field(description="The folder for everything that the run writes.")
+    mode: Literal["both", "explore", "train"] = Field(
+        "both", description="`explore` only collects groups, `train` only learns from stored ones, `both` does both."
+    )
     seed: int = Field(0, ge=0, lt=1 << 32, description="Decides the order of tasks and every sample.")
-    steps: int | None = Field(None, ge=1, le=1 << 30, description="The length of the run. Give this or `epochs`.")
-    epochs: int | None = Field(None, ge=1, le=1 << 20, description="Passes over the tasks. With neither key, one.")
+    steps: int | None = Field(None, ge=1, le=MAX_STEPS, description="The length of the run. Give this or `epochs`.")
+    epochs: int | None = Field(
+        None,
+        ge=1,
+        le=1 << 20,
+        description="Passes over the tasks. With neither key, one; or, train-only, until the data ends.",
+    )
     deterministic: bool = Field(
         False, description="Bit-identical weights on every run: CPU, float32, one thread, each group decoded alone."
     )
@@ -166,25 +224,42 @@ class Config(Section):
         3600.0, gt=0, description="The run fails, naming what it waited for, after this long without progress."
     )
     model: ModelConfig
-    tasks: TasksConfig
+    tasks: TasksConfig = TasksConfig()
     eval: EvalConfig | None = None
-    rewards: list[RewardConfig] = Field(min_length=1)
+    rewards: list[RewardConfig] = []
     rollout: RolloutConfig = RolloutConfig()
     algorithm: AlgorithmConfig = AlgorithmConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
     sync: SyncConfig = SyncConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
+    buffer: BufferConfig = BufferConfig()
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if self.steps and self.epochs:
             raise ValueError("give `steps` or `epochs`, not both")
+        if self.mode != "train" and not self.tasks.path:
+            raise ValueError("the key 'tasks.path' is missing")
+        if self.samples_anything and not self.rewards:
+            raise ValueError("the key 'rewards' is missing; it should list at least one function")
+        if self.mode == "train" and "eval" in self.buffer.tables:
+            raise ValueError("`buffer.tables` names 'eval', which holds evaluation data and is never trained on")
         labels = [reward.label for reward in self.rewards]
         if twice := next((label for label in labels if labels.count(label) > 1), None):
             raise ValueError(f"two rewards are called '{twice}'; give one a `name`")
         if self.deterministic and (self.model.dtype == "bfloat16" or self.model.device not in ("auto", "cpu")):
             raise ValueError("`deterministic` needs `model.device: cpu` and `model.dtype: float32`")
+        if self.deterministic and self.is_async:
+            raise ValueError("`deterministic` needs a fixed schedule; in async mode, timing decides the batches")
         return self
+
+    @property
+    def is_async(self) -> bool:
+        return self.mode == "both" and self.sync.mode == "async"
+
+    @property
+    def samples_anything(self) -> bool:
+        return self.mode != "train" or self.eval is not None
 
     @property
     def workers(self) -> int:

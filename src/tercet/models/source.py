@@ -1,6 +1,7 @@
 """Check that `model.path` names a model, without importing torch or loading weights."""
 
 import json
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -22,9 +23,16 @@ def check_model(config: ModelConfig) -> None:
         )
 
 
-def context_length(config: ModelConfig) -> int | None:
+@dataclass(frozen=True)
+class Limits:
+    vocab_size: int | None = None
+    context: int | None = None
+
+
+def model_limits(config: ModelConfig) -> Limits:
     description = _description(config)
-    return description.get("max_position_embeddings") or description.get("n_positions")
+    text = description.get("text_config") or description
+    return Limits(text.get("vocab_size"), text.get("max_position_embeddings") or text.get("n_positions"))
 
 
 def _description(config: ModelConfig) -> dict[str, Any]:

@@ -89,7 +89,7 @@ class Scorer:
         logged: defaultdict[str, list[float]] = defaultdict(list)
 
         def log_metric(name: str, value: float) -> None:
-            if math.isfinite(value):
+            if abs(value) <= MAX_REWARD:  # false for NaN too
                 logged[str(name)].append(float(value))
 
         def log_extra(column: str, values: Iterable[Any]) -> None:

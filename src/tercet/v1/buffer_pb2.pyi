@@ -90,7 +90,7 @@ class GetStatusResponse(_message.Message):
     step: _builtins.int
     """Steps trained so far."""
     steps: _builtins.int
-    """Steps in the whole run."""
+    """Steps in the whole run; 2^30 for a train-only run that goes on until its data ends."""
     version: _builtins.int
     """The newest published version."""
     @_builtins.property
@@ -132,6 +132,7 @@ class Assignment(_message.Message):
     STEPS_FIELD_NUMBER: _builtins.int
     STEPS_PER_EPOCH_FIELD_NUMBER: _builtins.int
     ALONE_FIELD_NUMBER: _builtins.int
+    ANY_VERSION_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Also the id of the group. The same whenever the assignment is handed out again, as is its seed."""
     lease: _builtins.str
@@ -147,6 +148,8 @@ class Assignment(_message.Message):
     steps_per_epoch: _builtins.int
     alone: _builtins.bool
     """It was in a job that had to be killed, so it gets a job to itself."""
+    any_version: _builtins.bool
+    """In async mode: sample with whatever weights the explorer has, even if they change in mid-reply."""
     @_builtins.property
     def sampling(self) -> _common_pb2.Sampling: ...
     def __init__(
@@ -161,10 +164,11 @@ class Assignment(_message.Message):
         steps: _builtins.int = ...,
         steps_per_epoch: _builtins.int = ...,
         alone: _builtins.bool = ...,
+        any_version: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["alone", b"alone", "id", b"id", "lease", b"lease", "sampling", b"sampling", "step", b"step", "steps", b"steps", "steps_per_epoch", b"steps_per_epoch", "table", b"table", "task_json", b"task_json"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["alone", b"alone", "any_version", b"any_version", "id", b"id", "lease", b"lease", "sampling", b"sampling", "step", b"step", "steps", b"steps", "steps_per_epoch", b"steps_per_epoch", "table", b"table", "task_json", b"task_json"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -176,27 +180,21 @@ class ClaimRequest(_message.Message):
 
     ADDRESS_FIELD_NUMBER: _builtins.int
     LIMIT_FIELD_NUMBER: _builtins.int
-    VERSION_FIELD_NUMBER: _builtins.int
     address: _builtins.str
     """Where workers and the trainer reach this explorer, as host:port."""
     limit: _builtins.int
     """The most assignments to return."""
-    version: _builtins.int
-    """Set while the explorer holds leases: only work for this version will do."""
     def __init__(
         self,
         *,
         address: _builtins.str = ...,
         limit: _builtins.int = ...,
-        version: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_version", b"_version", "version", b"version"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_version", b"_version", "address", b"address", "limit", b"limit", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "limit", b"limit"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType__version: _TypeAlias = _typing.Literal["version"]  # noqa: Y015
-    _WhichOneofArgType__version: _TypeAlias = _typing.Literal["_version", b"_version"]  # noqa: Y015
-    def WhichOneof(self, oneof_group: _WhichOneofArgType__version) -> _WhichOneofReturnType__version | None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ClaimRequest: _TypeAlias = ClaimRequest  # noqa: Y015
 
@@ -210,7 +208,9 @@ class ClaimResponse(_message.Message):
     def assignments(self) -> _containers.RepeatedCompositeFieldContainer[Global___Assignment]: ...
     @_builtins.property
     def weights(self) -> _common_pb2.Snapshot:
-        """The version to sample them with."""
+        """The version to hold from now on. Unset if the explorer has no work. In async mode it may be newer than
+        the one that earlier assignments came with. An empty folder means the untrained model at `model.path`.
+        """
 
     def __init__(
         self,
@@ -355,16 +355,20 @@ class SendBatchesResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     STREAM_FIELD_NUMBER: _builtins.int
+    STEPS_FIELD_NUMBER: _builtins.int
     stream: _builtins.str
     """The Redis key to read, in the consumer group "readers"."""
+    steps: _builtins.int
+    """The run's length now. A train-only run gets shorter when its data ends."""
     def __init__(
         self,
         *,
         stream: _builtins.str = ...,
+        steps: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["stream", b"stream"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["steps", b"steps", "stream", b"stream"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -398,14 +402,11 @@ class RecordStepRequest(_message.Message):
     STEP_FIELD_NUMBER: _builtins.int
     METRICS_FIELD_NUMBER: _builtins.int
     VERSION_FOLDER_FIELD_NUMBER: _builtins.int
-    VOCAB_SIZE_FIELD_NUMBER: _builtins.int
     epoch: _builtins.int
     step: _builtins.int
     """0 for the untrained weights."""
     version_folder: _builtins.str
     """The folder of the version published after this step, if one was."""
-    vocab_size: _builtins.int
-    """Groups with token ids at or above this are refused."""
     @_builtins.property
     def metrics(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]: ...
     def __init__(
@@ -415,11 +416,10 @@ class RecordStepRequest(_message.Message):
         step: _builtins.int = ...,
         metrics: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
         version_folder: _builtins.str = ...,
-        vocab_size: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["epoch", b"epoch", "metrics", b"metrics", "step", b"step", "version_folder", b"version_folder", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["epoch", b"epoch", "metrics", b"metrics", "step", b"step", "version_folder", b"version_folder"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -504,17 +504,21 @@ class RecordFinalRequest(_message.Message):
 
     EPOCH_FIELD_NUMBER: _builtins.int
     STEP_FIELD_NUMBER: _builtins.int
+    DRY_RUN_FIELD_NUMBER: _builtins.int
     epoch: _builtins.int
     step: _builtins.int
+    dry_run: _builtins.bool
+    """Only check the epoch, as the trainer does before it replaces `final/`."""
     def __init__(
         self,
         *,
         epoch: _builtins.int = ...,
         step: _builtins.int = ...,
+        dry_run: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["epoch", b"epoch", "step", b"step"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dry_run", b"dry_run", "epoch", b"epoch", "step", b"step"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

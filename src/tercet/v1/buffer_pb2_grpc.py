@@ -98,7 +98,8 @@ class BufferServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Claim(self, request, context):
-        """Leases assignments of one published version, oldest first; none if there is no work. Never blocks.
+        """Leases assignments of one published version, oldest first. Returns none if there is no work, or if the
+        explorer must first finish those that it holds for another version. Never blocks.
         If the reply is lost, its leases expire and the same assignments are handed out again.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)

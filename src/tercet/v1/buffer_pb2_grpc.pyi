@@ -39,7 +39,8 @@ class BufferServiceStub:
     GetStatus: _grpc.UnaryUnaryMultiCallable[_buffer_pb2.GetStatusRequest, _buffer_pb2.GetStatusResponse]
     """Where the run stands. Never blocks."""
     Claim: _grpc.UnaryUnaryMultiCallable[_buffer_pb2.ClaimRequest, _buffer_pb2.ClaimResponse]
-    """Leases assignments of one published version, oldest first; none if there is no work. Never blocks.
+    """Leases assignments of one published version, oldest first. Returns none if there is no work, or if the
+    explorer must first finish those that it holds for another version. Never blocks.
     If the reply is lost, its leases expire and the same assignments are handed out again.
     """
     Renew: _grpc.UnaryUnaryMultiCallable[_buffer_pb2.RenewRequest, _buffer_pb2.RenewResponse]
@@ -68,7 +69,8 @@ class BufferServiceAsyncStub(BufferServiceStub):
     GetStatus: _aio.UnaryUnaryMultiCallable[_buffer_pb2.GetStatusRequest, _buffer_pb2.GetStatusResponse]  # type: ignore[assignment]
     """Where the run stands. Never blocks."""
     Claim: _aio.UnaryUnaryMultiCallable[_buffer_pb2.ClaimRequest, _buffer_pb2.ClaimResponse]  # type: ignore[assignment]
-    """Leases assignments of one published version, oldest first; none if there is no work. Never blocks.
+    """Leases assignments of one published version, oldest first. Returns none if there is no work, or if the
+    explorer must first finish those that it holds for another version. Never blocks.
     If the reply is lost, its leases expire and the same assignments are handed out again.
     """
     Renew: _aio.UnaryUnaryMultiCallable[_buffer_pb2.RenewRequest, _buffer_pb2.RenewResponse]  # type: ignore[assignment]
@@ -106,7 +108,8 @@ class BufferServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _buffer_pb2.ClaimRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_buffer_pb2.ClaimResponse, _abc.Awaitable[_buffer_pb2.ClaimResponse]]:
-        """Leases assignments of one published version, oldest first; none if there is no work. Never blocks.
+        """Leases assignments of one published version, oldest first. Returns none if there is no work, or if the
+        explorer must first finish those that it holds for another version. Never blocks.
         If the reply is lost, its leases expire and the same assignments are handed out again.
         """
 

@@ -53,7 +53,9 @@ class GenerateRequest(_message.Message):
     messages_json: _builtins.str
     """A JSON list of {"role", "content"} objects, rendered by the model's chat template."""
     version: _builtins.int
-    """The weights to sample with. Unset: those that the explorer holds."""
+    """The weights to sample with. Unset: those that the explorer holds. If it then loads others, the replies
+    are continued under them from their token ids.
+    """
     @_builtins.property
     def tokens(self) -> Global___TokenIds:
         """Used as given."""
@@ -128,6 +130,7 @@ class GenerateResponse(_message.Message):
     REPLIES_FIELD_NUMBER: _builtins.int
     VERSION_FIELD_NUMBER: _builtins.int
     version: _builtins.int
+    """The oldest version that drew any of the tokens."""
     @_builtins.property
     def prompt_tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from tercet.models.attention import Attend
+from tercet.models.attention import Attend, PackedAttention
 
 _POSITION_BLOCK = 64
 
@@ -19,19 +19,20 @@ class KeyValueCache:
         self.lengths: list[int] = []
         self._layers: list[list[Tensor]] = []  # a key and a value tensor, each [rows, kv heads, positions, dim]
 
-    def storing(self, attend: Attend, lengths: Sequence[int], copies: Sequence[int]) -> Attend:
-        """Wrap the attention over packed prompts so that each prompt also fills `copies` new rows."""
-        first_row = len(self.lengths)
-        self.lengths += [length for length, count in zip(lengths, copies, strict=True) for _ in range(count)]
-        layers = itertools.count()
+    def storing(self, packed: PackedAttention, rows: Sequence[int]) -> Attend:
+        """Wrap the attention over packed segments so that it also fills new rows, each with the segment it names."""
+        chains = [[index for index in (packed.segments[last].parent, last) if index is not None] for last in rows]
+        first_row, layers = len(self.lengths), itertools.count()
+        self.lengths += [sum(packed.lengths[index] for index in chain) for chain in chains]
 
         def store(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
-            for stored, new in zip(self._room(next(layers), key, value, max(lengths)), (key, value), strict=True):
-                row = first_row
-                for prompt, count in zip(new.split(list(lengths), dim=2), copies, strict=True):
-                    stored[row : row + count, :, : prompt.shape[2]] = prompt
+            for stored, new in zip(self._room(next(layers), key, value, max(self.lengths)), (key, value), strict=True):
+                segments, row = new.split(packed.lengths, dim=2), first_row
+                for chain, copies in itertools.groupby(chains):
+                    count, joined = len(list(copies)), torch.cat([segments[index] for index in chain], dim=2)
+                    stored[row : row + count, :, : joined.shape[2]] = joined
                     row += count
-            return attend(query, key, value, scale)
+            return packed(query, key, value, scale)
 
         return store
 

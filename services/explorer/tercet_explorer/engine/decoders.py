@@ -1,5 +1,6 @@
 """Two ways to get next-token logits for a changing set of rows."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -11,10 +12,13 @@ from tercet.models.attention import PackedAttention, Segment, hidden_states
 from tercet.models.loading import Model
 from tercet_explorer.engine.cache import KeyValueCache
 
+# A prompt, and for each of its rows the tokens that follow it so far.
+Start = tuple[Sequence[int], Sequence[Sequence[int]]]
+
 
 class Decoder(Protocol):
-    def prefill(self, prompts: Sequence[Sequence[int]], copies: Sequence[int]) -> Tensor:
-        """Compute each prompt once and append `copies` rows for it. Returns [prompts, vocabulary]."""
+    def prefill(self, starts: Sequence[Start]) -> Tensor:
+        """Append rows. Returns [new rows, vocabulary]."""
 
     def decode(self, tokens: Sequence[int]) -> Tensor:
         """Feed each row one token. Returns [rows, vocabulary]."""
@@ -30,11 +34,19 @@ class FastDecoder:
         self._model, self._head = model, model.get_output_embeddings()
         self._cache = KeyValueCache()
 
-    def prefill(self, prompts: Sequence[Sequence[int]], copies: Sequence[int]) -> Tensor:
-        packed = PackedAttention([Segment(prompt) for prompt in prompts])
-        hidden = packed.run(self._model, self._cache.storing(packed, packed.lengths, copies))
-        logits: Tensor = self._head(hidden[torch.tensor(packed.lengths).cumsum(0) - 1])
-        return logits
+    def prefill(self, starts: Sequence[Start]) -> Tensor:
+        segments: list[Segment] = []
+        rows = []  # the last segment of each
+        for prompt, replies in starts:
+            parent = len(segments)
+            segments.append(Segment(prompt))
+            for reply in replies:
+                rows.append(len(segments) if reply else parent)
+                segments += [Segment(reply, parent)] if reply else []
+        packed = PackedAttention(segments)
+        hidden = packed.run(self._model, self._cache.storing(packed, rows))
+        logits: Tensor = self._head(hidden[torch.tensor(packed.lengths).cumsum(0) - 1])  # [segments, vocabulary]
+        return logits[rows]
 
     def decode(self, tokens: Sequence[int]) -> Tensor:
         positions = list(self._cache.lengths)
@@ -59,13 +71,15 @@ class PlainDecoder:
         self._model = model
         self._rows: list[tuple[_PromptBatch, int]] = []
 
-    def prefill(self, prompts: Sequence[Sequence[int]], copies: Sequence[int]) -> Tensor:
+    def prefill(self, starts: Sequence[Start]) -> Tensor:
         logits = []
-        for prompt, count in zip(prompts, copies, strict=True):
-            batch = _PromptBatch({}, count)
-            logits.append(self._forward(batch, [list(prompt)] * count)[0])
-            self._rows += [(batch, index) for index in range(count)]
-        return torch.stack(logits)
+        for prompt, replies in starts:
+            for _, equally_long in itertools.groupby(replies, len):
+                ids = [[*prompt, *reply] for reply in equally_long]
+                batch = _PromptBatch({}, len(ids))
+                logits.append(self._forward(batch, ids))
+                self._rows += [(batch, index) for index in range(len(ids))]
+        return torch.cat(logits)
 
     def decode(self, tokens: Sequence[int]) -> Tensor:
         # Not every kind of cache can drop a row, so a finished one is fed a filler until its whole prompt is done.

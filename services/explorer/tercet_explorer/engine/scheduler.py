@@ -1,4 +1,4 @@
-"""Continuous batching: requests join and rows leave between any two tokens."""
+"""Continuous batching: requests join, rows leave and weights change between any two tokens."""
 
 import random
 from collections import deque
@@ -17,55 +17,63 @@ MAX_PREFILL_TOKENS = 2048
 
 @dataclass
 class Reply:
+    numbers: random.Random
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     finish_reason: str | None = None
 
 
-@dataclass(eq=False)
 class Request:
-    prompt: Sequence[int]
-    samples: int
-    max_new_tokens: int
-    temperature: float
-    seed: int
-    replies: list[Reply] = field(default_factory=list)
-    cancelled: bool = False
+    def __init__(self, prompt: Sequence[int], samples: int, max_new_tokens: int, temperature: float, seed: int) -> None:
+        self.prompt, self.max_new_tokens, self.temperature = prompt, max_new_tokens, temperature
+        self.replies = [Reply(random.Random(f"{seed}/{index}")) for index in range(samples)]
+        self.versions: set[int] = set()
+        self.cancelled = False
+
+    def unfinished(self) -> list[Reply]:
+        return [reply for reply in self.replies if not reply.finish_reason]
 
 
-@dataclass
-class _Row:
-    request: Request
-    reply: Reply
-    numbers: random.Random
+@dataclass(frozen=True)
+class Weights:
+    version: int
+    decoder: Decoder
+    end_tokens: Collection[int]
 
 
 class Scheduler:
-    def __init__(self, decoder: Decoder, end_tokens: Collection[int], max_rows: int) -> None:
+    def __init__(self, max_rows: int) -> None:
         """A request with more samples than `max_rows` runs alone."""
-        self._decoder, self._end_tokens, self._max_rows = decoder, end_tokens, max_rows
+        self._max_rows = max_rows
+        self._weights: Weights | None = None
         self._waiting: deque[Request] = deque()
-        self._rows: list[_Row] = []
+        self._rows: list[tuple[Request, Reply]] = []
 
     @property
     def idle(self) -> bool:
-        return not self._waiting and not self._rows
+        return not self._weights or not (self._waiting or self._rows)
 
     def add(self, request: Request) -> None:
         self._waiting.append(request)
 
+    def use(self, weights: Weights | None) -> None:
+        """Replies under way go back to the front of the queue, to be continued from their token ids."""
+        self._waiting.extendleft(reversed(dict.fromkeys(request for request, _ in self._rows)))
+        self._weights, self._rows = weights, []
+
     @torch.inference_mode()
     def step(self) -> list[Request]:
         """Run one forward pass, and return the requests that it completed."""
+        weights = self._weights
+        assert weights
         if admitted := self._admit():
-            copies = [request.samples for request in admitted]
-            logits = self._decoder.prefill([request.prompt for request in admitted], copies)
-            rows = [row for request in admitted for row in _rows_for(request)]
+            rows = [(request, reply) for request in admitted for reply in request.unfinished()]
+            starts = [(request.prompt, [reply.tokens for reply in request.unfinished()]) for request in admitted]
             self._rows += rows
-            self._extend(rows, logits.repeat_interleave(torch.tensor(copies, device=logits.device), dim=0))
+            _extend(rows, weights.decoder.prefill(starts), weights)
         elif self._rows:
-            self._extend(self._rows, self._decoder.decode([row.reply.tokens[-1] for row in self._rows]))
-        return self._drop_finished()
+            _extend(self._rows, weights.decoder.decode([reply.tokens[-1] for _, reply in self._rows]), weights)
+        return self._drop_finished(weights.decoder)
 
     def _admit(self) -> list[Request]:
         admitted: list[Request] = []
@@ -73,39 +81,37 @@ class Scheduler:
         while self._waiting:
             request = self._waiting[0]
             if not request.cancelled:
-                no_rows_left = rows and rows + request.samples > self._max_rows
-                if no_rows_left or (tokens and tokens + len(request.prompt) > MAX_PREFILL_TOKENS):
+                replies = request.unfinished()
+                size = len(request.prompt) + sum(len(reply.tokens) for reply in replies)
+                if (rows and rows + len(replies) > self._max_rows) or (tokens and tokens + size > MAX_PREFILL_TOKENS):
                     break
                 admitted.append(request)
-                rows, tokens = rows + request.samples, tokens + len(request.prompt)
+                rows, tokens = rows + len(replies), tokens + size
             self._waiting.popleft()
         return admitted
 
-    def _extend(self, rows: list[_Row], logits: Tensor) -> None:
-        drawn = sample(logits, [row.request.temperature for row in rows], [row.numbers.random() for row in rows])
-        for row, token, logprob in zip(rows, *drawn, strict=True):
-            row.reply.tokens.append(token)
-            row.reply.logprobs.append(logprob)
-            if token in self._end_tokens:
-                row.reply.finish_reason = "stop"
-            elif len(row.reply.tokens) >= row.request.max_new_tokens:
-                row.reply.finish_reason = "length"
-
-    def _drop_finished(self) -> list[Request]:
-        ended = [index for index, row in enumerate(self._rows) if row.reply.finish_reason or row.request.cancelled]
+    def _drop_finished(self, decoder: Decoder) -> list[Request]:
+        ended = [row for row, (request, reply) in enumerate(self._rows) if reply.finish_reason or request.cancelled]
         if not ended:
             return []
-        requests = dict.fromkeys(self._rows[index].request for index in ended)
+        requests = dict.fromkeys(self._rows[row][0] for row in ended)
         # The last row fills each gap, so that few rows of the cache have to move.
         order = list(range(len(self._rows)))
-        for index in reversed(ended):
-            order[index] = order[-1]
+        for row in reversed(ended):
+            order[row] = order[-1]
             order.pop()
-        self._decoder.keep(order)
-        self._rows = [self._rows[index] for index in order]
-        return [request for request in requests if all(reply.finish_reason for reply in request.replies)]
+        decoder.keep(order)
+        self._rows = [self._rows[row] for row in order]
+        return [request for request in requests if not request.unfinished()]
 
 
-def _rows_for(request: Request) -> list[_Row]:
-    request.replies = [Reply() for _ in range(request.samples)]
-    return [_Row(request, reply, random.Random(f"{request.seed}/{i}")) for i, reply in enumerate(request.replies)]
+def _extend(rows: list[tuple[Request, Reply]], logits: Tensor, weights: Weights) -> None:
+    drawn = sample(logits, [request.temperature for request, _ in rows], [reply.numbers.random() for _, reply in rows])
+    for (request, reply), token, logprob in zip(rows, *drawn, strict=True):
+        request.versions.add(weights.version)
+        reply.tokens.append(token)
+        reply.logprobs.append(logprob)
+        if token in weights.end_tokens:
+            reply.finish_reason = "stop"
+        elif len(reply.tokens) >= request.max_new_tokens:
+            reply.finish_reason = "length"

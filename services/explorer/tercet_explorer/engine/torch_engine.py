@@ -4,6 +4,7 @@ import asyncio
 import math
 import queue
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from tercet.models.loading import choose_dtype, load_model, share_threads, vocab
 from tercet.service import SerialThread
 from tercet_explorer.engine.decoders import FastDecoder, PlainDecoder
 from tercet_explorer.engine.prepack import prepack
-from tercet_explorer.engine.scheduler import Request, Scheduler
+from tercet_explorer.engine.scheduler import Request, Scheduler, Weights
 
 
 class WrongVersionError(Exception):
@@ -32,11 +33,11 @@ class TorchEngine:
     def __init__(self, config: Config) -> None:
         self._config = config
         self._commands: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
-        self._pending: dict[Request, asyncio.Future[None]] = {}
-        self._scheduler: Scheduler | None = None
+        self._pending: dict[Request, tuple[asyncio.Future[None], int | None]] = {}
+        self._scheduler = Scheduler(max_rows=1 if config.deterministic else config.rollout.max_sequences)
         self._fast: bool | None = None
         self._vocab_size = self._context = 0
-        self.version: int | None = None
+        self._version: int | None = None
 
     async def run(self) -> None:
         try:
@@ -44,34 +45,45 @@ class TorchEngine:
         finally:
             self._commands.put(None)
 
-    async def load(self, folder: Path, version: int, end_token: int | None) -> None:
-        """Replace the weights. Requests still under way fail, since they asked for the old ones."""
-        self.version = None
-        for request, done in self._pending.items():
-            request.cancelled = True
-            if not done.done():
+    async def load(self, folder: Path | None, version: int, end_token: int | None) -> None:
+        """Replace the weights with a published folder's, or the untrained ones.
+
+        Requests that named the old version fail. The others wait, and go on under the new one.
+        """
+        self._version = None
+        for request, (done, wanted) in self._pending.items():
+            if wanted is not None and not done.done():
+                request.cancelled = True
                 done.set_exception(WrongVersionError(f"the explorer moved on to version {version}"))
-        loop, loaded = asyncio.get_running_loop(), asyncio.Event()
-        self._commands.put(partial(self._load, folder, end_token))
-        self._commands.put(partial(loop.call_soon_threadsafe, loaded.set))
-        await loaded.wait()
-        self.version = version
+        loaded: Future[None] = Future()
+
+        def command() -> None:
+            try:
+                self._load(folder, version, end_token)
+                loaded.set_result(None)
+            except Exception as error:  # raised again in the caller
+                loaded.set_exception(error)
+
+        self._commands.put(command)
+        await asyncio.wrap_future(loaded)
+        self._version = version
 
     async def generate(self, request: Request, version: int | None = None) -> int:
-        """Fill in `request.replies`, and return the version that they came from."""
-        held = self.version
-        if held is None or version not in (None, held):
-            raise WrongVersionError(f"the explorer holds {'no weights yet' if held is None else f'version {held}'}")
+        """Fill in `request.replies`, and return the oldest version that they came from."""
+        if not self._context or version not in (None, self._version):
+            held = "no weights now" if self._version is None else f"version {self._version}"
+            raise WrongVersionError(f"the explorer holds {held}")
         self._check(request.prompt)
         request.max_new_tokens = min(request.max_new_tokens, self._context - len(request.prompt))
-        self._pending[request] = done = asyncio.get_running_loop().create_future()
-        self._commands.put(partial(self._add, request))
+        done = asyncio.get_running_loop().create_future()
+        self._pending[request] = done, version
+        self._commands.put(partial(self._scheduler.add, request))
         try:
             await done
         finally:
             request.cancelled = True  # frees its rows, if the caller left early
             del self._pending[request]
-        return held
+        return min(request.versions)
 
     def _check(self, prompt: Sequence[int]) -> None:
         if not prompt:
@@ -84,7 +96,7 @@ class TorchEngine:
     def _work(self, loop: asyncio.AbstractEventLoop) -> None:
         share_threads(self._config, "explorer")
         while True:
-            if self._scheduler and not self._scheduler.idle and self._commands.empty():
+            if not self._scheduler.idle and self._commands.empty():
                 for request in self._scheduler.step():
                     if not all(math.isfinite(value) for reply in request.replies for value in reply.logprobs):
                         raise TercetError(
@@ -96,19 +108,16 @@ class TorchEngine:
             else:
                 return
 
-    def _add(self, request: Request) -> None:
-        assert self._scheduler
-        self._scheduler.add(request)
-
     def _finish(self, request: Request) -> None:
-        if (done := self._pending.get(request)) and not done.done():
+        if request in self._pending and not (done := self._pending[request][0]).done():
             done.set_result(None)
 
-    def _load(self, folder: Path, end_token: int | None) -> None:
+    def _load(self, folder: Path | None, version: int, end_token: int | None) -> None:
         config = self._config
-        self._scheduler = None  # so that two sets of weights are never in memory together
-        folders.verify(folder)
-        model = load_model(config, folder, choose_dtype(config)).requires_grad_(False)
+        self._scheduler.use(None)  # so that two sets of weights are never in memory together
+        if folder:
+            folders.verify(folder)
+        model = load_model(config, folder or config.model.path, choose_dtype(config)).requires_grad_(False)
         if self._fast is None:
             self._fast = use_fast_path(model)
         elif self._fast:
@@ -118,8 +127,5 @@ class TorchEngine:
         end_tokens = {end_token, *(declared if isinstance(declared, list) else [declared])}
         self._vocab_size = vocab_size(model)
         self._context = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 1 << 30
-        self._scheduler = Scheduler(
-            FastDecoder(model) if self._fast else PlainDecoder(model),
-            {token for token in end_tokens if token is not None},
-            max_rows=1 if config.deterministic else config.rollout.max_sequences,
-        )
+        decoder = FastDecoder(model) if self._fast else PlainDecoder(model)
+        self._scheduler.use(Weights(version, decoder, {token for token in end_tokens if token is not None}))

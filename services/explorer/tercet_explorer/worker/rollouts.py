@@ -9,7 +9,6 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 import grpc
-import numpy as np
 
 from tercet import rpc, streams, wire
 from tercet.config import Config
@@ -74,7 +73,7 @@ class Rollouts:
         task = json.loads(assignment.task_json)
         with user_code():
             prompt, row = self._reader.prepare(task["row"])
-        request = GenerateRequest(sampling=assignment.sampling, version=version)
+        request = GenerateRequest(sampling=assignment.sampling, version=None if assignment.any_version else version)
         if isinstance(prompt, str):
             request.text = prompt
         else:
@@ -86,12 +85,11 @@ class Rollouts:
         with user_code():
             scores = await self._scorer.score(prompt, row, samples, _trainer_state(assignment))
 
-        start = len(sampled.prompt_tokens)
         experiences = [
             Experience(
-                tokens=np.array([*sampled.prompt_tokens, *reply.tokens], np.int32),
-                mask=np.pad(np.ones(len(reply.tokens), np.uint8), (start, 0)),
-                logprobs=np.pad(np.array(reply.logprobs, np.float32), (start, 0)),
+                [*sampled.prompt_tokens, *reply.tokens],
+                prompt_length=len(sampled.prompt_tokens),
+                logprobs=list(reply.logprobs),
                 reward=scores.totals[index],
                 rewards=scores.by_function[index],
                 version=sampled.version,
@@ -102,7 +100,7 @@ class Rollouts:
             )
             for index, reply in enumerate(sampled.replies)
         ]
-        return Group(assignment.table, assignment.id, experiences, task["id"], scores.metrics, scores.error)
+        return Group(experiences, assignment.id, assignment.table, task["id"], scores.metrics, scores.error)
 
 
 def _trainer_state(assignment: Assignment) -> TrainerState:

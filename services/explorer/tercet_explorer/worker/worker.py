@@ -70,12 +70,12 @@ class RolloutWorker(rq.Worker):
             self.handle_job_failure(job, queue, exc_string=str(error), execution=execution)
             return
         job.run = lambda: asyncio.run(self._rollouts.run(work, board))
-        self._beat(job, jobs.HEARTBEAT_TTL_S)
+        self._beat(job, jobs.RUNNING)
         overdue, status = self._run_fork(job, queue, execution, board)
         self._last_contact = time.monotonic()
         for setback in _setbacks(work, board, overdue, status, self._timeout_s):
             self.connection.xadd(streams.EXPERIENCES, setback.fields())  # type: ignore[arg-type]
-        self._beat(job, jobs.DELIVERED_TTL_S)
+        self._beat(job, jobs.ENDED)
         self.executions.pop(execution.id, None)
         if status:
             self.handle_job_failure(job, queue, exc_string=_describe_exit(status), execution=execution)
@@ -92,7 +92,7 @@ class RolloutWorker(rq.Worker):
                 if board.overdue():
                     break
                 with contextlib.suppress(redis.RedisError):
-                    self._beat(job, jobs.HEARTBEAT_TTL_S)
+                    self._beat(job, jobs.RUNNING)
                     if time.monotonic() - self._last_contact > self.job_monitoring_interval:
                         self.maintain_heartbeats(job, execution)
                         self._last_contact = time.monotonic()
@@ -106,8 +106,8 @@ class RolloutWorker(rq.Worker):
                     kill(fork, signal.SIGKILL)
         return overdue, os.waitpid(fork, 0)[1]
 
-    def _beat(self, job: Job, ttl_s: int) -> None:
-        self.connection.set(jobs.heartbeat_key(job.id), 1, ex=ttl_s)
+    def _beat(self, job: Job, state: bytes) -> None:
+        self.connection.set(jobs.heartbeat_key(job.id), state, ex=jobs.HEARTBEAT_TTL_S[state])
         self.connection.set(jobs.worker_alive_key(), 1, ex=_ALIVE_TTL_S)
 
 

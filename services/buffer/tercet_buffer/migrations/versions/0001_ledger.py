@@ -58,6 +58,15 @@ def upgrade() -> None:
         sa.UniqueConstraint("table_name", "id", name="groups_by_id"),
         sqlite_autoincrement=True,
     )
+    op.create_index("groups_by_use", "groups", ["table_name", "uses", "serial"], unique=False)
+    op.create_table(
+        "holds",
+        sa.Column("table_name", sa.Text(), nullable=False),
+        sa.Column("writer", sa.Text(), nullable=False),
+        sa.Column("ttl_s", sa.Double(), nullable=False),
+        sa.Column("expires_at", sa.Double(), nullable=False),
+        sa.PrimaryKeyConstraint("table_name", "writer"),
+    )
     op.create_table(
         "metrics",
         sa.Column("source", sa.Text(), nullable=False),
@@ -66,16 +75,26 @@ def upgrade() -> None:
         sa.PrimaryKeyConstraint("source", "step"),
     )
     op.create_table(
+        "owner",
+        sa.Column("run_id", sa.Text(), nullable=False),
+        sa.Column("epoch", sa.Integer(), nullable=False),
+        sa.PrimaryKeyConstraint("run_id"),
+    )
+    op.create_table(
+        "readers",
+        sa.Column("name", sa.Text(), nullable=False),
+        sa.Column("acknowledged", sa.Integer(), nullable=False),
+        sa.PrimaryKeyConstraint("name"),
+    )
+    op.create_table(
         "run",
         sa.Column("id", sa.Integer(), autoincrement=False, nullable=False),
         sa.Column("state", sa.Text(), nullable=False),
         sa.Column("failure", sa.Text(), nullable=True),
         sa.Column("meaning", sa.JSON(), nullable=False),
         sa.Column("steps", sa.Integer(), nullable=False),
-        sa.Column("buffer_epoch", sa.Integer(), nullable=False),
         sa.Column("trainer_epoch", sa.Integer(), nullable=False),
         sa.Column("scored", sa.Boolean(), nullable=False),
-        sa.Column("vocab_size", sa.Integer(), nullable=True),
         sa.Column("final_step", sa.Integer(), nullable=True),
         sa.PrimaryKeyConstraint("id"),
     )

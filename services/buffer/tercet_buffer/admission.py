@@ -1,0 +1,45 @@
+"""What a table accepts from writers that have no assignment."""
+
+from collections.abc import Mapping
+
+import sqlalchemy as sa
+
+from tercet import wire
+from tercet.config import BufferOnlyConfig, Config
+from tercet.config.schema import MIN_TEMPERATURE
+from tercet.experience import EVAL_TABLE, TRAIN_TABLE, Group
+from tercet.models.source import Limits, model_limits
+from tercet_buffer import tables
+
+
+class Admission:
+    def __init__(self, config: Config | BufferOnlyConfig) -> None:
+        self._limits = Limits()
+        self._trained: Mapping[str, float] = {}
+        self.assigned: tuple[str, ...] = ()  # the tables that only assignments fill
+        if isinstance(config, Config):
+            self._limits = model_limits(config.model)
+            self._trained = config.buffer.tables if config.mode == "train" else {TRAIN_TABLE: 1}
+            self.assigned = (EVAL_TABLE,) if config.mode == "train" else (TRAIN_TABLE, EVAL_TABLE)
+        self._vocab_size = config.buffer.vocab_size or self._limits.vocab_size
+
+    def decode(self, payload: bytes) -> Group:
+        """Refuses whatever would stop the trainer, which could never get past a batch that held it."""
+        group = wire.decode_group(payload, self._vocab_size)
+        for experience in group.experiences if group.table in self._trained else ():
+            if experience.temperature < MIN_TEMPERATURE:
+                raise wire.MalformedError(f"training needs a sampling temperature of at least {MIN_TEMPERATURE}")
+            if (context := self._limits.context) and len(experience.tokens) > context:
+                raise wire.MalformedError(
+                    f"{len(experience.tokens):,} tokens exceed the model's context of {context:,}"
+                )
+        return group
+
+    def add(self, db: sa.Connection, group: Group, payload: bytes) -> bool:
+        """Returns whether the group is new."""
+        if group.table in self.assigned:
+            raise wire.MalformedError(f"the table '{group.table}' is filled by assignments, and has none '{group.id}'")
+        if tables.find_group(db, group.table, group.id):
+            return False
+        tables.add_group(db, group, payload)
+        return True

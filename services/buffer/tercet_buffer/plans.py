@@ -1,0 +1,195 @@
+"""How a run gets its batches: one small class for each mode."""
+
+import itertools
+import time
+from collections.abc import Iterator, Sequence
+
+import sqlalchemy as sa
+
+from tercet import wire
+from tercet.config import Config
+from tercet.experience import EVAL_TABLE, TRAIN_TABLE
+from tercet.schedule import Schedule
+from tercet_buffer import assignments, holds, metrics, schema, snapshots, tables
+from tercet_buffer.sampling import Sampler
+from tercet_buffer.tasksets import TaskSets
+
+Figures = dict[str, float]
+
+# How far past the trainer a train-only run records batches, and how many tasks an explore-only run has open.
+_BATCHES_AHEAD = 2
+_OPEN_TASKS = 512
+
+
+class FixedPlan:
+    """Each step has its own tasks and version, and its batch closes when all of them are stored or dropped."""
+
+    def __init__(self, config: Config, tasks: TaskSets) -> None:
+        self._config, self._tasks = config, tasks
+
+    def advance(self, db: sa.Connection, schedule: Schedule, newest: int) -> Iterator[Figures]:
+        """Plan what can be sampled now, record each batch that is ready, and yield its figures."""
+        for step in range(_last_planned_step(db) + 1, schedule.steps + 1):
+            if (version := schedule.version_for(step)) > newest:
+                break
+            self._plan_step(db, step, version)
+        for step, rows in _settled_steps(db):
+            yield self._record_batch(db, step, assignments.serials(db, rows), rows)
+
+    def version_to_hand_out(self, db: sa.Connection, held: Sequence[assignments.Row]) -> int | None:
+        """The version that an explorer should hold, given the assignments that it has."""
+        return held[0].version if held else assignments.oldest_version(db, "pending")
+
+    def next_version(self, db: sa.Connection, schedule: Schedule) -> int | None:
+        """What work not planned yet will need. Counts the step after the last, so that a run can be made longer."""
+        return schedule.version_for(_last_planned_step(db) + 1)
+
+    def _plan_step(self, db: sa.Connection, step: int, version: int) -> None:
+        slots = [(step, slot, task) for slot, task in enumerate(self._tasks.train_indices(step))]
+        assignments.plan(db, TRAIN_TABLE, version, slots)
+
+    def _record_batch(
+        self, db: sa.Connection, step: int, serials: Sequence[int], rows: Sequence[assignments.Row]
+    ) -> Figures:
+        tables.record_batch(db, tables.TRAINER, step, serials, hyperparameters(self._config))
+        return record_figures(db, metrics.ROLLOUT, step, serials, rows)
+
+
+class AsyncPlan(FixedPlan):
+    """Work takes the newest version, and a group gets its step when it is batched."""
+
+    def advance(self, db: sa.Connection, schedule: Schedule, newest: int) -> Iterator[Figures]:
+        assignments.raise_pending_version(db, TRAIN_TABLE, newest)
+        while (step := tables.last_batch(db, tables.TRAINER) + 1) <= schedule.steps:
+            oldest_allowed = step - 1 - self._config.sync.max_staleness
+            stale = [row for row in assignments.unbatched(db, TRAIN_TABLE) if row.version < oldest_allowed <= newest]
+            assignments.discard(db, stale, "stale", f"older than `sync.max_staleness` allows at step {step}")
+            size = len(self._tasks.train_indices(step))
+            stored = [row for row in assignments.unbatched(db, TRAIN_TABLE) if row.state == "stored"]
+            if oldest_allowed > newest or len(ready := stored[:size]) < size:
+                self._fill_room(db, step, min(schedule.steps, newest + self._config.sync.max_staleness + 1), newest)
+                return
+            if step == schedule.steps:  # only a run that was made shorter has more
+                surplus = [row for row in assignments.unbatched(db, TRAIN_TABLE) if row not in ready]
+                assignments.discard(db, surplus, "surplus", "the run ended first")
+            yield self._record_batch(db, step, assignments.serials(db, ready), assignments.close(db, ready, step))
+
+    def version_to_hand_out(self, db: sa.Connection, held: Sequence[assignments.Row]) -> int | None:
+        """The newest, except that an evaluation needs its exact version, and replies under way never go back."""
+        if evaluating := [row.version for row in held if row.table_name == EVAL_TABLE]:
+            return int(evaluating[0])
+        waiting = assignments.oldest_version(db, "pending")
+        if waiting is None:
+            return snapshots.newest_version(db) if held else None
+        return max([waiting, *(row.version for row in held)])
+
+    def next_version(self, db: sa.Connection, schedule: Schedule) -> int | None:
+        return None
+
+    def _fill_room(self, db: sa.Connection, first: int, last: int, newest: int) -> None:
+        """Open just as many assignments as the steps up to `last` can still use."""
+        wanted = sum(len(self._tasks.train_indices(step)) for step in range(first, last + 1))
+        if (room := wanted - len(assignments.unbatched(db, TRAIN_TABLE))) > 0:
+            # The tasks come in the order of a fixed run, whose steps and slots still name them.
+            latest = assignments.last_planned(db, TRAIN_TABLE) or (1, -1)
+            slots = (
+                (step, slot, task)
+                for step in itertools.count(latest[0])
+                for slot, task in enumerate(self._tasks.train_indices(step))
+                if (step, slot) > latest
+            )
+            assignments.plan(db, TRAIN_TABLE, newest, list(itertools.islice(slots, room)))
+
+
+class ExplorePlan(FixedPlan):
+    """Every step is sampled with the untrained model, and its groups stay unread in their table."""
+
+    def __init__(self, config: Config, tasks: TaskSets) -> None:
+        super().__init__(config, tasks)
+        self._last_close = time.monotonic()
+
+    def advance(self, db: sa.Connection, schedule: Schedule, newest: int) -> Iterator[Figures]:
+        for step, rows in _settled_steps(db):
+            figures = record_figures(db, metrics.ROLLOUT, step, assignments.serials(db, rows), rows)
+            # With no trainer, a step is done once it is sampled.
+            metrics.record(db, metrics.TRAINER, step, {"time/step": time.monotonic() - self._last_close})
+            self._last_close = time.monotonic()
+            yield figures
+        done = metrics.last_step(db, metrics.ROLLOUT) or 0
+        last = min(schedule.steps, done + 2 + _OPEN_TASKS // self._config.tasks.per_step)
+        for step in range(_last_planned_step(db) + 1, last + 1):
+            self._plan_step(db, step, newest)
+        if done == schedule.steps:
+            db.execute(schema.run.update().values(final_step=done))
+            holds.end(db, TRAIN_TABLE)
+
+
+class TrainPlan(FixedPlan):
+    """Batches are picked from tables that something else has filled. The run ends early if their data does."""
+
+    def advance(self, db: sa.Connection, schedule: Schedule, newest: int) -> Iterator[Figures]:
+        buffer = self._config.buffer
+        sampler = Sampler(
+            buffer.tables, self._config.tasks.per_step, buffer.policy, buffer.max_uses, reuse_after_end=True
+        )
+        last = min(schedule.steps, (metrics.last_step(db, metrics.TRAINER) or 0) + _BATCHES_AHEAD)
+        for step in range(tables.last_batch(db, tables.TRAINER) + 1, last + 1):
+            if (serials := sampler.pick(db, step)) is None:
+                return
+            if not serials:
+                db.execute(schema.run.update().values(steps=step - 1))
+                return
+            yield self._record_batch(db, step, serials, ())
+
+    def next_version(self, db: sa.Connection, schedule: Schedule) -> int | None:
+        return None
+
+
+def plan_for(config: Config, tasks: TaskSets) -> FixedPlan:
+    kinds = {"explore": ExplorePlan, "train": TrainPlan, "both": AsyncPlan if config.is_async else FixedPlan}
+    return kinds[config.mode](config, tasks)
+
+
+def advance_evaluations(db: sa.Connection, schedule: Schedule, tasks: TaskSets, newest: int) -> None:
+    begun = (assignments.last_planned(db, EVAL_TABLE) or (None,))[0]
+    if schedule.evaluates(newest) and newest not in (begun, metrics.last_step(db, metrics.EVAL)):
+        assignments.plan(db, EVAL_TABLE, newest, [(newest, task, task) for task in tasks.eval_indices()])
+    for step, settled in assignments.unclosed_steps(db, EVAL_TABLE).items():
+        if settled:
+            rows = assignments.close_step(db, EVAL_TABLE, step)
+            record_figures(db, metrics.EVAL, step, serials := assignments.serials(db, rows), rows)
+            tables.count_use(db, serials)
+
+
+def record_figures(
+    db: sa.Connection, source: str, step: int, serials: Sequence[int], rows: Sequence[assignments.Row]
+) -> Figures:
+    figures = metrics.summarize(source, rows, (wire.decode_group(tables.load_payload(db, each)) for each in serials))
+    if "rollout/version" in figures:
+        figures["rollout/staleness"] = max(0, step - 1 - figures["rollout/version"])
+    metrics.record(db, source, step, figures)
+    return figures
+
+
+def hyperparameters(config: Config) -> dict[str, float]:
+    optimizer = config.optimizer
+    return {
+        "lr": optimizer.lr,
+        "beta1": optimizer.betas[0],
+        "beta2": optimizer.betas[1],
+        "weight_decay": optimizer.weight_decay,
+        "max_grad_norm": optimizer.max_grad_norm,
+        "importance_cap": config.algorithm.importance_cap,
+    }
+
+
+def _last_planned_step(db: sa.Connection) -> int:
+    return (assignments.last_planned(db, TRAIN_TABLE) or (0,))[0]
+
+
+def _settled_steps(db: sa.Connection) -> Iterator[tuple[int, Sequence[assignments.Row]]]:
+    """Close training steps in order, up to the first that still has open assignments."""
+    for step, settled in assignments.unclosed_steps(db, TRAIN_TABLE).items():
+        if not settled:
+            return
+        yield step, assignments.close_step(db, TRAIN_TABLE, step)

@@ -1,0 +1,64 @@
+"""A gRPC shell over the ledger."""
+
+import time
+
+from tercet import rpc
+from tercet.service import wait
+from tercet.v1 import buffer_pb2 as pb
+from tercet.v1 import buffer_pb2_grpc
+from tercet_buffer.calls import Calls, as_status
+from tercet_buffer.ledger import Ledger
+from tercet_buffer.transport import BatchSender
+
+
+class RunService(buffer_pb2_grpc.BufferServiceServicer):
+    def __init__(self, ledger: Ledger, calls: Calls, sender: BatchSender) -> None:
+        self._ledger, self._calls, self._sender = ledger, calls, sender
+
+    async def GetStatus(self, request: pb.GetStatusRequest, context: rpc.Context) -> pb.GetStatusResponse:
+        return await self._calls.run(self._ledger.status)
+
+    async def Claim(self, request: pb.ClaimRequest, context: rpc.Context) -> pb.ClaimResponse:
+        async with as_status(context):
+            return await self._calls.run(self._ledger.claim, request.address, request.limit)
+
+    async def Renew(self, request: pb.RenewRequest, context: rpc.Context) -> pb.RenewResponse:
+        if request.lost:
+            await self._calls.run(self._ledger.give_back, request.lost)
+        deadline = time.monotonic() + 1
+        while True:
+            change = self._calls.next_change
+            held = await self._calls.run(self._ledger.renew, request.leases)
+            if request.lost or len(held) < len(request.leases) or time.monotonic() >= deadline:
+                return pb.RenewResponse(leases=held)
+            await wait(change, deadline - time.monotonic())
+
+    async def AttachTrainer(self, request: pb.AttachTrainerRequest, context: rpc.Context) -> pb.AttachTrainerResponse:
+        return await self._calls.run(self._ledger.attach_trainer)
+
+    async def SendBatches(self, request: pb.SendBatchesRequest, context: rpc.Context) -> pb.SendBatchesResponse:
+        async with as_status(context):
+            steps = await self._calls.run(self._ledger.check_trainer, request.epoch)
+        return pb.SendBatchesResponse(stream=await self._sender.send_from(request.number, request.stream), steps=steps)
+
+    async def RecordStep(self, request: pb.RecordStepRequest, context: rpc.Context) -> pb.RecordStepResponse:
+        async with as_status(context):
+            return await self._calls.run(self._ledger.record_step, request)
+
+    async def RecordCheckpoint(
+        self, request: pb.RecordCheckpointRequest, context: rpc.Context
+    ) -> pb.RecordCheckpointResponse:
+        async with as_status(context):
+            keep = await self._calls.run(self._ledger.record_checkpoint, request.epoch, request.checkpoint)
+        return pb.RecordCheckpointResponse(keep=keep)
+
+    async def RecordFinal(self, request: pb.RecordFinalRequest, context: rpc.Context) -> pb.RecordFinalResponse:
+        async with as_status(context):
+            await self._calls.run(self._ledger.check_trainer, request.epoch)
+            if not request.dry_run:
+                await self._calls.run(self._ledger.record_final, request.epoch, request.step)
+        return pb.RecordFinalResponse()
+
+    async def Fail(self, request: pb.FailRequest, context: rpc.Context) -> pb.FailResponse:
+        await self._calls.run(self._ledger.fail, request.reason or "A client failed the run without a reason.")
+        return pb.FailResponse()

@@ -1,0 +1,116 @@
+"""A gRPC shell over the tables: it checks requests, and does the waiting."""
+
+import time
+from collections.abc import AsyncIterator, Callable
+from typing import Literal, TypeVar
+
+import grpc
+
+from tercet import rpc
+from tercet.config.schema import MAX_STEPS
+from tercet.service import wait
+from tercet.v1 import tables_pb2 as pb
+from tercet.v1 import tables_pb2_grpc
+from tercet_buffer import tables
+from tercet_buffer.calls import Calls, as_status
+from tercet_buffer.client_tables import ClientTables
+from tercet_buffer.sampling import Sampler
+from tercet_buffer.status import count_tables
+
+T = TypeVar("T")
+
+MAX_GROUPS = 10_000
+MAX_TABLES = 64
+MAX_WAIT_S = 3600
+DEFAULT_HOLD_S = 30
+_MESSAGE_BYTES = 1 << 20
+_POLICIES: dict[int, Literal["fifo", "replay", "priority"]] = {
+    pb.POLICY_UNSPECIFIED: "fifo",
+    pb.POLICY_FIFO: "fifo",
+    pb.POLICY_REPLAY: "replay",
+    pb.POLICY_PRIORITY: "priority",
+}
+
+
+class TableService(tables_pb2_grpc.TableServiceServicer):
+    def __init__(self, client_tables: ClientTables, calls: Calls) -> None:
+        self._tables, self._calls = client_tables, calls
+
+    async def Write(self, request: pb.WriteRequest, context: rpc.Context) -> pb.WriteResponse:
+        async with as_status(context):
+            _within(len(request.groups), 0, MAX_GROUPS, "the number of groups")
+            stored = await self._retry(lambda: self._tables.write(request.groups), request.timeout_s)
+        if stored is None:
+            await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, "the table has `buffer.capacity` unread groups")
+        return pb.WriteResponse(stored=stored)
+
+    async def Acquire(self, request: pb.AcquireRequest, context: rpc.Context) -> pb.AcquireResponse:
+        async with as_status(context):
+            names = _name(request.table, "table"), _name(request.writer, "writer")
+            _within(ttl_s := request.ttl_s or DEFAULT_HOLD_S, 0.1, MAX_WAIT_S, "ttl_s")
+            return pb.AcquireResponse(holders=await self._calls.run(self._tables.acquire, *names, ttl_s))
+
+    async def Release(self, request: pb.ReleaseRequest, context: rpc.Context) -> pb.ReleaseResponse:
+        async with as_status(context):
+            names = _name(request.table, "table"), _name(request.writer, "writer")
+            return pb.ReleaseResponse(holders=await self._calls.run(self._tables.release, *names))
+
+    async def Read(self, request: pb.ReadRequest, context: rpc.Context) -> AsyncIterator[pb.ReadResponse]:
+        async with as_status(context):
+            reader, sampler = _reader(request.reader), _sampler(request)
+            found = await self._retry(lambda: self._tables.read(reader, request.number, sampler), request.timeout_s)
+        number, serials = found or (0, [])
+        if not serials:
+            yield pb.ReadResponse(outcome=pb.OUTCOME_END_OF_DATA if found else pb.OUTCOME_TIMED_OUT)
+        while serials:
+            payloads = await self._calls.read(tables.load_payloads, serials, _MESSAGE_BYTES)
+            serials = serials[len(payloads) :]
+            if not payloads:
+                await context.abort(grpc.StatusCode.OUT_OF_RANGE, "the batch was acknowledged and deleted meanwhile")
+            yield pb.ReadResponse(outcome=pb.OUTCOME_BATCH, number=number, groups=payloads)
+
+    async def Acknowledge(self, request: pb.AcknowledgeRequest, context: rpc.Context) -> pb.AcknowledgeResponse:
+        async with as_status(context):
+            await self._calls.run(self._tables.acknowledge, _reader(request.reader), request.number)
+        return pb.AcknowledgeResponse()
+
+    async def ListTables(self, request: pb.ListTablesRequest, context: rpc.Context) -> pb.ListTablesResponse:
+        return pb.ListTablesResponse(tables=await self._calls.read(count_tables))
+
+    async def _retry(self, attempt: Callable[[], T | None], timeout_s: float) -> T | None:
+        """Try again after each change in the database, until the attempt gives something or time is up."""
+        _within(timeout_s, 0, MAX_WAIT_S, "timeout_s")
+        deadline = time.monotonic() + timeout_s
+        while True:
+            change = self._calls.next_change
+            if (result := await self._calls.run(attempt)) is not None or time.monotonic() >= deadline:
+                return result
+            await wait(change, deadline - time.monotonic())
+
+
+def _sampler(request: pb.ReadRequest) -> Sampler:
+    _within(request.size, 1, MAX_GROUPS, "size")
+    _within(request.max_uses, 0, MAX_STEPS, "max_uses")
+    _within(len(request.tables), 1, MAX_TABLES, "the number of tables")
+    for table, share in request.tables.items():
+        _within(share, 1e-9, 1e9, f"the share of '{_name(table, 'table')}'")
+    if request.policy not in _POLICIES:
+        raise ValueError(f"there is no policy {request.policy}")
+    return Sampler(dict(request.tables), request.size, _POLICIES[request.policy], request.max_uses or None)
+
+
+def _reader(name: str) -> str:
+    if name == tables.TRAINER:
+        raise ValueError(f"the reader name '{name}' is reserved for the run's trainer")
+    return _name(name, "reader")
+
+
+def _name(name: str, what: str) -> str:
+    if not 1 <= len(name) <= 200 or "\0" in name:
+        raise ValueError(f"a {what}'s name should have 1 to 200 characters, none of them NUL")
+    return name
+
+
+def _within(value: float, low: float, high: float, what: str) -> None:
+    if not low <= value <= high:
+        raise ValueError(f"{what} is {value}, but should be from {low:g} to {high:g}")
