@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 from datasets import Dataset
-from step_reward import spread
 from transformers import TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
+from step_reward import spread
 from tercet.config import load_config
 from tercet.models.loading import choose_device, choose_dtype
 

@@ -95,6 +95,7 @@ def test_a_crash_loop_ends_the_run_with_the_cause(project):
     assert "The worker exited with code 7, 5 times in a row." in output and "no licence" in output
 
 
+@pytest.mark.slow
 def test_a_stale_trainer_is_fenced_off_and_its_successor_skips_a_corrupt_checkpoint(project):
     launcher = start_gated(project, 3, "steps=5", "checkpoint.every=1")
     wait_for(lambda: project.status()["checkpoints"] == [2, 1], "the second checkpoint")
@@ -137,6 +138,7 @@ def test_a_stale_buffer_on_postgresql_is_fenced_off(project, new_database):
 LATE_WRITER = "import sys, tercet; tercet.BufferWriter(sys.argv[1], 't').write(tercet.Experience([1, 3], [0, 1]))"
 
 
+@pytest.mark.slow
 def test_async_explorers_join_and_leave_and_staleness_stays_bounded(project, new_database):
     project.set(buffer={"url": new_database()})
     schedule = ("steps=30", "sync.mode=async", "sync.max_staleness=2", "eval.path=test.jsonl", "eval.every=10")
@@ -166,6 +168,7 @@ def test_async_explorers_join_and_leave_and_staleness_stays_bounded(project, new
     assert lines[-1]["rollout/reward"] > lines[1]["rollout/reward"]
 
 
+@pytest.mark.slow
 def test_groups_collected_by_one_run_train_another(project):
     assert "mode=train" in project.run("mode=explore", "steps=3")
     assert not {"final", "versions", "trainer.log"} & {path.name for path in project.run_dir.rglob("*")}

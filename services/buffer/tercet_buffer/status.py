@@ -31,9 +31,7 @@ def read_status(db: sa.Connection) -> buffer_pb2.GetStatusResponse:
 def count_tables(db: sa.Connection) -> list[TableCounts]:
     groups, holders = schema.groups.c, holds.holders(db)
     query = sa.select(groups.table_name, sa.func.count(), sa.func.count().filter(groups.uses == 0))
-    counts = dict.fromkeys(holders, (0, 0)) | {
-        row[0]: row[1:] for row in db.execute(query.group_by(groups.table_name))
-    }
+    counts = dict.fromkeys(holders, (0, 0)) | {row[0]: row[1:] for row in db.execute(query.group_by(groups.table_name))}
     return [
         TableCounts(name=name, groups=total, unread=unread, holders=holders.get(name, 0), ended=holders.get(name) == 0)
         for name, (total, unread) in sorted(counts.items())
