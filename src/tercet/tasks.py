@@ -69,7 +69,7 @@ class TaskFile:
                 raise ValueError(f"the line is longer than {MAX_ROW_CHARS:,} characters")
             row = json.loads(line)
             if not isinstance(row, dict):
-                raise ValueError(f"found a {type(row).__name__}")
+                raise ValueError(f"found {line:.40}")
             if _SURROGATE_ESCAPE.search(line):
                 json.dumps(row, ensure_ascii=False).encode()
             return row
@@ -81,6 +81,8 @@ class TaskFile:
             problem = "it is nested too deeply"
         except ValueError as error:
             problem = str(error)
+        if index == 0 and line.startswith("["):
+            problem = "this looks like a JSON array; write its items one to a line, with no brackets or commas between"
         raise TercetError(f"{self.locate(index)}: each line should be one JSON object ({problem}).")
 
 

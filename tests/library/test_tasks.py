@@ -37,7 +37,8 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, data):
     [
         (b"\n\n", "holds no tasks"),
         (b'{"a": 1}\n\n{"a": \n', "line 3: each line should be one JSON object"),
-        (b"[1]\n", "line 1: each line should be one JSON object (found a list)"),
+        (b"1\n", "line 1: each line should be one JSON object (found 1)"),
+        (b'[\n{"a": 1}\n]', "looks like a JSON array"),
         (b'{"a": 1}\n{"a": "caf\xe9"}\n', "line 2: this is not UTF-8"),
         (b'{"a": "\\ud83d"}', "surrogate"),
         (b'{"a":' + b"[" * 100_000, "nested too deeply"),

@@ -1,5 +1,6 @@
 """The `tercet` command. Each command imports what it needs when it runs, so that `--help` is quick."""
 
+import io
 import os
 import sys
 from pathlib import Path
@@ -131,6 +132,9 @@ def worker(config: ConfigFile, overrides: Overrides = None, redis: RedisUrl = DE
 def main() -> None:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # Any text can be shown in any locale; and a job's fork exits without flushing what a reward printed.
+        sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
     try:
         app(prog_name="tercet")
     except TercetError as error:

@@ -84,7 +84,8 @@ def _parse(text: str, source: str) -> Any:
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise TercetError(f"{source}{line}: {error.problem}.") from None
+        hint = " It holds no-break spaces, as text copied from a web page does." if "\xa0" in text else ""
+        raise TercetError(f"{source}{line}: {error.problem}.{hint}") from None
     except (yaml.YAMLError, ValueError) as error:
         raise TercetError(f"{source} is not valid YAML: {error}") from None
     except RecursionError:

@@ -6,7 +6,6 @@ import logging
 import os
 import select
 import signal
-import sys
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -137,7 +136,6 @@ def _describe_exit(status: int) -> str:
 
 def run_worker(config: Config, redis_url: str) -> None:
     client = streams.connect_blocking(redis_url)
-    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]  # a fork exits without flushing
     rollouts: Rollouts | None = None
     deadline = time.monotonic() + rpc.RECONNECT_TIMEOUT_S
     # rq gives up when Redis fails in mid-job, so each pass is a new rq worker in the same process.
