@@ -16,8 +16,12 @@ class TercetError(Exception):
     """The message names the cause and, where there is one, the fix."""
 
 
-class ReplacedError(TercetError):
-    """This process has been fenced off by a newer one. The run itself is fine."""
+class LocalError(TercetError):
+    """This process cannot take part. The run itself is fine."""
+
+
+class ReplacedError(LocalError):
+    """This process has been fenced off by a newer one."""
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:

@@ -11,7 +11,7 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from tercet.errors import ReplacedError, TercetError
+from tercet.errors import LocalError, ReplacedError
 
 log = logging.getLogger(__name__)
 
@@ -43,6 +43,10 @@ Response = TypeVar("Response")
 Context = grpc.aio.ServicerContext[Any, Any]
 
 
+class BufferGoneError(LocalError):
+    """It has not answered for minutes."""
+
+
 def channel(address: str) -> grpc.aio.Channel:
     return grpc.aio.insecure_channel(address, _CHANNEL_OPTIONS)
 
@@ -67,7 +71,7 @@ async def serving(address: str, *servicers: tuple[Callable[[Any, Any], None], ob
     try:
         server.add_insecure_port(address)
     except RuntimeError:
-        raise TercetError(f"Cannot listen on {address}: the address is in use, or is not this machine's.") from None
+        raise LocalError(f"Cannot listen on {address}: the address is in use, or is not this machine's.") from None
     await server.start()
     log.info("Listening on %s", address)
     try:
@@ -98,6 +102,6 @@ async def call_buffer(method: Callable[..., Awaitable[Response]], request: Any) 
             if error.code() not in TRANSIENT:
                 raise
             if time.monotonic() > deadline:
-                raise TercetError(f"Waited {RECONNECT_TIMEOUT_S} s for the buffer: {error.details()}") from None
+                raise BufferGoneError(f"Waited {RECONNECT_TIMEOUT_S} s for the buffer: {error.details()}") from None
             log.info("Waiting for the buffer: %s", error.details())
             await asyncio.sleep(0.1)

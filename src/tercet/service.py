@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import errno
 import logging
+import socket
 from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ from typing import Any, ParamSpec, TypeVar
 import grpc
 
 from tercet import rpc
-from tercet.errors import DISK_FULL, ReplacedError, TercetError
+from tercet.errors import DISK_FULL, LocalError, TercetError
 from tercet.v1 import buffer_pb2, buffer_pb2_grpc
 
 log = logging.getLogger(__name__)
@@ -27,6 +28,12 @@ class Addresses:
     redis: str
     buffer: str = ""
     listen: str = ""
+
+    @property
+    def reachable(self) -> str:
+        """Where others find this service. One that listens on every interface is reached by its host's name."""
+        host, _, port = self.listen.rpartition(":")
+        return f"{socket.gethostname()}:{port}" if host in ("0.0.0.0", "[::]") else self.listen
 
 
 class SerialThread:
@@ -58,7 +65,9 @@ async def until_first_ends(*coroutines: Coroutine[Any, Any, None]) -> None:
 
 
 async def take_part(
-    address: str, work: Callable[["buffer_pb2_grpc.BufferServiceAsyncStub"], Coroutine[Any, Any, None]]
+    address: str,
+    work: Callable[["buffer_pb2_grpc.BufferServiceAsyncStub"], Coroutine[Any, Any, None]],
+    explorer: str = "",
 ) -> None:
     """Do `work` until the run ends. An error that a restart would not mend fails the run."""
     async with rpc.channel(address) as channel:
@@ -79,10 +88,10 @@ async def take_part(
                 await until_first_ends(watch(), work(buffer))
             log.info("The run is finished")
         except Exception as error:
-            if isinstance(error, ReplacedError) or not (cause := lasting_cause(error)):
+            if isinstance(error, LocalError) or not (cause := lasting_cause(error)):
                 raise
             with contextlib.suppress(grpc.aio.AioRpcError):
-                await buffer.Fail(buffer_pb2.FailRequest(reason=cause), timeout=5)
+                await buffer.Fail(buffer_pb2.FailRequest(reason=cause, explorer=explorer), timeout=5)
             raise TercetError(cause) from error
 
 

@@ -77,8 +77,10 @@ def unpack(payload: bytes) -> dict[str, Any]:
         raise MalformedError(f"not msgpack: {first_line(error)}") from None
     if not isinstance(message, dict):
         raise MalformedError("the message is not a map")
-    if type(number := message.pop("format", None)) is not int or number != FORMAT:
-        raise MalformedError(f"format {number!r:.20} is not the format {FORMAT} that this release reads")
+    if type(number := message.pop("format", None)) is not int:
+        raise MalformedError("the message has no format number")
+    if number != FORMAT:
+        raise MalformedError(f"format {number} is not the format {FORMAT} that this release reads")
     return message
 
 

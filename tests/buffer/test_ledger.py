@@ -237,3 +237,23 @@ def test_a_stalled_run_fails_and_names_what_it_waited_for(project):
     bench.ledger.maintain()
     assert bench.ledger.status().state == RUN_STATE_FAILED
     assert "waiting for the trainer to finish step 1" in bench.ledger.status().detail
+
+
+def test_an_explorers_error_fails_the_run_only_if_it_was_the_last(project):
+    bench = started(project)
+    bench.claim("a"), bench.claim("b")
+    bench.ledger.fail("out of memory", explorer="a")
+    assert bench.ledger.status().state == RUN_STATE_RUNNING
+    bench.ledger.fail("out of memory", explorer="b")
+    assert bench.ledger.status().state == RUN_STATE_FAILED
+
+
+def test_a_run_does_not_finish_while_a_new_trainer_writes_the_final_model_again(project):
+    bench = started(project, "eval.path=test.jsonl")
+    bench.train(1, 2)
+    bench.ledger.record_final(bench.epoch, 2)
+    epoch = bench.ledger.attach_trainer().epoch
+    bench.explore()
+    assert bench.ledger.status().state == RUN_STATE_RUNNING
+    bench.ledger.record_final(epoch, 2)
+    assert bench.ledger.status().state == RUN_STATE_FINISHED

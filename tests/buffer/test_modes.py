@@ -8,7 +8,7 @@ from tercet import wire
 from tercet.errors import TercetError
 from tercet.experience import Group
 from tercet.v1.buffer_pb2 import RUN_STATE_FAILED, RUN_STATE_FINISHED
-from tercet_buffer import schema
+from tercet_buffer import schema, tables
 from tercet_buffer.sampling import Sampler
 
 pytestmark = pytest.mark.usefixtures("database")
@@ -134,3 +134,41 @@ def test_retention_bounds_the_database_and_spares_what_recovery_needs(project):
     assert sizes[-2] - sizes[2] <= 40  # only the record of each published version
     bench.open()
     assert [line["step"] for line in project.metrics()] == list(range(60))
+
+
+def test_a_run_whose_old_assignments_are_deleted_can_be_shortened(project):
+    settings = ("buffer.retention=0", "checkpoint.keep=1")
+    bench = started(project, "steps=5", *settings)
+    bench.train(1, 2)
+    bench.checkpoint(2)
+    bench.tables.maintain()
+    bench.open(project.config("steps=2", *settings))
+    assert not bench.claim().assignments
+
+
+def test_an_async_run_that_is_cut_short_accounts_for_what_was_under_way(project):
+    bench = started(project, *ASYNC)
+    bench.send(*(entry_for(each, 0) for each in bench.claim().assignments[:3]))
+    bench.open(project.config(*ASYNC, "steps=1"))
+    assert dict(bench.ledger.status().drops) == {"surplus": 2}
+
+
+def test_groups_from_before_the_run_are_checked_when_they_are_picked(project):
+    bench = started(project, "mode=train")
+    with bench.store.writing() as db:
+        for group in (
+            Group([experience([2], [9999])], "bad", "train"),
+            group_of([0, 1], id="a"),
+            group_of([0, 1], id="b"),
+        ):
+            tables.add_group(db, group, wire.encode_group(group))
+    bench.ledger.maintain()
+    assert ids(bench.batch(1)) == ["a", "b"] and len(bench.rows(schema.dead_letters)) == 1
+
+
+def test_reads_that_would_disturb_the_run_or_could_never_fill_are_refused(project):
+    bench = started(project, "buffer.capacity=2")
+    with pytest.raises(ValueError, match="belongs to the run"):
+        bench.tables.read("me", 0, Sampler({"train": 1}, 1))
+    with pytest.raises(ValueError, match="could never fill"):
+        bench.tables.read("me", 0, Sampler({"mine": 1}, 3))

@@ -75,6 +75,8 @@ def with_field(**fields):
         (b"\xc1", "not msgpack"),
         (b"\x91" * 100_000, "not msgpack"),
         (b"\xdd\xff\xff\xff\xff", "not msgpack"),
+        (b"\x81\xa6format" + b"\x91" * 1015 + b"\x01", "no format number"),
+        (with_field(info={"a": 7}).replace(b"\xa1a\x07", b"\xa1a" + b"\x91" * 1000 + b"\x07"), "info"),
         (msgpack.packb([1]), "not a map"),
         (msgpack.packb({"format": 2}), "format 2"),
         (with_field(mask=b"\0\1"), "unequal length"),

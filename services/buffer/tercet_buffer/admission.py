@@ -17,11 +17,13 @@ class Admission:
         self._limits = Limits()
         self._trained: Mapping[str, float] = {}
         self.assigned: tuple[str, ...] = ()  # the tables that only assignments fill
+        self.unreadable: tuple[str, ...] = ()  # a client's read would count as a use, and retention goes by uses
         if isinstance(config, Config):
             self._limits = model_limits(config.model)
             self._trained = config.buffer.tables if config.mode == "train" else {TRAIN_TABLE: 1}
             self.assigned = (EVAL_TABLE,) if config.mode == "train" else (TRAIN_TABLE, EVAL_TABLE)
-        self._vocab_size = config.buffer.vocab_size or self._limits.vocab_size
+            self.unreadable = (EVAL_TABLE,) if config.mode == "explore" else self.assigned
+        self._vocab_size = min(filter(None, (config.buffer.vocab_size, self._limits.vocab_size)), default=None)
 
     def decode(self, payload: bytes) -> Group:
         """Refuses whatever would stop the trainer, which could never get past a batch that held it."""

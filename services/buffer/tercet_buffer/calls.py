@@ -47,8 +47,9 @@ class Calls:
         except _BAD_INPUT:
             raise
         except (sa.exc.SQLAlchemyError, OSError, ReplacedError) as error:
+            cause = await self._thread(self._replacement) or error
             if not self._broken.done():
-                self._broken.set_exception(error)
+                self._broken.set_exception(cause)
             # Never answer: a client then sees a buffer that has gone away, and tries again on the next one.
             await asyncio.Event().wait()
             raise
@@ -57,6 +58,15 @@ class Calls:
                 self._announced = self._store.commits
                 changed, self.next_change = self.next_change, asyncio.Event()
                 changed.set()
+
+    def _replacement(self) -> ReplacedError | None:
+        """A buffer that froze in a transaction first notices only that the server has cut it off."""
+        with contextlib.suppress(sa.exc.SQLAlchemyError):
+            try:
+                self._store.check_fence()
+            except ReplacedError as error:
+                return error
+        return None
 
     async def until_broken(self) -> None:
         await self._broken

@@ -49,6 +49,12 @@ class ClientTables:
 
     def read(self, reader: str, number: int, sampler: Sampler) -> tuple[int, list[int]] | None:
         """The batch's number and serials, which are empty at the end of the data. None if it has to wait."""
+        if closed := sampler.tables.keys() & self._admission.unreadable:
+            raise ValueError(f"the table '{min(closed)}' belongs to the run; `tercet dump` prints what it trained on")
+        if sampler.policy == "fifo" and sampler.largest_share() > (self._config.capacity or sampler.size):
+            raise ValueError(
+                f"a batch of {sampler.size} could never fill: `buffer.capacity` is {self._config.capacity}"
+            )
         with self._store.reading() as db:
             done, last = tables.acknowledged(db, reader), tables.last_batch(db, reader)
             number = number or done + 1

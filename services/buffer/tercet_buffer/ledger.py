@@ -37,7 +37,7 @@ class Ledger:
     ) -> None:
         self._config, self._store, self._admission, self._clock = config, store, admission, clock
         self._tasks = TaskSets(config)
-        self._plan = plans.plan_for(config, self._tasks)
+        self._plan = plans.plan_for(config, self._tasks, admission)
         self._leases, self._explorers = Leases(LEASE_S, clock), Leases(LEASE_S, clock)
         self._alarms = Alarms(config.tasks.per_step)
         self._metrics_file = metrics.MetricsFile(config.run_dir)
@@ -115,7 +115,9 @@ class Ledger:
 
     def attach_trainer(self) -> buffer_pb2.AttachTrainerResponse:
         with self._writing() as (db, run):
-            db.execute(schema.run.update().values(trainer_epoch=run.trainer_epoch + 1))
+            # The new trainer writes `final/` again, and the run must not end while it does.
+            final_step = None if run.state == "running" else run.final_step
+            db.execute(schema.run.update().values(trainer_epoch=run.trainer_epoch + 1, final_step=final_step))
             return buffer_pb2.AttachTrainerResponse(
                 epoch=run.trainer_epoch + 1,
                 steps=run.steps,
@@ -148,7 +150,11 @@ class Ledger:
         with self._advancing(epoch) as (db, _):
             db.execute(schema.run.update().values(final_step=step))
 
-    def fail(self, reason: str) -> None:
+    def fail(self, reason: str, explorer: str = "") -> None:
+        self._explorers.end(explorer)
+        if explorer and self._explorers.live():
+            self._alarms.warn("explorer", f"The explorer at {explorer} has left: {reason}")
+            return
         with self._writing() as (db, _):
             _end(db, "failed", reason)
 

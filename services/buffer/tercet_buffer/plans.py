@@ -1,6 +1,7 @@
 """How a run gets its batches: one small class for each mode."""
 
 import itertools
+import logging
 import time
 from collections.abc import Iterator, Sequence
 
@@ -11,8 +12,11 @@ from tercet.config import Config
 from tercet.experience import EVAL_TABLE, TRAIN_TABLE
 from tercet.schedule import Schedule
 from tercet_buffer import assignments, holds, metrics, schema, snapshots, tables
+from tercet_buffer.admission import Admission
 from tercet_buffer.sampling import Sampler
 from tercet_buffer.tasksets import TaskSets
+
+log = logging.getLogger(__name__)
 
 Figures = dict[str, float]
 
@@ -24,8 +28,8 @@ _OPEN_TASKS = 512
 class FixedPlan:
     """Each step has its own tasks and version, and its batch closes when all of them are stored or dropped."""
 
-    def __init__(self, config: Config, tasks: TaskSets) -> None:
-        self._config, self._tasks = config, tasks
+    def __init__(self, config: Config, tasks: TaskSets, admission: Admission) -> None:
+        self._config, self._tasks, self._admission = config, tasks, admission
 
     def advance(self, db: sa.Connection, schedule: Schedule, newest: int) -> Iterator[Figures]:
         """Plan what can be sampled now, record each batch that is ready, and yield its figures."""
@@ -69,10 +73,9 @@ class AsyncPlan(FixedPlan):
             if oldest_allowed > newest or len(ready := stored[:size]) < size:
                 self._fill_room(db, step, min(schedule.steps, newest + self._config.sync.max_staleness + 1), newest)
                 return
-            if step == schedule.steps:  # only a run that was made shorter has more
-                surplus = [row for row in assignments.unbatched(db, TRAIN_TABLE) if row not in ready]
-                assignments.discard(db, surplus, "surplus", "the run ended first")
             yield self._record_batch(db, step, assignments.serials(db, ready), assignments.close(db, ready, step))
+        # Only a run that was made shorter has any left.
+        assignments.discard(db, assignments.unbatched(db, TRAIN_TABLE), "surplus", "the run ended first")
 
     def version_to_hand_out(self, db: sa.Connection, held: Sequence[assignments.Row]) -> int | None:
         """The newest, except that an evaluation needs its exact version, and replies under way never go back."""
@@ -104,8 +107,8 @@ class AsyncPlan(FixedPlan):
 class ExplorePlan(FixedPlan):
     """Every step is sampled with the untrained model, and its groups stay unread in their table."""
 
-    def __init__(self, config: Config, tasks: TaskSets) -> None:
-        super().__init__(config, tasks)
+    def __init__(self, config: Config, tasks: TaskSets, admission: Admission) -> None:
+        super().__init__(config, tasks, admission)
         self._last_close = time.monotonic()
 
     def advance(self, db: sa.Connection, schedule: Schedule, newest: int) -> Iterator[Figures]:
@@ -134,20 +137,36 @@ class TrainPlan(FixedPlan):
         )
         last = min(schedule.steps, (metrics.last_step(db, metrics.TRAINER) or 0) + _BATCHES_AHEAD)
         for step in range(tables.last_batch(db, tables.TRAINER) + 1, last + 1):
-            if (serials := sampler.pick(db, step)) is None:
+            while (serials := sampler.pick(db, step)) and self._remove_unfit(db, serials):
+                pass
+            if serials is None:
                 return
             if not serials:
                 db.execute(schema.run.update().values(steps=step - 1))
                 return
             yield self._record_batch(db, step, serials, ())
 
+    def _remove_unfit(self, db: sa.Connection, serials: Sequence[int]) -> bool:
+        """Groups may have been written before this run, with its model, was there to check them."""
+        unfit = []
+        for serial in serials:
+            try:
+                self._admission.decode(payload := tables.load_payload(db, serial))
+            except wire.MalformedError as error:
+                tables.add_dead_letter(db, f"group-{serial}", str(error), payload)
+                unfit.append(serial)
+        if unfit:
+            log.warning("Stored groups that do not fit this model went to the dead letters. See `tercet status`.")
+            tables.delete_groups(db, unfit)
+        return bool(unfit)
+
     def next_version(self, db: sa.Connection, schedule: Schedule) -> int | None:
         return None
 
 
-def plan_for(config: Config, tasks: TaskSets) -> FixedPlan:
+def plan_for(config: Config, tasks: TaskSets, admission: Admission) -> FixedPlan:
     kinds = {"explore": ExplorePlan, "train": TrainPlan, "both": AsyncPlan if config.is_async else FixedPlan}
-    return kinds[config.mode](config, tasks)
+    return kinds[config.mode](config, tasks, admission)
 
 
 def advance_evaluations(db: sa.Connection, schedule: Schedule, tasks: TaskSets, newest: int) -> None:
@@ -184,7 +203,8 @@ def hyperparameters(config: Config) -> dict[str, float]:
 
 
 def _last_planned_step(db: sa.Connection) -> int:
-    return (assignments.last_planned(db, TRAIN_TABLE) or (0,))[0]
+    """Retention may have deleted the assignments of closed steps, but never their figures."""
+    return max((assignments.last_planned(db, TRAIN_TABLE) or (0,))[0], metrics.last_step(db, metrics.ROLLOUT) or 0)
 
 
 def _settled_steps(db: sa.Connection) -> Iterator[tuple[int, Sequence[assignments.Row]]]:

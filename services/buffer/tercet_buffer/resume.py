@@ -35,6 +35,8 @@ def meaning(config: Config, tasks: TaskSets) -> dict[str, Any]:
         settings |= {"seed": config.seed, "rollout.samples": config.rollout.samples}
         settings["tasks.path"] = f"a file with the checksum {tasks.train.fingerprint[:12]}"
         settings |= {f"tasks.{key}": getattr(config.tasks, key) for key in ("prompt", "chat", "per_step", "shuffle")}
+    if config.mode == "train":
+        settings["buffer.source"] = config.buffer.source and os.path.relpath(config.buffer.source, config.run_dir)
     if config.mode == "both":
         settings |= {f"sync.{key}": getattr(config.sync, key) for key in ("mode", "interval", "offset")}
     return settings
@@ -92,11 +94,16 @@ def import_source(store: Store, source: Path, config: Config, admission: Admissi
         if tables.last_batch(db, tables.TRAINER):
             return
     with closing(Store(load_saved_config(source))) as other, other.reading() as theirs:
-        wanted = sa.select(schema.groups.c.serial).where(schema.groups.c.table_name.in_(config.buffer.tables))
-        serials = theirs.scalars(wanted.order_by(schema.groups.c.serial)).all()
-        for start in range(0, len(serials), _IMPORT_GROUPS):
+        groups = schema.groups.c
+        wanted = sa.select(groups.serial, groups.table_name, groups.id).where(
+            groups.table_name.in_(config.buffer.tables)
+        )
+        rows = theirs.execute(wanted.order_by(groups.serial)).all()
+        for start in range(0, len(rows), _IMPORT_GROUPS):
             with store.writing() as db:
-                for serial in serials[start : start + _IMPORT_GROUPS]:
+                for serial, table, group_id in rows[start : start + _IMPORT_GROUPS]:
+                    if tables.find_group(db, table, group_id):
+                        continue
                     payload = tables.load_payload(theirs, serial)
                     try:
                         admission.add(db, admission.decode(payload), payload)

@@ -20,7 +20,9 @@ def trim(db: sa.Connection, keep: int) -> None:
     for table in db.scalars(sa.select(groups.c.table_name).distinct()).all():
         spent = sa.select(groups.c.serial, groups.c.id).filter_by(table_name=table)
         spent = spent.where(groups.c.uses > 0, groups.c.serial.not_in(awaited)).order_by(groups.c.serial.desc())
-        rows = iter(db.execute(spent.offset(keep)).all())
+        # An explore-only run's groups may be read before their step has closed.
+        unclosed = {assignments.name(row.step, row.slot) for row in assignments.unbatched(db, table)}
+        rows = (row for row in db.execute(spent.offset(keep)).all() if row.id not in unclosed)
         while chunk := list(itertools.islice(rows, _AT_A_TIME)):
             tables.delete_groups(db, [row.serial for row in chunk])
             assignments.forget_stored(db, table, [row.id for row in chunk])

@@ -60,5 +60,5 @@ class RunService(buffer_pb2_grpc.BufferServiceServicer):
         return pb.RecordFinalResponse()
 
     async def Fail(self, request: pb.FailRequest, context: rpc.Context) -> pb.FailResponse:
-        await self._calls.run(self._ledger.fail, request.reason or "A client failed the run without a reason.")
+        await self._calls.run(self._ledger.fail, request.reason or "No reason was given.", request.explorer)
         return pb.FailResponse()

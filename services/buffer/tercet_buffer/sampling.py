@@ -44,6 +44,9 @@ class Sampler:
                 taken |= wanted
         return [serial for table, serials in found.items() for serial in serials[: taken[table]]]
 
+    def largest_share(self) -> int:
+        return math.ceil(max(self.tables.values()) / math.fsum(self.tables.values()) * self.size)
+
     def _candidates(self, db: sa.Connection, table: str, *, ended: bool) -> list[int]:
         query = sa.select(groups.c.serial).filter_by(table_name=table)
         if self.policy == "fifo" or (ended and not self.reuse_after_end):

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import math
+import time
 import uuid
 from collections.abc import Awaitable, Callable, Sequence
 from typing import TYPE_CHECKING
@@ -11,6 +12,7 @@ import redis
 
 from tercet import rpc, streams
 from tercet.config import Config
+from tercet.errors import TercetError
 from tercet.service import SerialThread, until_first_ends, wait
 from tercet.v1.buffer_pb2 import Assignment, ClaimRequest, RenewRequest
 from tercet.v1.common_pb2 import Snapshot
@@ -79,12 +81,20 @@ class Claims:
 
     async def _dispatch(self, version: int, assignments: Sequence[Assignment]) -> None:
         for job in split_into_jobs(assignments, self._workers):
-            job_id = uuid.uuid4().hex
-            try:
-                await self._redis_thread(self._dispatcher.enqueue, job_id, Work(self._address, version, job))
-            except redis.RedisError as error:
-                log.info("A job could not be queued, so its leases will be given back: %s", error)
+            job_id = await self._enqueue(Work(self._address, version, job))
             self._held |= {each.lease: job_id for each in job if each.lease in self._held}
+
+    async def _enqueue(self, work: Work) -> str:
+        """The leases are kept while Redis is away, so that an outage costs their assignments nothing."""
+        deadline = time.monotonic() + rpc.RECONNECT_TIMEOUT_S
+        while True:
+            try:
+                await self._redis_thread(self._dispatcher.enqueue, job_id := uuid.uuid4().hex, work)
+                return job_id
+            except redis.RedisError as error:
+                if time.monotonic() > deadline:
+                    raise TercetError(f"Waited {rpc.RECONNECT_TIMEOUT_S} s for Redis: {error}") from None
+                await asyncio.sleep(0.25)
 
     async def _renew_forever(self) -> None:
         while await self._holding.wait():

@@ -1,7 +1,6 @@
 """The explorer service: a gRPC shell over the engine and the claim loop."""
 
 import json
-import socket
 from typing import TYPE_CHECKING
 
 import grpc
@@ -27,7 +26,7 @@ class Explorer(explorer_pb2_grpc.ExplorerServiceServicer):
     def __init__(self, config: Config, addresses: Addresses, buffer: "BufferServiceAsyncStub") -> None:
         self._config, self._listen = config, addresses.listen
         self._engine = TorchEngine(config)
-        self._claims = Claims(config, buffer, addresses.redis, _reachable(addresses.listen), self._load)
+        self._claims = Claims(config, buffer, addresses.redis, addresses.reachable, self._load)
         self._tokenizer_thread = SerialThread("tokenizer")
         self._chat: Chat | None = None
 
@@ -96,9 +95,3 @@ def _prompt_tokens(chat: Chat, request: explorer_pb2.GenerateRequest) -> list[in
                 raise ValueError("messages_json should hold a list of messages")
             return chat.encode(messages)
     return list(request.tokens.ids)
-
-
-def _reachable(listen: str) -> str:
-    """A server on every interface is reached by its host's name."""
-    host, _, port = listen.rpartition(":")
-    return f"{socket.gethostname()}:{port}" if host in ("0.0.0.0", "[::]") else listen

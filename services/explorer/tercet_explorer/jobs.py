@@ -16,6 +16,7 @@ from tercet import streams
 from tercet.v1.buffer_pb2 import Assignment
 
 FUNCTION = "tercet.rollouts"
+GRACE_S = 1.5  # covers the moment between leaving the queue and the first heartbeat
 RUNNING, ENDED = b"running", b"ended"
 # After a job ends, its leases are renewed for up to two minutes while the buffer catches up with the stream.
 HEARTBEAT_TTL_S = {RUNNING: 3, ENDED: 120}
@@ -82,7 +83,7 @@ class Dispatcher:
         try:
             backlog, *replies = pipeline.execute()
         except redis.RedisError:
-            backlog, replies = 0, [None, None] * len(job_ids)
+            return set()  # handing them out again would not help until Redis is back, and then we shall see
         # What an ended job sent is either in the stream or has been taken by the buffer, unless Redis lost it.
         beats = (RUNNING, ENDED) if backlog else (RUNNING,)
         now = time.monotonic()
@@ -90,5 +91,4 @@ class Dispatcher:
             job_id: now if place is not None or beat in beats else self._last_seen.get(job_id, now)
             for job_id, place, beat in zip(job_ids, replies[::2], replies[1::2], strict=True)
         }
-        # The grace covers the moment between leaving the queue and the first heartbeat.
-        return {job_id for job_id, seen in self._last_seen.items() if now - seen > 1.5}
+        return {job_id for job_id, seen in self._last_seen.items() if now - seen > GRACE_S}

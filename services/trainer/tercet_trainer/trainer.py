@@ -41,7 +41,13 @@ class Trainer(trainer_pb2_grpc.TrainerServiceServicer):
 
     async def run(self) -> None:
         async with rpc.serving(self._addresses.listen, (trainer_pb2_grpc.add_TrainerServiceServicer_to_server, self)):
-            await until_first_ends(self._train(), self._notify_explorers())
+            try:
+                await until_first_ends(self._train(), self._notify_explorers())
+            except Exception as error:
+                # A trainer that froze and woke may have had its files pruned. It must not blame the run for that.
+                if self._progress.epoch and not isinstance(error, rpc.BufferGoneError):
+                    await self._check_fence()
+                raise
 
     async def GetProgress(
         self, request: trainer_pb2.GetProgressRequest, context: rpc.Context
@@ -76,12 +82,16 @@ class Trainer(trainer_pb2_grpc.TrainerServiceServicer):
 
     async def _write_final(self, step: int) -> None:
         staged = await self._thread(self._snapshots.stage_final, step)
-        request = buffer_pb2.RecordFinalRequest(epoch=self._progress.epoch, step=step, dry_run=True)
-        await rpc.call_buffer(self._buffer.RecordFinal, request)  # a replaced trainer stops here
+        await self._check_fence()
         await self._thread(folders.move, staged, self._config.run_dir / folders.FINAL)
-        request.dry_run = False
+        request = buffer_pb2.RecordFinalRequest(epoch=self._progress.epoch, step=step)
         await rpc.call_buffer(self._buffer.RecordFinal, request)
         self._progress.activity = "done"
+
+    async def _check_fence(self) -> None:
+        """Raises if a newer trainer has attached."""
+        request = buffer_pb2.RecordFinalRequest(epoch=self._progress.epoch, dry_run=True)
+        await rpc.call_buffer(self._buffer.RecordFinal, request)
 
     def _load(self, run: buffer_pb2.AttachTrainerResponse) -> int:
         config = self._config

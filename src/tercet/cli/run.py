@@ -55,7 +55,9 @@ def _run(config: Config) -> None:
         with Progress(config, tasks.steps, status.step) as progress:
             if config.mode == "train" and not config.buffer.source:
                 progress.say(f"Writers can send groups to the buffer at {buffer_address}.")
-            status = _supervise(processes, buffer_address, progress)
+            # The buffer answers only once it has copied its source, however large that is.
+            silence_s = max(BUFFER_SILENCE_S, config.stall_timeout_s) if config.buffer.source else BUFFER_SILENCE_S
+            status = _supervise(processes, buffer_address, progress, silence_s)
     if status.state == buffer_pb2.RUN_STATE_FAILED:
         raise TercetError(status.detail)
     progress.summarize(status)
@@ -93,7 +95,9 @@ def _children(config: Config, redis_server: str) -> tuple[str, list[Child]]:
     ]
 
 
-def _supervise(processes: Processes, buffer_address: str, progress: Progress) -> buffer_pb2.GetStatusResponse:
+def _supervise(
+    processes: Processes, buffer_address: str, progress: Progress, silence_s: float
+) -> buffer_pb2.GetStatusResponse:
     """Returns when the ledger says that the run has ended."""
     with rpc.blocking_channel(buffer_address) as channel:
         buffer, last_answer, step = BufferServiceStub(channel), time.monotonic(), None
@@ -103,8 +107,8 @@ def _supervise(processes: Processes, buffer_address: str, progress: Progress) ->
                 last_answer = time.monotonic()
             except grpc.RpcError:
                 status = None
-                if time.monotonic() - last_answer > BUFFER_SILENCE_S:
-                    raise TercetError(f"The buffer has not answered for {BUFFER_SILENCE_S} s.") from None
+                if time.monotonic() - last_answer > silence_s:
+                    raise TercetError(f"The buffer has not answered for {silence_s:g} s.") from None
             for warning in processes.new_warnings():
                 progress.warn(warning)
             if status:

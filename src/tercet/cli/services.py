@@ -6,15 +6,18 @@ import os
 import signal
 import sys
 import traceback
-from collections.abc import Callable, Coroutine, Iterator, Sequence
+from collections.abc import Coroutine, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tercet import streams
 from tercet.config import load_buffer_config, load_config
 from tercet.errors import DISK_FULL, EXIT_DISK_FULL, EXIT_ERROR, EXIT_REPLACED, ReplacedError
 from tercet.service import Addresses, lasting_cause, take_part
+
+if TYPE_CHECKING:
+    from tercet.v1.buffer_pb2_grpc import BufferServiceAsyncStub
 
 __all__ = ["Addresses", "buffer", "explorer", "trainer", "worker"]
 
@@ -34,21 +37,27 @@ def buffer(path: Path, overrides: Sequence[str], addresses: Addresses, *, stop_r
 
 
 def trainer(path: Path, overrides: Sequence[str], addresses: Addresses) -> None:
-    def load() -> Any:
-        from tercet_trainer.trainer import Trainer
+    config = load_config(path, overrides)
 
-        return Trainer
+    async def work(stub: "BufferServiceAsyncStub") -> None:
+        from tercet_trainer.trainer import Trainer  # takes seconds, so not before the run is known to need it
 
-    _take_part(path, overrides, addresses, load)
+        await Trainer(config, addresses, stub).run()
+
+    with _process(addresses):
+        _run(take_part(addresses.buffer, work))
 
 
 def explorer(path: Path, overrides: Sequence[str], addresses: Addresses) -> None:
-    def load() -> Any:
+    config = load_config(path, overrides)
+
+    async def work(stub: "BufferServiceAsyncStub") -> None:
         from tercet_explorer.explorer import Explorer
 
-        return Explorer
+        await Explorer(config, addresses, stub).run()
 
-    _take_part(path, overrides, addresses, load)
+    with _process(addresses):
+        _run(take_part(addresses.buffer, work, explorer=addresses.reachable))
 
 
 def worker(path: Path, overrides: Sequence[str], addresses: Addresses) -> None:
@@ -57,13 +66,6 @@ def worker(path: Path, overrides: Sequence[str], addresses: Addresses) -> None:
     config = load_config(path, overrides)
     with _process(addresses):
         run_worker(config, addresses.redis)
-
-
-def _take_part(path: Path, overrides: Sequence[str], addresses: Addresses, load: Callable[[], Any]) -> None:
-    """`load` imports torch, which takes seconds, so it waits until the run is known to need this service."""
-    config = load_config(path, overrides)
-    with _process(addresses):
-        _run(take_part(addresses.buffer, lambda stub: load()(config, addresses, stub).run()))
 
 
 def _run(service: Coroutine[Any, Any, None]) -> None:

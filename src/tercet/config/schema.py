@@ -244,6 +244,8 @@ class Config(Section):
             raise ValueError("the key 'rewards' is missing; it should list at least one function")
         if self.mode == "train" and "eval" in self.buffer.tables:
             raise ValueError("`buffer.tables` names 'eval', which holds evaluation data and is never trained on")
+        if self.mode == "train" and (self.buffer.capacity or self.tasks.per_step) < self.tasks.per_step:
+            raise ValueError("`buffer.capacity` is below `tasks.per_step`, so a batch could never fill")
         labels = [reward.label for reward in self.rewards]
         if twice := next((label for label in labels if labels.count(label) > 1), None):
             raise ValueError(f"two rewards are called '{twice}'; give one a `name`")

@@ -544,15 +544,19 @@ class FailRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     REASON_FIELD_NUMBER: _builtins.int
+    EXPLORER_FIELD_NUMBER: _builtins.int
     reason: _builtins.str
+    explorer: _builtins.str
+    """The caller's address, if it is an explorer. The run then goes on as long as it has other explorers."""
     def __init__(
         self,
         *,
         reason: _builtins.str = ...,
+        explorer: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["reason", b"reason"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["explorer", b"explorer", "reason", b"reason"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

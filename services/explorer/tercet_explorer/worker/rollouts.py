@@ -61,8 +61,10 @@ class Rollouts:
         except TercetError as error:
             return Setback(lease, "refused", "bad_task", str(error)).fields()
         except grpc.aio.AioRpcError as error:
-            reason = _REFUSALS.get(error.code())
-            return Setback(lease, "refused" if reason else "lost", reason or "lost", error.details() or "").fields()
+            if reason := _REFUSALS.get(error.code()):
+                return Setback(lease, "refused", reason, error.details() or "").fields()
+            await asyncio.sleep(1)  # or an explorer that cannot be reached would use up a task's chances at once
+            return Setback(lease, "lost", "lost", f"its explorer did not answer: {error.details()}").fields()
         if len(payload) > wire.MAX_GROUP_BYTES:
             return Setback(lease, "refused", "too_large", f"the group has {len(payload):,} bytes").fields()
         return {b"group": payload, b"lease": lease.encode()}
