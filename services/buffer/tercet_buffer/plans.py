@@ -78,7 +78,7 @@ class AsyncPlan(FixedPlan):
         assignments.discard(db, assignments.unbatched(db, TRAIN_TABLE), "surplus", "the run ended first")
 
     def version_to_hand_out(self, db: sa.Connection, held: Sequence[assignments.Row]) -> int | None:
-        """The newest, except that an evaluation needs its exact version, and replies under way never go back."""
+        """The newest, unless an evaluation needs an older one; but never older than a held assignment's."""
         if evaluating := [row.version for row in held if row.table_name == EVAL_TABLE]:
             return int(evaluating[0])
         waiting = assignments.oldest_version(db, "pending")

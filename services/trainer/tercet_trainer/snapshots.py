@@ -45,7 +45,7 @@ class Snapshots:
         name = folders.snapshot_name(folders.CHECKPOINTS, step, self._epoch)
         with folders.writing(self._run_dir / name) as folder:
             try:
-                dcp.save(self._state(), checkpoint_id=folder, no_dist=True)  # type: ignore[attr-defined]
+                dcp.save(self._state(step), checkpoint_id=folder, no_dist=True)  # type: ignore[attr-defined]
             except dcp.CheckpointException as error:  # type: ignore[attr-defined]
                 raise _cause(error.failures[0][0]) from None
         return Snapshot(step=step, folder=name)
@@ -61,18 +61,19 @@ class Snapshots:
                     raise TercetError(f"{error}. No earlier checkpoint is kept, so the run cannot resume.") from None
                 log.warning("%s. Resuming from the checkpoint before it.", error)
                 continue
-            state = self._state()
+            state = self._state(step=0)
             dcp.load(state, checkpoint_id=folder, no_dist=True)  # type: ignore[attr-defined]
             self._learner.optimizer.refresh_model()
             torch.set_rng_state(state["random"])
-            return checkpoint.step
+            return int(state["step"])
         return 0
 
     def prune(self, keep: Sequence[str]) -> None:
         folders.prune(self._run_dir, keep, self._epoch)
 
-    def _state(self) -> dict[str, Tensor]:
-        return self._learner.optimizer.state() | {"random": torch.get_rng_state()}
+    def _state(self, step: int) -> dict[str, Tensor]:
+        # The step is the whole of the schedule's state: each batch brings its own settings.
+        return self._learner.optimizer.state() | {"step": torch.tensor(step), "random": torch.get_rng_state()}
 
 
 def _cause(error: BaseException) -> BaseException:

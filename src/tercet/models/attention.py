@@ -131,4 +131,4 @@ def _obstacle_in_practice(model: Model) -> str | None:
         error = (model.get_output_embeddings()(hidden[8:]).float() - expected).norm() / expected.norm()
     except Exception as problem:  # unknown model code can fail in any way, and the plain path still serves it
         return first_line(problem)
-    return None if error < (1e-3 if model.dtype == torch.float32 else 0.1) else "packing changes its logits"
+    return None if error < (1e-3 if model.dtype == torch.float32 else 0.05) else "packing changes its logits"

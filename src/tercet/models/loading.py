@@ -38,7 +38,7 @@ def has_bfloat16(device: torch.device) -> bool:
         return bool(torch.cuda.is_bf16_supported(including_emulation=False))
     if device.type == "mps":
         return bool(torch.backends.mps.is_macos_or_newer(14, 0))
-    features = torch.cpu.get_capabilities()
+    features = getattr(torch.cpu, "get_capabilities", dict)()  # a recent addition; without it, float32
     return any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
 
 
