@@ -145,7 +145,7 @@ def disturb(run: Run, steps: int, quota: int, numbers: random.Random, resumes: d
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=200, help="over all runs")
-    parser.add_argument("--steps", type=int, default=100, help="in one run")
+    parser.add_argument("--steps", type=int, default=80, help="in one run")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--schedule", action="append", choices=SCHEDULES, help="default: each in turn")
     arguments = parser.parse_args()

@@ -111,7 +111,7 @@ def run_round(side: str, folder: Path, options: list[str]) -> Round:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--steps", type=int, default=3, help="timed steps in a round, after one of warm-up")
+    parser.add_argument("--steps", type=int, default=2, help="timed steps in a round, after one of warm-up")
     parser.add_argument("--trl", action="append", default=[], metavar="KEY=JSON", help="change a GRPOConfig setting")
     parser.add_argument("--tercet", action="append", default=[], metavar="KEY=VALUE", help="override our config")
     parser.add_argument("--only", choices=["TRL", "Tercet"], help="run one side, to tune its settings")

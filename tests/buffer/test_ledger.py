@@ -257,3 +257,10 @@ def test_a_run_does_not_finish_while_a_new_trainer_writes_the_final_model_again(
     assert bench.ledger.status().state == RUN_STATE_RUNNING
     bench.ledger.record_final(epoch, 2)
     assert bench.ledger.status().state == RUN_STATE_FINISHED
+
+
+@pytest.mark.parametrize(("offset", "tables_at_once"), [(0, {"eval"}), (1, {"eval", "train"})])
+def test_when_the_services_take_turns_an_evaluation_comes_before_the_next_step(project, offset, tables_at_once):
+    bench = started(project, "eval.path=test.jsonl", f"sync.offset={offset}")
+    assert {each.table for each in bench.claim().assignments} == tables_at_once
+    assert not bench.claim().assignments

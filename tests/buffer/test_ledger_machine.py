@@ -33,6 +33,7 @@ class LedgerMachine(RuleBasedStateMachine):
         self.handed_out = []  # never emptied, so that old outcomes come late and twice
         self.first_seen, self.batches = {}, {}
         self.step, self.published, self.on_disk = 0, 0, {"versions/0"}
+        self.bench.explore()
         self.bench.explore()  # with something scored, a restart resumes the run
 
     @rule(explorer=st.sampled_from("ab"), limit=st.integers(1, 4))

@@ -68,17 +68,24 @@ def oldest_version(db: sa.Connection, *states: str) -> int | None:
     return db.scalar(sa.select(sa.func.min(_column.version)).where(_column.state.in_(states)))
 
 
-def lease(db: sa.Connection, explorer: str, version: int, limit: int, explorers: int) -> list[tuple[Row, str]]:
+def lease(
+    db: sa.Connection, explorer: str, version: int, limit: int, explorers: int, only_table: str | None
+) -> list[tuple[Row, str]]:
     """Lease up to `limit` of a version's pending assignments, but no more than this explorer's fair share."""
-    holders = db.scalars(sa.select(_column.explorer).where(_is_open, _column.version == version)).all()
+    wanted = {"version": version} | ({"table_name": only_table} if only_table else {})
+    holders = db.scalars(sa.select(_column.explorer).filter_by(**wanted).where(_is_open)).all()
     share = -(-len(holders) // explorers) - holders.count(explorer)
-    # "eval" sorts first: an evaluation is over before the trainer gets a batch and wants the same cores.
-    query = assignments.select().filter_by(state="pending", version=version)
+    query = assignments.select().filter_by(state="pending", **wanted)
     query = query.order_by(_column.table_name, _column.step, _column.slot).limit(max(0, min(limit, share)))
     leased = [(row, secrets.token_hex(8)) for row in db.execute(query).all()]
     for row, token in leased:
         _update(db, row, state="leased", lease=token, explorer=explorer, leased_at=row.leased_at or time.time())
     return leased
+
+
+def has_pending(db: sa.Connection, table: str, version: int) -> bool:
+    query = assignments.select().filter_by(state="pending", table_name=table, version=version)
+    return db.execute(query.limit(1)).first() is not None
 
 
 def raise_pending_version(db: sa.Connection, table: str, version: int) -> None:

@@ -73,7 +73,12 @@ class Ledger:
             has_work = limit and assignments.oldest_version(db, "pending") == version
         if has_work:
             with self._writing() as (db, _):
-                for row, lease in assignments.lease(db, explorer, version, limit, len(self._explorers.live())):
+                # Where each side uses every core, an evaluation must be over before the trainer can get a batch.
+                evaluating = EVAL_TABLE in [row.table_name for row in held] or assignments.has_pending(
+                    db, EVAL_TABLE, version
+                )
+                table = EVAL_TABLE if evaluating and not self._config.overlaps else None
+                for row, lease in assignments.lease(db, explorer, version, limit, len(self._explorers.live()), table):
                     assignment = self._tasks.assignment(row.table_name, row.step, row.slot, row.task_index)
                     assignment.lease, assignment.alone = lease, row.alone
                     claimed.assignments.append(assignment)

@@ -260,6 +260,12 @@ class Config(Section):
         return self.mode == "both" and self.sync.mode == "async"
 
     @property
+    def overlaps(self) -> bool:
+        """Whether sampling and training go on at the same time, rather than take turns."""
+        ahead = self.sync.max_staleness if self.is_async else self.sync.offset
+        return self.mode == "both" and (self.sync.interval > 1 or ahead > 0)
+
+    @property
     def samples_anything(self) -> bool:
         return self.mode != "train" or self.eval is not None
 

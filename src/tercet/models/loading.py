@@ -47,10 +47,7 @@ def share_threads(config: Config, role: Literal["trainer", "explorer"]) -> None:
     if config.deterministic:
         torch.set_num_threads(1)
     elif "OMP_NUM_THREADS" not in os.environ:
-        sync = config.sync
-        ahead = sync.max_staleness if config.is_async else sync.offset
-        overlap = config.mode == "both" and (sync.interval > 1 or ahead > 0)
-        sharers = (2 if overlap else 1) * (config.rollout.explorers if role == "explorer" else 1)
+        sharers = (2 if config.overlaps else 1) * (config.rollout.explorers if role == "explorer" else 1)
         torch.set_num_threads(max(1, torch.get_num_threads() // sharers))
 
 
