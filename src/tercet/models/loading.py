@@ -1,6 +1,7 @@
 """Load a model on the right device, in the right precision."""
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
 
@@ -38,7 +39,8 @@ def has_bfloat16(device: torch.device) -> bool:
         return bool(torch.cuda.is_bf16_supported(including_emulation=False))
     if device.type == "mps":
         return bool(torch.backends.mps.is_macos_or_newer(14, 0))
-    features = getattr(torch.cpu, "get_capabilities", dict)()  # a recent addition; without it, float32
+    # A recent addition to torch; without it, float32.
+    features: Mapping[str, object] = getattr(torch.cpu, "get_capabilities", dict)()
     return any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
 
 
