@@ -3,8 +3,8 @@
 import asyncio
 import json
 import math
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 _REFUSALS = {grpc.StatusCode.OUT_OF_RANGE: "prompt_too_long", grpc.StatusCode.INVALID_ARGUMENT: "bad_prompt"}
 
-UserCode = Callable[[], AbstractContextManager[None]]
+UserCode = Callable[[], AbstractAsyncContextManager[None]]
 
 
 class Rollouts:
@@ -42,13 +42,26 @@ class Rollouts:
         # Channels do not survive a fork, so they are opened here.
         async with rpc.channel(work.explorer) as channel, streams.connect(self._redis_url) as client:
             explorer = ExplorerServiceStub(channel)
+            sending: set[asyncio.Task[None]] = set()
 
-            async def deliver(index: int, assignment: Assignment) -> None:
-                fields = await self._outcome(explorer, work.version, assignment, partial(board.user_code, index))
+            @asynccontextmanager
+            async def user_code(index: int) -> AsyncIterator[None]:
+                while sending:  # this code may never yield, and would take finished groups down with it
+                    await asyncio.wait(sending)
+                with board.user_code(index):
+                    yield
+
+            async def send(index: int, fields: streams.Fields) -> None:
                 await streams.add(
                     client, streams.EXPERIENCES, fields, streams.EXPERIENCE_WINDOW, streams.FULL_STREAM_TIMEOUT_S
                 )
                 board.mark_sent(index)
+
+            async def deliver(index: int, assignment: Assignment) -> None:
+                fields = await self._outcome(explorer, work.version, assignment, partial(user_code, index))
+                sending.add(task := asyncio.create_task(send(index, fields)))
+                task.add_done_callback(sending.discard)
+                await task
 
             await asyncio.gather(*(deliver(*numbered) for numbered in enumerate(work.assignments)))
 
@@ -73,7 +86,7 @@ class Rollouts:
         self, explorer: "ExplorerServiceAsyncStub", version: int, assignment: Assignment, user_code: UserCode
     ) -> Group:
         task = json.loads(assignment.task_json)
-        with user_code():
+        async with user_code():
             prompt, row = self._reader.prepare(task["row"])
         request = GenerateRequest(sampling=assignment.sampling, version=None if assignment.any_version else version)
         if isinstance(prompt, str):
@@ -84,7 +97,7 @@ class Rollouts:
 
         samples = [Sample(reply.text, list(reply.tokens), reply.finish_reason) for reply in sampled.replies]
         # Synchronous rewards run right here, on the main thread, where their own signal-based time-outs work.
-        with user_code():
+        async with user_code():
             scores = await self._scorer.score(prompt, row, samples, _trainer_state(assignment))
 
         experiences = [
