@@ -3,5 +3,8 @@ modules:
   - path: proto
 lint:
   use: [STANDARD, COMMENT_RPC, COMMENT_SERVICE]
+  ignore_only:
+    # The explorer forwards these calls to the buffer as they are.
+    RPC_REQUEST_RESPONSE_UNIQUE: [proto/tercet/v1/episodes.proto, proto/tercet/v1/explorer.proto]
 breaking:
   use: [FILE]

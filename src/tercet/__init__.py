@@ -7,14 +7,17 @@ if TYPE_CHECKING:
     from tercet.client import AsyncBufferReader, AsyncBufferWriter, BufferReader, BufferWriter, EndOfDataError
     from tercet.errors import TercetError
     from tercet.experience import Batch, Experience, Group
+    from tercet.serve_client import AsyncClient, Client
 
 __version__ = "0.1.0"
 __all__ = [
     "AsyncBufferReader",
     "AsyncBufferWriter",
+    "AsyncClient",
     "Batch",
     "BufferReader",
     "BufferWriter",
+    "Client",
     "EndOfDataError",
     "Experience",
     "Group",
@@ -26,4 +29,5 @@ def __getattr__(name: str) -> Any:
     """Imported on first use, because `tercet --help` imports this module too."""
     if name not in __all__:
         raise AttributeError(f"module 'tercet' has no attribute '{name}'")
-    return getattr(importlib.import_module("tercet.client"), name)
+    module = "tercet.serve_client" if name.endswith("Client") else "tercet.client"
+    return getattr(importlib.import_module(module), name)

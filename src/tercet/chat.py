@@ -35,25 +35,25 @@ class Chat:
     def encode(self, prompt: Prompt) -> list[int]:
         if isinstance(prompt, str):
             if not (self._config.tasks.chat and self.tokenizer.chat_template):
-                return self._encode_raw(prompt)
+                return self.encode_raw(prompt)
             prompt = [{"role": "user", "content": prompt}]
         # The template writes its own special tokens, BOS among them.
-        return list(self.tokenizer.encode(self._render(prompt), add_special_tokens=False))
+        return list(self.tokenizer.encode(self.render(prompt), add_special_tokens=False))
 
     def decode(self, tokens: Sequence[int], *, special: bool = False) -> str:
         return str(self.tokenizer.decode(tokens, skip_special_tokens=not special))
 
-    def _encode_raw(self, text: str) -> list[int]:
+    def encode_raw(self, text: str) -> list[int]:
         has_bos = bool(self.tokenizer.bos_token) and text.startswith(self.tokenizer.bos_token)
         return list(self.tokenizer.encode(text, add_special_tokens=not has_bos))
 
-    def _render(self, messages: list[dict[str, Any]]) -> str:
+    def render(self, messages: list[dict[str, Any]], **given: Any) -> str:
         if not self.tokenizer.chat_template:
             raise TercetError("The prompt is a list of messages, but the model has no chat template.")
         try:
             prefilled = messages[-1]["role"] == "assistant"
             turn = {"add_generation_prompt": not prefilled, "continue_final_message": prefilled}
-            options = turn | self._config.model.chat_template_kwargs | {"tokenize": False}
+            options = turn | self._config.model.chat_template_kwargs | given | {"tokenize": False}
             return str(self.tokenizer.apply_chat_template(messages, **options))
         except (jinja2.TemplateError, LookupError, TypeError, ValueError) as error:
             raise TercetError(f"The chat template refused the prompt: {first_line(error)}") from None

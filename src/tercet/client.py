@@ -47,6 +47,8 @@ class _Connection:
                 code, details = error.code(), error.details()
                 if code in (grpc.StatusCode.INVALID_ARGUMENT, grpc.StatusCode.OUT_OF_RANGE):
                     raise ValueError(details) from None
+                if code == grpc.StatusCode.UNAUTHENTICATED:
+                    raise PermissionError(details) from None
                 if code == grpc.StatusCode.RESOURCE_EXHAUSTED:
                     raise TimeoutError(details) from None
                 if code not in rpc.TRANSIENT or time.monotonic() > deadline:

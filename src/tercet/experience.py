@@ -81,6 +81,9 @@ class Group:
     task_id: int | str | None = None
     metrics: dict[str, float] = field(default_factory=dict)  # what rewards passed to log_metric
     error: str | None = None  # why the group is unscored, if a reward failed
+    # If set, advantages are (reward - baseline) / baseline_scale, rather than relative to the group.
+    baseline: float | None = None
+    baseline_scale: float = 1.0
 
     def episodes(self) -> list[int]:
         """Each experience's episode. Those without a number get negative ones, all different."""

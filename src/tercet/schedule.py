@@ -23,5 +23,5 @@ class Schedule:
         return step in (0, self.steps) or (held_out.every is not None and step % held_out.every == 0)
 
     def publishes(self, step: int) -> bool:
-        synced = self.config.mode == "both" and step % self.config.sync.interval == 0
+        synced = self.config.mode in ("both", "serve") and step % self.config.sync.interval == 0
         return synced or step in (0, self.steps) or self.evaluates(step)

@@ -36,6 +36,17 @@ class Addresses:
         return f"{socket.gethostname()}:{port}" if host in ("0.0.0.0", "[::]") else self.listen
 
 
+def listen(host: str, port: int) -> socket.socket:
+    try:
+        family, _, _, _, address = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)[0]
+        listener = socket.create_server(address, family=family)
+    except (OSError, UnicodeError) as error:
+        raise LocalError(f"Cannot listen on {host}, port {port} (`serve.host`, `serve.port`): {error}.") from None
+    # Connections inherit this. Without it, a reply's body waits 40 ms for the acknowledgement of its headers.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
 class SerialThread:
     """Runs blocking work one call at a time, off the event loop, so that gRPC keeps answering."""
 
@@ -66,10 +77,10 @@ async def until_first_ends(*coroutines: Coroutine[Any, Any, None]) -> None:
 
 async def take_part(
     address: str,
-    work: Callable[["buffer_pb2_grpc.BufferServiceAsyncStub"], Coroutine[Any, Any, None]],
+    work: Callable[[grpc.aio.Channel], Coroutine[Any, Any, None]],
     explorer: str = "",
 ) -> None:
-    """Do `work` until the run ends. An error that a restart would not mend fails the run."""
+    """Do `work`, on a channel to the buffer, until the run ends. An error that a restart cannot mend fails the run."""
     async with rpc.channel(address) as channel:
         buffer = buffer_pb2_grpc.BufferServiceStub(channel)
 
@@ -85,7 +96,7 @@ async def take_part(
 
         try:
             if await running():
-                await until_first_ends(watch(), work(buffer))
+                await until_first_ends(watch(), work(channel))
             log.info("The run is finished")
         except Exception as error:
             if isinstance(error, LocalError) or not (cause := lasting_cause(error)):

@@ -1,6 +1,7 @@
 """Redis as transport: its keys, and bounded streams that make writers wait rather than trim."""
 
 import asyncio
+import os
 import time
 from dataclasses import asdict, dataclass
 from typing import Any, Literal, get_args
@@ -9,6 +10,7 @@ import redis
 import redis.asyncio
 from redis.backoff import NoBackoff
 
+from tercet import security
 from tercet.errors import TercetError
 from tercet.wire import MalformedError, pack, unpack
 
@@ -54,22 +56,30 @@ class Setback:
 
 def check_url(url: str) -> None:
     try:
-        connect_blocking(url)
+        settings = connect_blocking(url).get_connection_kwargs()
     except ValueError as error:
         raise TercetError(f"The address of Redis should be like redis://127.0.0.1:6379: {error}") from None
+    if not security.is_loopback(host := settings.get("host", "localhost")) and not settings.get("password"):
+        raise TercetError(f"Redis on {host} needs a password. Set {security.TOKEN} to it, or put it in the URL.")
 
 
 def connect(url: str) -> redis.asyncio.Redis:
     """A client that never retries by itself: after a lost reply, only the caller knows what is safe."""
-    return redis.asyncio.from_url(url, **_options(redis.asyncio.retry.Retry))
+    return redis.asyncio.from_url(url, **_options(url, redis.asyncio.retry.Retry))
 
 
 def connect_blocking(url: str) -> redis.Redis:
-    return redis.from_url(url, **_options(redis.retry.Retry))
+    return redis.from_url(url, **_options(url, redis.retry.Retry))
 
 
-def _options(retry: Any) -> dict[str, Any]:
-    return {"socket_timeout": _SOCKET_TIMEOUT_S, "retry": retry(NoBackoff(), 0), "protocol": 2}
+def _options(url: str, retry: Any) -> dict[str, Any]:
+    """What the URL itself says comes first."""
+    options = {"socket_timeout": _SOCKET_TIMEOUT_S, "retry": retry(NoBackoff(), 0), "protocol": 2}
+    if token := security.token():
+        options |= {"username": "default", "password": token}  # with a name, a server with no password accepts it too
+    if url.startswith("rediss:") and (trusted := os.environ.get(security.TLS_CA)):
+        options["ssl_ca_certs"] = trusted
+    return options
 
 
 async def add(client: redis.asyncio.Redis, stream: str, fields: Fields, window: int, timeout_s: float) -> None:

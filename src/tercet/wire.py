@@ -56,6 +56,8 @@ class _Group(_Record):
     experiences: list[_Experience] = Field(min_length=1, max_length=MAX_EXPERIENCES)
     metrics: dict[str, Number] = {}
     error: str | None = None
+    baseline: Number | None = None
+    baseline_scale: float = Field(1.0, ge=1e-6, le=MAX_NUMBER)
 
 
 def pack(message: dict[str, Any]) -> bytes:
@@ -86,7 +88,10 @@ def unpack(payload: bytes) -> dict[str, Any]:
 
 def encode_group(group: Group) -> bytes:
     experiences = [_encode_experience(experience) for experience in group.experiences]
-    return pack(vars(group) | {"experiences": experiences})
+    fields = vars(group) | {"experiences": experiences}
+    if group.baseline is None:
+        del fields["baseline"], fields["baseline_scale"]
+    return pack(fields)
 
 
 def _encode_experience(experience: Experience) -> dict[str, Any]:
@@ -108,7 +113,8 @@ def decode_group(payload: bytes, vocab_size: int | None = None) -> Group:
     experiences = [_decode_experience(record, vocab_size) for record in group.experiences]
     if len({experience.role for experience in experiences} - {None}) == 1:
         raise MalformedError("a preference group needs both a chosen and a rejected experience")
-    return Group(experiences, group.id, group.table, group.task_id, group.metrics, group.error)
+    fields: dict[str, Any] = vars(group) | {"experiences": experiences}
+    return Group(**fields)
 
 
 def _decode_experience(record: _Experience, vocab_size: int | None) -> Experience:

@@ -1,14 +1,16 @@
 """What a table accepts from writers that have no assignment."""
 
+import math
 from collections.abc import Mapping
 
 import sqlalchemy as sa
 
 from tercet import wire
 from tercet.config import BufferOnlyConfig, Config
-from tercet.config.schema import MIN_TEMPERATURE
+from tercet.config.schema import MAX_TEMPERATURE, MIN_TEMPERATURE
 from tercet.experience import EVAL_TABLE, TRAIN_TABLE, Group
 from tercet.models.source import Limits, model_limits
+from tercet.v1.episodes_pb2 import Completion
 from tercet_buffer import tables
 
 
@@ -36,6 +38,19 @@ class Admission:
                     f"{len(experience.tokens):,} tokens exceed the model's context of {context:,}"
                 )
         return group
+
+    def check_completion(self, completion: Completion) -> None:
+        """Refuses whatever would stop a commit, or the trainer after it."""
+        prompt, choices = completion.prompt_tokens, completion.choices
+        for tokens in (prompt, *(choice.tokens for choice in choices)):
+            if not tokens or min(tokens) < 0 or max(tokens) >= (self._vocab_size or math.inf):
+                raise wire.MalformedError("a prompt or reply is empty, or has a token id outside the vocabulary")
+        if not choices or len(prompt) + max(len(each.tokens) for each in choices) > (self._limits.context or math.inf):
+            raise wire.MalformedError("a completion needs choices that fit in the model's context")
+        if any(len(each.logprobs) != len(each.tokens) or not math.isfinite(sum(each.logprobs)) for each in choices):
+            raise wire.MalformedError("each sampled token needs a finite log-probability")
+        if completion.temperature and not MIN_TEMPERATURE <= completion.temperature <= MAX_TEMPERATURE:
+            raise wire.MalformedError(f"the temperature should be 0, or from {MIN_TEMPERATURE} to {MAX_TEMPERATURE}")
 
     def add(self, db: sa.Connection, group: Group, payload: bytes) -> bool:
         """Returns whether the group is new."""

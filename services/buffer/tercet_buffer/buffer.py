@@ -12,12 +12,15 @@ from tercet.errors import TercetError
 from tercet.service import Addresses, until_first_ends, wait
 from tercet.v1.buffer_pb2 import RUN_STATE_FAILED, RUN_STATE_RUNNING
 from tercet.v1.buffer_pb2_grpc import add_BufferServiceServicer_to_server
+from tercet.v1.episodes_pb2_grpc import add_EpisodeServiceServicer_to_server
 from tercet.v1.tables_pb2_grpc import add_TableServiceServicer_to_server
 from tercet_buffer.admission import Admission
 from tercet_buffer.calls import Calls
 from tercet_buffer.client_tables import ClientTables
 from tercet_buffer.ledger import Ledger
 from tercet_buffer.run_service import RunService
+from tercet_buffer.serve.episode_service import EpisodeService
+from tercet_buffer.serve.served import ServedEpisodes
 from tercet_buffer.store import Store
 from tercet_buffer.table_service import TableService
 from tercet_buffer.transport import BatchSender, take_in
@@ -51,14 +54,18 @@ class Buffer:
         ledger, client = Ledger(config, self._store, self._admission), streams.connect(self._addresses.redis)
         save_config(config)
         service = RunService(ledger, self._calls, BatchSender(client, self._calls))
-        async with rpc.serving(
-            self._addresses.listen, (add_BufferServiceServicer_to_server, service), self._table_service
-        ):
+        servicers: list[rpc.Servicer] = [(add_BufferServiceServicer_to_server, service), self._table_service]
+        chores = [self._maintain_tables]
+        if config.mode == "serve":
+            episodes = EpisodeService(ServedEpisodes(config, self._store, self._admission), self._calls)
+            servicers.append((add_EpisodeServiceServicer_to_server, episodes))
+            chores.append(episodes.maintain)
+        async with rpc.serving(self._addresses.listen, *servicers):
             await until_first_ends(
                 self._until_ended(ledger),
                 take_in(client, self._calls, ledger),
-                self._maintain_tables(),
                 self._calls.until_broken(),
+                *(chore() for chore in chores),
             )
             status = await self._calls.run(ledger.status)
             log.info("The run has %s", f"failed: {status.detail}" if status.detail else "finished")

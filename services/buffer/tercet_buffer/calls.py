@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import time
 from collections.abc import AsyncIterator, Callable
 from typing import Concatenate, ParamSpec, TypeVar
 
@@ -10,7 +11,7 @@ import sqlalchemy as sa
 
 from tercet import rpc
 from tercet.errors import ReplacedError, first_line
-from tercet.service import SerialThread
+from tercet.service import SerialThread, wait
 from tercet.wire import MalformedError
 from tercet_buffer.client_tables import OutOfRangeError
 from tercet_buffer.ledger import StaleTrainerError
@@ -59,6 +60,15 @@ class Calls:
                 changed, self.next_change = self.next_change, asyncio.Event()
                 changed.set()
 
+    async def retry(self, attempt: Callable[[], T | None], timeout_s: float) -> T | None:
+        """Try again after each change in the database, until the attempt gives something or time is up."""
+        deadline = time.monotonic() + timeout_s
+        while True:
+            change = self.next_change
+            if (result := await self.run(attempt)) is not None or time.monotonic() >= deadline:
+                return result
+            await wait(change, deadline - time.monotonic())
+
     def _replacement(self) -> ReplacedError | None:
         """A buffer that froze in a transaction first notices only that the server has cut it off."""
         with contextlib.suppress(sa.exc.SQLAlchemyError):
@@ -81,5 +91,7 @@ async def as_status(context: rpc.Context) -> AsyncIterator[None]:
         await context.abort(grpc.StatusCode.ABORTED, str(error))
     except OutOfRangeError as error:
         await context.abort(grpc.StatusCode.OUT_OF_RANGE, str(error))
+    except rpc.RefusedError as error:
+        await context.abort(error.code, str(error))
     except _BAD_INPUT as error:
         await context.abort(grpc.StatusCode.INVALID_ARGUMENT, first_line(error)[:1000])

@@ -18,7 +18,7 @@ from tercet_buffer import assignments, metrics, plans, resume, schema, snapshots
 from tercet_buffer.admission import Admission
 from tercet_buffer.alarms import Alarms
 from tercet_buffer.leases import Leases
-from tercet_buffer.status import read_status
+from tercet_buffer.status import IDLE, read_status
 from tercet_buffer.store import Store
 from tercet_buffer.tasksets import TaskSets
 
@@ -83,7 +83,7 @@ class Ledger:
                     assignment.lease, assignment.alone = lease, row.alone
                     claimed.assignments.append(assignment)
         self._leases.grant(assignment.lease for assignment in claimed.assignments)
-        return claimed if held or claimed.assignments else buffer_pb2.ClaimResponse()
+        return claimed if held or claimed.assignments or self._config.mode == "serve" else buffer_pb2.ClaimResponse()
 
     def renew(self, leases: Sequence[str]) -> list[str]:
         return self._leases.renew(leases)
@@ -113,6 +113,8 @@ class Ledger:
         written_to = self._config.mode == "train" and self._advanced_at != self._store.commits
         if (expired := self._leases.expired()) or written_to:
             self.give_back(expired)
+        if self._config.mode == "serve" and self.status().detail == IDLE:
+            self._last_progress = self._clock()
         # User code that runs to its own limit is not a stall.
         limit = max(self._config.stall_timeout_s, 2 * self._config.rollout.timeout_s)
         if self._clock() - self._last_progress > limit:
@@ -241,7 +243,7 @@ class Ledger:
                 "Its tables had no group with a reward." if self._config.mode == "train" else self._alarms.last_problem
             )
             _end(db, "failed", f"No training sample was ever scored.\n{cause}")
-        elif run.final_step == run.steps == self._last_complete_step(db):
+        elif run.final_step == run.steps == self._last_complete_step(db) and self._config.mode != "serve":
             _end(db, "finished")
 
     def _last_complete_step(self, db: sa.Connection) -> int:

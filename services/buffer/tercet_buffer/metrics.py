@@ -17,7 +17,9 @@ from tercet_buffer.schema import metrics
 ROLLOUT, TRAINER, EVAL = "rollout", "trainer", "eval"
 
 
-def summarize(prefix: str, assignments: Sequence[sa.Row[Any]], groups: Iterable[Group]) -> dict[str, float]:
+def summarize(
+    prefix: str, assignments: Sequence[sa.Row[Any]], groups: Iterable[Group], other_drops: Iterable[str]
+) -> dict[str, float]:
     """A mean over nothing is left out, not reported as zero."""
     means: defaultdict[str, list[float]] = defaultdict(list)
     counts = Counter(dict.fromkeys(("groups", "samples", "tokens", "unscored", "dropped"), 0))
@@ -27,7 +29,7 @@ def summarize(prefix: str, assignments: Sequence[sa.Row[Any]], groups: Iterable[
         episodes = len(set(group.episodes()))
         counts.update(groups=1, samples=episodes, unscored=episodes - len(rewards))
         means["reward"] += rewards
-        means["no_signal"].append(len(set(rewards)) < 2)
+        means["no_signal"].append(len({*rewards, group.baseline} - {None}) < 2)
         if rewards:
             means["reward_std"].append(pstdev(rewards))
         for name, value in group.metrics.items():
@@ -39,9 +41,8 @@ def summarize(prefix: str, assignments: Sequence[sa.Row[Any]], groups: Iterable[
             means["truncated"].append(experience.finish_reason == "length")
             for name, reward in experience.rewards.items():
                 means[f"reward/{name}"] += [] if reward is None else [reward]
-    for row in assignments:
-        if row.state == "dropped":
-            counts.update(("dropped", f"dropped/{row.reason}"))
+    for reason in (*(row.reason for row in assignments if row.state == "dropped"), *other_drops):
+        counts.update(("dropped", f"dropped/{reason}"))
     figures = {name: fmean(values) for name, values in means.items() if values} | counts
     if versions:
         figures["version"] = min(versions)

@@ -164,8 +164,23 @@ class TrainPlan(FixedPlan):
         return None
 
 
+class ServePlan(FixedPlan):
+    """Commits make the batches, and explorers follow the newest version."""
+
+    def advance(self, db: sa.Connection, schedule: Schedule, newest: int) -> Iterator[Figures]:
+        return iter(())
+
+    def version_to_hand_out(self, db: sa.Connection, held: Sequence[assignments.Row]) -> int | None:
+        return snapshots.newest_version(db)
+
+    def next_version(self, db: sa.Connection, schedule: Schedule) -> int | None:
+        """An engine may still be loading the one before the newest."""
+        return (snapshots.newest_version(db) or 0) - self._config.sync.interval
+
+
 def plan_for(config: Config, tasks: TaskSets, admission: Admission) -> FixedPlan:
-    kinds = {"explore": ExplorePlan, "train": TrainPlan, "both": AsyncPlan if config.is_async else FixedPlan}
+    both = AsyncPlan if config.is_async else FixedPlan
+    kinds = {"explore": ExplorePlan, "train": TrainPlan, "serve": ServePlan, "both": both}
     return kinds[config.mode](config, tasks, admission)
 
 
@@ -181,9 +196,15 @@ def advance_evaluations(db: sa.Connection, schedule: Schedule, tasks: TaskSets, 
 
 
 def record_figures(
-    db: sa.Connection, source: str, step: int, serials: Sequence[int], rows: Sequence[assignments.Row]
+    db: sa.Connection,
+    source: str,
+    step: int,
+    serials: Sequence[int],
+    rows: Sequence[assignments.Row],
+    other_drops: Sequence[str] = (),
 ) -> Figures:
-    figures = metrics.summarize(source, rows, (wire.decode_group(tables.load_payload(db, each)) for each in serials))
+    groups = (wire.decode_group(tables.load_payload(db, each)) for each in serials)
+    figures = metrics.summarize(source, rows, groups, other_drops)
     if "rollout/version" in figures:
         figures["rollout/staleness"] = max(0, step - 1 - figures["rollout/version"])
     metrics.record(db, source, step, figures)

@@ -145,3 +145,59 @@ dead_letters = Table(
     Column("payload", LargeBinary, nullable=False),
     Column("received_at", Double, nullable=False),
 )
+
+completions = Table(
+    "completions",
+    metadata,
+    Column("serial", Serial, primary_key=True),
+    Column("id", Text, nullable=False),
+    Column("version", Integer, nullable=False),
+    Column("opening", Text, nullable=False),
+    Column("untrainable", Text),  # why, if it is
+    Column("expires_at", Double, nullable=False),
+    Column("payload", LargeBinary, nullable=False),  # a tercet.v1.Completion
+    UniqueConstraint("id", name="completions_by_id"),
+    Index("completions_by_expiry", "expires_at"),
+    sqlite_autoincrement=True,
+)
+
+episodes = Table(
+    "episodes",
+    metadata,
+    Column("serial", Integer, primary_key=True),
+    Column("task_id", Text),
+    Column("run_id", Text),
+    Column("reward", Double, nullable=False),
+    Column("opening", Text, nullable=False),
+    Column("version", Integer),  # the oldest of its choices that can be trained on
+    Column("state", Text, nullable=False),  # waiting, then batched, stale or too_large; or untrainable
+    Column("rewarded_at", Double, nullable=False),
+    Index("episodes_by_state", "state", "task_id", "run_id"),
+    sqlite_autoincrement=True,
+)
+
+choices = Table(
+    "choices",
+    metadata,
+    Column("completion", Serial, ForeignKey("completions.serial"), primary_key=True),
+    Column("position", Integer, primary_key=True),
+    Column("turn_key", Text),
+    Column("episode", Integer, ForeignKey("episodes.serial")),  # once it has feedback
+    Index("choices_by_turn", "turn_key", "completion"),
+    Index("choices_by_episode", "episode"),
+)
+
+commits = Table(  # the answers to give again if a commit is retried
+    "commits",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("response", LargeBinary, nullable=False),  # a tercet.v1.CommitResponse
+    Column("expires_at", Double, nullable=False),
+)
+
+counters = Table(
+    "counters",
+    metadata,
+    Column("name", Text, primary_key=True),
+    Column("total", BigInteger, nullable=False),
+)

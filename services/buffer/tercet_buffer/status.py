@@ -1,11 +1,15 @@
 """Where a run stands, read from the ledger alone."""
 
+from typing import Any
+
 import sqlalchemy as sa
 
 from tercet.experience import EVAL_TABLE
 from tercet.v1 import buffer_pb2
 from tercet.v1.tables_pb2 import TableCounts
-from tercet_buffer import assignments, holds, metrics, schema, snapshots, tables
+from tercet_buffer import assignments, counters, holds, metrics, schema, snapshots, tables
+
+IDLE = "serving, with nothing to train on"
 
 _STATES = {
     "running": buffer_pb2.RUN_STATE_RUNNING,
@@ -20,11 +24,11 @@ def read_status(db: sa.Connection) -> buffer_pb2.GetStatusResponse:
     trained = metrics.last_step(db, metrics.TRAINER)
     return buffer_pb2.GetStatusResponse(
         state=_STATES[run.state],
-        detail=f"waiting for {_awaited(db, trained, run.steps)}" if run.state == "running" else run.failure,
+        detail=_activity(db, trained, run) if run.state == "running" else run.failure,
         step=trained or 0,
         steps=run.steps,
         version=snapshots.newest_version(db),
-        drops=assignments.drops(db),
+        drops=assignments.drops(db) | counters.read(db, counters.DROPPED),
     )
 
 
@@ -36,6 +40,12 @@ def count_tables(db: sa.Connection) -> list[TableCounts]:
         TableCounts(name=name, groups=total, unread=unread, holders=holders.get(name, 0), ended=holders.get(name) == 0)
         for name, (total, unread) in sorted(counts.items())
     ]
+
+
+def _activity(db: sa.Connection, trained: int | None, run: sa.Row[Any]) -> str:
+    if run.meaning["mode"] == "serve" and trained == tables.last_batch(db, tables.TRAINER):
+        return IDLE
+    return f"waiting for {_awaited(db, trained, run.steps)}"
 
 
 def _awaited(db: sa.Connection, trained: int | None, steps: int) -> str:

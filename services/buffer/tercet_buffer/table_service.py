@@ -1,6 +1,5 @@
 """A gRPC shell over the tables: it checks requests, and does the waiting."""
 
-import time
 from collections.abc import AsyncIterator, Callable
 from typing import Literal, TypeVar
 
@@ -8,7 +7,6 @@ import grpc
 
 from tercet import rpc
 from tercet.config.schema import MAX_STEPS
-from tercet.service import wait
 from tercet.v1 import tables_pb2 as pb
 from tercet.v1 import tables_pb2_grpc
 from tercet_buffer import tables
@@ -78,14 +76,8 @@ class TableService(tables_pb2_grpc.TableServiceServicer):
         return pb.ListTablesResponse(tables=await self._calls.read(count_tables))
 
     async def _retry(self, attempt: Callable[[], T | None], timeout_s: float) -> T | None:
-        """Try again after each change in the database, until the attempt gives something or time is up."""
         _within(timeout_s, 0, MAX_WAIT_S, "timeout_s")
-        deadline = time.monotonic() + timeout_s
-        while True:
-            change = self._calls.next_change
-            if (result := await self._calls.run(attempt)) is not None or time.monotonic() >= deadline:
-                return result
-            await wait(change, deadline - time.monotonic())
+        return await self._calls.retry(attempt, timeout_s)
 
 
 def _sampler(request: pb.ReadRequest) -> Sampler:

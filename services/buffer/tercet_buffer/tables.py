@@ -18,12 +18,13 @@ def find_group(db: sa.Connection, table: str, group_id: str) -> int | None:
     return db.scalar(sa.select(groups.c.serial).where(groups.c.table_name == table, groups.c.id == group_id))
 
 
-def add_group(db: sa.Connection, group: Group, payload: bytes) -> None:
-    """The payload is stored as it came."""
+def add_group(db: sa.Connection, group: Group, payload: bytes) -> int:
+    """The payload is stored as it came. Returns its serial."""
     version = min((each.version for each in group.experiences if each.version is not None), default=None)
     row = {"table_name": group.table, "id": group.id, "version": version, "stored_at": time.time()}
-    serial = db.scalar(groups.insert().returning(groups.c.serial), row)
+    serial = db.execute(groups.insert().returning(groups.c.serial), row).scalar_one()
     db.execute(payloads.insert(), {"serial": serial, "payload": payload})
+    return serial
 
 
 def delete_groups(db: sa.Connection, serials: Sequence[int]) -> None:

@@ -1,7 +1,6 @@
-"""The explorer service: a gRPC shell over the engine and the claim loop."""
+"""The explorer service: a gRPC shell over the engines, and the loop that feeds them."""
 
 import json
-from typing import TYPE_CHECKING
 
 import grpc
 
@@ -10,32 +9,43 @@ from tercet.chat import Chat
 from tercet.config import Config
 from tercet.config.schema import MAX_SAMPLES, MAX_TEMPERATURE, MIN_TEMPERATURE
 from tercet.errors import TercetError
-from tercet.service import Addresses, SerialThread, until_first_ends
+from tercet.service import Addresses, until_first_ends
 from tercet.tasks import MAX_ROW_CHARS
 from tercet.v1 import explorer_pb2, explorer_pb2_grpc
-from tercet.v1.common_pb2 import Sampling, Snapshot
+from tercet.v1.buffer_pb2_grpc import BufferServiceStub
+from tercet.v1.common_pb2 import Sampling
+from tercet.v1.episodes_pb2_grpc import EpisodeServiceStub
 from tercet_explorer.claims import Claims
+from tercet_explorer.engine.pool import Engines
 from tercet_explorer.engine.scheduler import Request
-from tercet_explorer.engine.torch_engine import PromptTooLongError, TorchEngine, WrongVersionError
+from tercet_explorer.engine.torch_engine import PromptTooLongError, WrongVersionError
+from tercet_explorer.serve.endpoint import Endpoint
+from tercet_explorer.serve.grpc_shell import ServeCalls
 
-if TYPE_CHECKING:
-    from tercet.v1.buffer_pb2_grpc import BufferServiceAsyncStub
 
-
-class Explorer(explorer_pb2_grpc.ExplorerServiceServicer):
-    def __init__(self, config: Config, addresses: Addresses, buffer: "BufferServiceAsyncStub") -> None:
+class Explorer(ServeCalls, explorer_pb2_grpc.ExplorerServiceServicer):
+    def __init__(self, config: Config, addresses: Addresses, buffer: grpc.aio.Channel) -> None:
         self._config, self._listen = config, addresses.listen
-        self._engine = TorchEngine(config)
-        self._claims = Claims(config, buffer, addresses.redis, addresses.reachable, self._load)
-        self._tokenizer_thread = SerialThread("tokenizer")
-        self._chat: Chat | None = None
+        self._engines, self._endpoint = Engines(config), None
+        self._main: Claims | Endpoint
+        ledger, address = BufferServiceStub(buffer), addresses.reachable
+        if config.mode == "serve":
+            self._main = self._endpoint = Endpoint(config, self._engines, ledger, EpisodeServiceStub(buffer), address)
+        else:
+            self._main = Claims(config, ledger, addresses.redis, address, self._engines.load)
 
     async def run(self) -> None:
-        async with rpc.serving(self._listen, (explorer_pb2_grpc.add_ExplorerServiceServicer_to_server, self)):
-            await until_first_ends(self._engine.run(), self._claims.run())
+        servicer = explorer_pb2_grpc.add_ExplorerServiceServicer_to_server, self
+        async with rpc.serving(self._listen, servicer, healthy=not self._endpoint) as set_health:
+            loops = [self._engines.run(), self._main.run()]
+            if self._endpoint:
+                from tercet_explorer.serve.http_shell import serve_http
+
+                loops += [serve_http(self._config.serve, self._endpoint), self._endpoint.report_health(set_health)]
+            await until_first_ends(*loops)
 
     async def Notify(self, request: explorer_pb2.NotifyRequest, context: rpc.Context) -> explorer_pb2.NotifyResponse:
-        self._claims.wake()
+        self._main.wake()
         return explorer_pb2.NotifyResponse()
 
     async def Generate(
@@ -51,12 +61,13 @@ class Explorer(explorer_pb2_grpc.ExplorerServiceServicer):
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error)[:1000])
 
     async def _generate(self, request: explorer_pb2.GenerateRequest) -> explorer_pb2.GenerateResponse:
-        if not (chat := self._chat):
+        if not (chat := self._engines.chat):
             raise WrongVersionError("the explorer holds no weights yet")
         sampling = _checked(request.sampling)
-        prompt = await self._tokenizer_thread(_prompt_tokens, chat, request)
+        prompt = await self._engines.tokenizer_thread(_prompt_tokens, chat, request)
         job = Request(prompt, sampling.samples, sampling.max_new_tokens, sampling.temperature, sampling.seed)
-        version = await self._engine.generate(job, request.version if request.HasField("version") else None)
+        engine = self._engines.all[self._engines.choose()]
+        version = await engine.generate(job, request.version if request.HasField("version") else None)
         replies = [
             explorer_pb2.Reply(
                 tokens=reply.tokens,
@@ -67,11 +78,6 @@ class Explorer(explorer_pb2_grpc.ExplorerServiceServicer):
             for reply in job.replies
         ]
         return explorer_pb2.GenerateResponse(prompt_tokens=prompt, replies=replies, version=version)
-
-    async def _load(self, weights: Snapshot) -> None:
-        self._chat = self._chat or await self._tokenizer_thread(Chat.of_run, self._config)
-        folder = self._config.run_dir / weights.folder if weights.folder else None
-        await self._engine.load(folder, weights.step, self._chat.tokenizer.eos_token_id)
 
 
 def _checked(sampling: Sampling) -> Sampling:

@@ -13,6 +13,8 @@ _STD_FLOOR = 1e-4
 def advantages(group: Group) -> dict[int, float]:
     """Each scored episode's reward, in standard deviations from the group's mean. Episodes count, not turns."""
     rewards = group.episode_rewards()
+    if group.baseline is not None:
+        return {episode: (reward - group.baseline) / group.baseline_scale for episode, reward in rewards.items()}
     if len(set(rewards.values())) < 2:
         return dict.fromkeys(rewards, 0.0)  # exactly, whatever rounding would make of the mean
     mean, spread = statistics.fmean(rewards.values()), statistics.stdev(rewards.values())

@@ -28,7 +28,8 @@ def check_project(config: Config) -> None:
     rows = [[row for index, row in enumerate(prepared_rows(reader, file)) if index < MEASURED] for file in files]
     check_model(config.model)
     if not files:
-        _say("The project is valid. It trains on stored groups, so there are no prompts to show.")
+        source = "what agents send" if config.mode == "serve" else "stored groups"
+        _say(f"The project is valid. It trains on {source}, so there are no prompts to show.")
         return
     from tercet.chat import Chat
 

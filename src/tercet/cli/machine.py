@@ -11,6 +11,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+from tercet import security
 from tercet.errors import TercetError
 
 MIN_REDIS = 7
@@ -44,8 +45,12 @@ def _redis_servers() -> Iterator[str]:
 
 
 def redis_command(server: str, port: int, directory: Path) -> list[str]:
-    """Redis is only transport, so it saves nothing."""
-    return [server, "--bind", "127.0.0.1", "--port", str(port), "--save", "", "--dir", str(directory)]
+    """Redis is only transport, so it saves nothing. Its password goes in a file, where other users cannot see it."""
+    (settings := directory / ".redis.conf").parent.mkdir(exist_ok=True)
+    settings.touch(mode=0o600)
+    escaped = "".join(f"\\x{ord(character):02x}" for character in security.token() or "")
+    settings.write_text(f'requirepass "{escaped}"\n')
+    return [server, str(settings), "--bind", "127.0.0.1", "--port", str(port), "--save", "", "--dir", str(directory)]
 
 
 def free_ports() -> Iterator[int]:

@@ -64,6 +64,29 @@ def run(config: ConfigFile, overrides: Overrides = None) -> None:
 
 
 @app.command()
+def serve(config: ConfigFile, overrides: Overrides = None) -> None:
+    """Serve an OpenAI endpoint that learns from feedback."""
+    from tercet.cli.run import run_project
+    from tercet.config import load_config
+
+    run_project(load_config(config, [*(overrides or ()), "mode=serve"]))
+
+
+@app.command()
+def query(
+    target: Annotated[str, typer.Argument(metavar="TARGET", help="A served run's folder, or an explorer's host:port.")],
+    operation: Annotated[
+        str, typer.Argument(metavar="OPERATION", help="chat, complete, feedback, commit, metrics, models or health.")
+    ],
+    body: Annotated[str, typer.Argument(metavar="[BODY]", help="JSON, a plain prompt, or - for standard input.")] = "",
+) -> None:
+    """Call a served run over gRPC, and print JSON."""
+    from tercet.cli.query import query
+
+    query(target, operation, body)
+
+
+@app.command()
 def status(run_dir: RunDir, as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False) -> None:
     """Show a run's services, step, version, queues and drops."""
     from tercet.cli.status import show_status

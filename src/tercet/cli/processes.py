@@ -7,6 +7,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -20,6 +21,8 @@ from tercet.errors import DISK_FULL, EXIT_DISK_FULL, EXIT_ERROR, EXIT_REPLACED, 
 # and says less about the process, so it is tolerated for longer.
 MAX_CRASHES = 5
 MAX_KILLS = 10
+# A server may train no step for days, so having lived this long also counts as progress.
+SETTLED_S = 3600
 
 # The child registers with the reaper itself, so there is no moment at which it runs unknown.
 _REGISTER_THEN_RUN = 'echo $$ >&0 && exec "$@" </dev/null'
@@ -33,8 +36,10 @@ class Child:
     address: str | None
     log: Path
     environment: Mapping[str, str] | None = None
+    url: str | None = None  # if it serves HTTP too
     process: subprocess.Popen[bytes] = field(init=False)
     deaths: int = 0
+    started_at: float = 0
     started_at_byte: int = 0
     read_to_byte: int = 0
 
@@ -91,6 +96,9 @@ class Processes:
         for child in self._children:
             child.deaths = 0
 
+    def http_server(self) -> Child | None:
+        return next((child for child in self._children if child.url), None)
+
     def any_dead(self) -> bool:
         return any(child.process.poll() is not None for child in self._children)
 
@@ -120,7 +128,7 @@ class Processes:
 
     def _spawn(self, child: Child) -> None:
         with child.log.open("ab") as log:
-            child.started_at_byte = log.tell()
+            child.started_at, child.started_at_byte = time.monotonic(), log.tell()
             child.process = subprocess.Popen(
                 ["/bin/sh", "-c", _REGISTER_THEN_RUN, "sh", *child.command],
                 stdin=self._registry,
@@ -132,6 +140,8 @@ class Processes:
 
     def _write_services(self) -> None:
         services = [{"name": each.name, "pid": each.process.pid, "address": each.address} for each in self._children]
+        if server := self.http_server():
+            services.append({"name": "http", "pid": server.process.pid, "address": server.url})
         folders.replace_text(self._services_file, json.dumps(services, indent=1) + "\n")
 
 
@@ -141,7 +151,7 @@ def _check_revivable(child: Child, code: int, how: str) -> None:
         raise TercetError(DISK_FULL)
     if code == EXIT_ERROR and (stated := re.split(r"(?m)^error: ", output)[1:]):
         raise TercetError(stated[-1].strip())
-    child.deaths += 1
+    child.deaths = child.deaths + 1 if time.monotonic() - child.started_at < SETTLED_S else 1
     if child.deaths >= (MAX_KILLS if code == -signal.SIGKILL else MAX_CRASHES):
         hint = " The machine may be out of memory." if code == -signal.SIGKILL else ""
         ending = "\n".join(output.strip().splitlines()[-15:])

@@ -50,7 +50,9 @@ class Progress:
     def __enter__(self) -> Self:
         model, run_dir = self._config.model.path, self._config.run_dir
         length = f"for {self._steps} steps" if self._steps < MAX_STEPS else "until the data ends"
-        if self._resumed_at:
+        if self._config.mode == "serve":
+            self.say(f"Serving {model} from {run_dir}, after {self._resumed_at} steps of training. Ctrl-C stops.")
+        elif self._resumed_at:
             self.say(f"Resuming {run_dir} after step {self._resumed_at}{self._of_steps(' of ')}.")
         else:
             self.say(f"{'Sampling' if self._config.mode == 'explore' else 'Training'} {model} {length} in {run_dir}.")
@@ -108,6 +110,8 @@ class Progress:
             left = statistics.median(self._step_seconds) * (self._steps - line["step"])
             speed = f"{line.get('rollout/tokens', 0) / seconds:,.0f} tokens/s"
             ending = f"  {_duration(left)} left" if self._steps < MAX_STEPS else ""
+            if self._config.mode == "serve":  # whose steps come when agents commit
+                speed, ending = f"{line.get('rollout/samples', 0)} episodes", ""
             self.say(f"{step}  {_scores(line, 'rollout')}  {speed}{ending}")
         if "eval/samples" in line:
             self.say(f"{step}  held-out {_scores(line, 'eval')}", style="cyan")

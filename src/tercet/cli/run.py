@@ -1,4 +1,4 @@
-"""`tercet run`: the whole system as local processes."""
+"""`tercet run` and `tercet serve`: the whole system as local processes."""
 
 import os
 import signal
@@ -9,7 +9,7 @@ from contextlib import closing
 import grpc
 
 from tercet import folders, rpc
-from tercet.cli import machine
+from tercet.cli import machine, serve
 from tercet.cli.preflight import preflight
 from tercet.cli.processes import Child, Processes
 from tercet.cli.progress import Progress
@@ -31,7 +31,12 @@ def run_project(config: Config) -> None:
     for stop in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop, signal.default_int_handler)
     try:
-        _run(config)
+        try:
+            _run(config)
+        except KeyboardInterrupt:
+            if config.mode == "serve":
+                serve.leave_final(config)
+            raise
     except KeyboardInterrupt:
         print("Stopped. Run the same command again to resume.", file=sys.stderr)
         sys.exit(130)
@@ -48,6 +53,8 @@ def _run(config: Config) -> None:
             print(f"The run is already finished, at step {status.step}. Raise `steps` to train further.")
             Progress(config, status.steps, status.step).summarize(status)
             return
+        if config.mode == "serve":
+            config = serve.with_port(config)
         preflight(config, tasks, processes)
         save_config(config)
         buffer_address, children = _children(config, redis_server)
@@ -77,17 +84,19 @@ def _children(config: Config, redis_server: str) -> tuple[str, list[Child]]:
     redis_port, buffer = next(ports), f"127.0.0.1:{next(ports)}"
     redis = f"127.0.0.1:{redis_port}"
     plain = os.environ | {"TERCET_REDIS": f"redis://{redis}", "TERCET_BUFFER": buffer}
+    is_serving = config.mode == "serve"
     for_torch = plain | machine.allocator_environment()
 
     def service(name: str, environment: dict[str, str], address: str | None, number: int = 0) -> Child:
         # -P: a file in the working folder, such as random.py, must not replace a module.
         command = [sys.executable, "-P", "-m", "tercet", name, str(config.run_dir / folders.RESOLVED_CONFIG)]
         log = logs / (f"{name}-{number + 1}.log" if number else f"{name}.log")
-        return Child(name, command + (["--listen", address] if address else []), address, log, environment)
+        url = serve.base_url(config) if is_serving and name == "explorer" else None
+        return Child(name, command + (["--listen", address] if address else []), address, log, environment, url)
 
-    explorers, workers = (config.rollout.explorers, config.workers) if config.samples_anything else (0, 0)
+    explorers, workers = (config.rollout.explorers, config.workers) if config.samples_tasks else (int(is_serving), 0)
     return buffer, [
-        Child("redis", machine.redis_command(redis_server, redis_port, logs), redis, logs / "redis.log"),
+        Child("redis", machine.redis_command(redis_server, redis_port, config.run_dir), redis, logs / "redis.log"),
         service("buffer", plain, buffer),
         *([service("trainer", for_torch, f"127.0.0.1:{next(ports)}")] if config.mode != "explore" else []),
         *(service("explorer", for_torch, f"127.0.0.1:{next(ports)}", n) for n in range(explorers)),
@@ -101,6 +110,7 @@ def _supervise(
     """Returns when the ledger says that the run has ended."""
     with rpc.blocking_channel(buffer_address) as channel:
         buffer, last_answer, step = BufferServiceStub(channel), time.monotonic(), None
+        starting = processes.http_server()
         while True:
             try:
                 status = buffer.GetStatus(buffer_pb2.GetStatusRequest(), timeout=2)
@@ -118,6 +128,9 @@ def _supervise(
                 if status.step != step:
                     step = status.step
                     processes.note_progress()
+            if starting and rpc.is_serving(starting.address or "", timeout_s=1):
+                progress.say(f"Ready. The base URL for OpenAI clients is {starting.url}/v1", style="bold")
+                starting = None
             for revival in processes.revive():
                 progress.say(revival)
             for _ in range(10):

@@ -9,15 +9,15 @@ import traceback
 from collections.abc import Coroutine, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from tercet import streams
+import grpc
+
+from tercet import security, streams
 from tercet.config import load_buffer_config, load_config
 from tercet.errors import DISK_FULL, EXIT_DISK_FULL, EXIT_ERROR, EXIT_REPLACED, ReplacedError
 from tercet.service import Addresses, lasting_cause, take_part
-
-if TYPE_CHECKING:
-    from tercet.v1.buffer_pb2_grpc import BufferServiceAsyncStub
+from tercet.v1.buffer_pb2_grpc import BufferServiceStub
 
 __all__ = ["Addresses", "buffer", "explorer", "trainer", "worker"]
 
@@ -39,10 +39,10 @@ def buffer(path: Path, overrides: Sequence[str], addresses: Addresses, *, stop_r
 def trainer(path: Path, overrides: Sequence[str], addresses: Addresses) -> None:
     config = load_config(path, overrides)
 
-    async def work(stub: "BufferServiceAsyncStub") -> None:
+    async def work(buffer: grpc.aio.Channel) -> None:
         from tercet_trainer.trainer import Trainer  # takes seconds, so not before the run is known to need it
 
-        await Trainer(config, addresses, stub).run()
+        await Trainer(config, addresses, BufferServiceStub(buffer)).run()
 
     with _process(addresses):
         _run(take_part(addresses.buffer, work))
@@ -51,10 +51,10 @@ def trainer(path: Path, overrides: Sequence[str], addresses: Addresses) -> None:
 def explorer(path: Path, overrides: Sequence[str], addresses: Addresses) -> None:
     config = load_config(path, overrides)
 
-    async def work(stub: "BufferServiceAsyncStub") -> None:
+    async def work(buffer: grpc.aio.Channel) -> None:
         from tercet_explorer.explorer import Explorer
 
-        await Explorer(config, addresses, stub).run()
+        await Explorer(config, addresses, buffer).run()
 
     with _process(addresses):
         _run(take_part(addresses.buffer, work, explorer=addresses.reachable))
@@ -76,6 +76,8 @@ def _run(service: Coroutine[Any, Any, None]) -> None:
 def _process(addresses: Addresses) -> Iterator[None]:
     """A service has no shutdown procedure. It must survive SIGKILL anyway, so it stops by exiting at once."""
     streams.check_url(addresses.redis)
+    if addresses.listen:  # now, rather than after waiting for the other services
+        security.check_listening(addresses.listen.rpartition(":")[0])
     handler = logging.StreamHandler()
     handler.setFormatter(_Indented(LOG_FORMAT))
     logging.root.addHandler(handler)

@@ -16,7 +16,7 @@ from tercet.config import load_saved_config
 from tercet.config.schema import MAX_STEPS
 from tercet.errors import TercetError
 from tercet.v1.buffer_pb2 import RunState
-from tercet_buffer import assignments, schema, snapshots, tables
+from tercet_buffer import assignments, counters, schema, snapshots, tables
 from tercet_buffer.status import count_tables, read_status
 from tercet_buffer.store import Store
 from tercet_explorer.jobs import open_queue
@@ -32,8 +32,11 @@ def show_status(run_dir: Path, *, as_json: bool) -> None:
         report |= {"state": "stopped", "detail": "run it again to resume"}
     listing = run_dir / folders.SERVICES
     report["services"] = json.loads(listing.read_text()) if listing.exists() else []
+    by_process: dict[int, str] = {}  # `http` is the explorer's process
     for service in report["services"]:
-        service["health"] = _health(service, report["queues"])
+        service["health"] = by_process[service["pid"]] = by_process.get(service["pid"]) or _health(
+            service, report["queues"]
+        )
     print(json.dumps(report, indent=1) if as_json else printable("\n".join(_lines(report))))
 
 
@@ -51,6 +54,7 @@ def _from_ledger(db: sa.Connection) -> dict[str, Any]:
         | {"batches": max(0, tables.last_batch(db, tables.TRAINER) - status.step)},
         "tables": {table.name: {key: getattr(table, key) for key in counts} for table in count_tables(db)},
         "drops": dict(sorted(status.drops.items())),
+        "served": counters.read(db),
         "dead_letters": {row[0]: row[1] for row in db.execute(sa.select(reason, sa.func.count()).group_by(reason))},
     }
 
@@ -93,10 +97,13 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
         yield f"checkpoints  {', '.join(map(str, report['checkpoints'])) or 'none yet'}"
         yield f"queues       {listed(report['queues'])}"
         yield f"drops        {', '.join(f'{reason} {count}' for reason, count in report['drops'].items()) or 'none'}"
+    if served := report["served"]:
+        totals = {name: served.get(name, 0) for name in ("recorded", "rewarded", "untrainable", "expired")}
+        yield f"choices      {listed(totals)}"
     for name, table in report["tables"].items():
         writers = "ended" if table["ended"] else f"{table['holders']} holding"
         yield f"table        {name}: {table['groups']} groups, {table['unread']} unread, {writers}"
     for reason, count in report["dead_letters"].items():
         yield f"dead letter  {count} x {reason}"
     for each in report["services"]:
-        yield f"service      {each['name']:<9} pid {each['pid']:<8} {each['address'] or '':<16} {each['health']}"
+        yield f"service      {each['name']:<9} pid {each['pid']:<8} {each['address'] or '':<22} {each['health']}"

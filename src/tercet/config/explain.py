@@ -52,7 +52,7 @@ def _suggest_key(location: tuple[int | str, ...]) -> str:
     known = list(_keys(Config))
     siblings = [path[-1] for path in known if list(path[:-1]) == parents]
     elsewhere = [".".join(path) for path in known if path[-1] == name]
-    if elsewhere:
+    if elsewhere and (name not in _HINTS or parents[:1] == ["serve"]):
         return f" Did you mean '{elsewhere[0]}'?"
     return _HINTS.get(name) or did_you_mean(name, siblings) or f" The keys here are: {', '.join(siblings)}."
 

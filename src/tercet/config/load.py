@@ -155,6 +155,8 @@ def _anchor_paths(data: dict[str, Any], base: Path, fallback: Path | None = None
     update(data.get("tasks"), "map", code)
     update(data.get("eval"), "path", file)
     update(data.get("buffer"), "source", file)
+    update(data.get("serve"), "tls_cert", file)
+    update(data.get("serve"), "tls_key", file)
     if isinstance(rewards := data.get("rewards"), list):
         rewards[:] = [{"fn": reward} if isinstance(reward, str) else reward for reward in rewards]
         for reward in rewards:

@@ -10,6 +10,9 @@ MAX_SAMPLES = 1024
 MAX_STEPS = 1 << 30
 MIN_TEMPERATURE = 0.01
 MAX_TEMPERATURE = 100.0
+SERVE_STALENESS = 8
+
+Device = Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")]
 
 
 class Section(BaseModel):
@@ -38,11 +41,7 @@ class ModelConfig(Section):
         description="`float32`, `bfloat16`, or `auto` for bfloat16 where the hardware has it. "
         "The optimiser's weights are always float32.",
     )
-    device: str = Field(
-        "auto",
-        pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$",
-        description="`cpu`, `cuda`, `cuda:N`, `mps`, or `auto` for the best one present.",
-    )
+    device: Device = Field("auto", description="`cpu`, `cuda`, `cuda:N`, `mps`, or `auto` for the best one present.")
     trust_remote_code: bool = Field(False, description="Run the Python code that comes with the model.")
     chat_template_kwargs: dict[str, JsonValue] = Field(
         default_factory=dict, description="Passed to the chat template, such as `{enable_thinking: false}` for Qwen3."
@@ -52,7 +51,7 @@ class ModelConfig(Section):
 class TasksConfig(Section):
     """The training tasks. [Tasks and rewards](tasks-and-rewards.md) describes the file."""
 
-    path: Path | None = Field(None, description="A JSONL file with one task a line. Required unless `mode` is `train`.")
+    path: Path | None = Field(None, description="A JSONL file with one task a line. Required to sample tasks.")
     prompt: str = Field("prompt", description="The column with the prompt: text, or a list of messages.")
     answer: str | None = Field(None, description="The column with the gold answer. Unset: `answer`, if there is one.")
     map: str | None = Field(None, description="`file.py:function` that takes a row and returns columns to add to it.")
@@ -104,8 +103,10 @@ class RolloutConfig(Section):
     timeout_s: float = Field(
         600.0, gt=0, description="Seconds of your code (map and rewards) for one task. Sampling does not count."
     )
-    max_sequences: int = Field(
-        64, ge=1, description="Replies that an explorer decodes at once. Lower it to save memory."
+    max_sequences: int = Field(64, ge=1, description="Replies that an engine decodes at once. Lower it to save memory.")
+    engines: int = Field(1, ge=1, le=64, description="Engines in each explorer, each with a copy of the weights.")
+    devices: list[Device] = Field(
+        default_factory=list, description="The engines' devices, taken in turn. Empty: `model.device` for all."
     )
     explorers: int = Field(1, ge=1, le=64, description="Explorer processes that `tercet run` starts.")
     workers: int | None = Field(
@@ -148,7 +149,11 @@ class SyncConfig(Section):
     interval: int = Field(1, ge=1, le=10_000, description="Steps between published versions.")
     offset: int = Field(0, ge=0, le=10_000, description="Fixed only: steps that sampling runs ahead of training.")
     max_staleness: int = Field(
-        2, ge=0, le=10_000, description="Async only: the most updates between sampling a group and training on it."
+        2,
+        ge=0,
+        le=10_000,
+        description="Async and serve mode: the most updates between sampling a group and training on it. "
+        f"In serve mode the default is {SERVE_STALENESS}.",
     )
 
     @model_validator(mode="after")
@@ -195,6 +200,53 @@ class BufferConfig(Section):
     )
 
 
+class ServeSamplingConfig(Section):
+    """Each key that is set replaces what requests ask for. Training needs a temperature above 0, and no cut-off."""
+
+    temperature: float | None = Field(None, ge=MIN_TEMPERATURE, le=MAX_TEMPERATURE, description="Such as 1.")
+    top_p: float | None = Field(None, gt=0, le=1, description="1 switches the cut-off off.")
+    top_k: int | None = Field(None, ge=0, description="0 switches the cut-off off.")
+
+
+class AutoCommitConfig(Section):
+    """Commit without being asked, when either condition holds. Only complete groups count, and only they are taken."""
+
+    episodes: int | None = Field(None, ge=1, description="Once this many episodes are waiting.")
+    every_s: float | None = Field(None, gt=0, description="Once the oldest of them has waited this long.")
+
+    @model_validator(mode="after")
+    def _has_a_condition(self) -> Self:
+        if not (self.episodes or self.every_s):
+            raise ValueError("give `episodes`, `every_s` or both")
+        return self
+
+
+class ServeConfig(Section):
+    """The endpoint of `tercet serve`. [Serve mode](serve.md) explains it."""
+
+    host: str = Field("127.0.0.1", min_length=1, description="Anything but loopback needs a [token](security.md).")
+    port: int = Field(0, ge=0, le=65535, description="0 takes a free one, and keeps it over restarts if it can.")
+    tls_cert: Path | None = Field(None, description="A PEM certificate chain, to serve HTTPS.")
+    tls_key: Path | None = Field(None, description="Its key.")
+    model_name: str | None = Field(None, min_length=1, description="The name in replies. Unset: from `model.path`.")
+    max_pending: int = Field(1024, ge=1, description="Choices under way or queued, past which requests get 429.")
+    max_body_bytes: int = Field(8 << 20, ge=1024, le=64 << 20, description="A larger request gets 413.")
+    expire_s: float = Field(86400.0, gt=0, description="How long a completion waits for feedback.")
+    group_size: int = Field(1, ge=1, description="Episodes of one task that make a group complete for `auto_commit`.")
+    group_timeout_s: float = Field(300.0, gt=0, description="After this long, a smaller group counts as complete.")
+    baseline: float | None = Field(
+        None, ge=-1e15, le=1e15, description="What a lone episode's reward is compared with. Unset: recent rewards."
+    )
+    sampling: ServeSamplingConfig = ServeSamplingConfig()
+    auto_commit: AutoCommitConfig | None = None
+
+    @model_validator(mode="after")
+    def _whole_pair(self) -> Self:
+        if bool(self.tls_cert) != bool(self.tls_key):
+            raise ValueError("give both `tls_cert` and `tls_key`, or neither")
+        return self
+
+
 class BufferOnlyConfig(Section):
     """A buffer with no model and no run, for clients of its tables."""
 
@@ -206,8 +258,10 @@ class Config(Section):
     """The run as a whole."""
 
     run_dir: Path = Field(description="The folder for everything that the run writes.")
-    mode: Literal["both", "explore", "train"] = Field(
-        "both", description="`explore` only collects groups, `train` only learns from stored ones, `both` does both."
+    mode: Literal["both", "explore", "train", "serve"] = Field(
+        "both",
+        description="`explore` only collects groups, `train` only learns from stored ones, `both` does both. "
+        "`serve`, which `tercet serve` sets, learns from feedback and ignores `tasks`, `eval`, `rewards` and `epochs`.",
     )
     seed: int = Field(0, ge=0, lt=1 << 32, description="Decides the order of tasks and every sample.")
     steps: int | None = Field(None, ge=1, le=MAX_STEPS, description="The length of the run. Give this or `epochs`.")
@@ -233,14 +287,32 @@ class Config(Section):
     sync: SyncConfig = SyncConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     buffer: BufferConfig = BufferConfig()
+    serve: ServeConfig = ServeConfig()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _for_serving(cls, data: Any) -> Any:
+        """A project's config can be served as it is, and one with `serve` but no `tasks` needs no `mode`."""
+        if not isinstance(data, dict):
+            return data
+        if data.get("mode", "serve" if "serve" in data and "tasks" not in data else "both") != "serve":
+            return data
+        data = {key: value for key, value in data.items() if key not in ("tasks", "eval", "rewards", "epochs")}
+        if isinstance(sync := data.get("sync", {}), dict):
+            data["sync"] = {"max_staleness": SERVE_STALENESS} | sync
+        return data | {"mode": "serve"}
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if self.steps and self.epochs:
             raise ValueError("give `steps` or `epochs`, not both")
-        if self.mode != "train" and not self.tasks.path:
+        if self.mode in ("both", "explore") and not self.tasks.path:
             raise ValueError("the key 'tasks.path' is missing")
-        if self.samples_anything and not self.rewards:
+        if self.mode == "serve" and self.rollout.explorers > 1:
+            raise ValueError("serve mode has one explorer; set `rollout.engines` in place of `rollout.explorers`")
+        if self.mode == "serve" and self.sync.max_staleness < self.sync.interval - 1:
+            raise ValueError("`sync.max_staleness` must be at least `sync.interval - 1`")
+        if self.samples_tasks and not self.rewards:
             raise ValueError("the key 'rewards' is missing; it should list at least one function")
         if self.mode == "train" and "eval" in self.buffer.tables:
             raise ValueError("`buffer.tables` names 'eval', which holds evaluation data and is never trained on")
@@ -249,7 +321,8 @@ class Config(Section):
         labels = [reward.label for reward in self.rewards]
         if twice := next((label for label in labels if labels.count(label) > 1), None):
             raise ValueError(f"two rewards are called '{twice}'; give one a `name`")
-        if self.deterministic and (self.model.dtype == "bfloat16" or self.model.device not in ("auto", "cpu")):
+        devices = {self.model.device, *self.rollout.devices}
+        if self.deterministic and (self.model.dtype == "bfloat16" or devices - {"auto", "cpu"}):
             raise ValueError("`deterministic` needs `model.device: cpu` and `model.dtype: float32`")
         if self.deterministic and self.is_async:
             raise ValueError("`deterministic` needs a fixed schedule; in async mode, timing decides the batches")
@@ -263,11 +336,11 @@ class Config(Section):
     def overlaps(self) -> bool:
         """Whether sampling and training go on at the same time, rather than take turns."""
         ahead = self.sync.max_staleness if self.is_async else self.sync.offset
-        return self.mode == "both" and (self.sync.interval > 1 or ahead > 0)
+        return self.mode == "serve" or (self.mode == "both" and (self.sync.interval > 1 or ahead > 0))
 
     @property
-    def samples_anything(self) -> bool:
-        return self.mode != "train" or self.eval is not None
+    def samples_tasks(self) -> bool:
+        return self.mode in ("both", "explore") or self.eval is not None
 
     @property
     def workers(self) -> int:

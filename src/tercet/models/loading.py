@@ -14,6 +14,8 @@ from tercet.errors import TercetError, first_line
 # Decoders share no base class that types what we call on them.
 Model = Any
 
+_ALL_THREADS = torch.get_num_threads()
+
 
 def choose_device(config: Config) -> torch.device:
     name = config.model.device
@@ -49,8 +51,10 @@ def share_threads(config: Config, role: Literal["trainer", "explorer"]) -> None:
     if config.deterministic:
         torch.set_num_threads(1)
     elif "OMP_NUM_THREADS" not in os.environ:
-        sharers = (2 if config.overlaps else 1) * (config.rollout.explorers if role == "explorer" else 1)
-        torch.set_num_threads(max(1, torch.get_num_threads() // sharers))
+        engines = config.rollout.explorers * config.rollout.engines
+        sharers = (2 if config.overlaps else 1) * (engines if role == "explorer" else 1)
+        torch.get_num_threads()  # a thread's first call takes over the count of whichever thread set one last
+        torch.set_num_threads(max(1, _ALL_THREADS // sharers))
 
 
 def load_model(config: Config, source: str | Path, dtype: torch.dtype) -> Model:

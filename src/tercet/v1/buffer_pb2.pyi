@@ -90,7 +90,7 @@ class GetStatusResponse(_message.Message):
     step: _builtins.int
     """Steps trained so far."""
     steps: _builtins.int
-    """Steps in the whole run; 2^30 for a train-only run that goes on until its data ends."""
+    """Steps in the whole run; 2^30 for a train-only or served run that has no set length."""
     version: _builtins.int
     """The newest published version."""
     @_builtins.property

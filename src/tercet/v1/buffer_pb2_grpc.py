@@ -101,6 +101,7 @@ class BufferServiceServicer:
         """Leases assignments of one published version, oldest first. Returns none if there is no work, or if the
         explorer must first finish those that it holds for another version. Never blocks.
         If the reply is lost, its leases expire and the same assignments are handed out again.
+        In serve mode there are no assignments, and the reply names the newest version.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

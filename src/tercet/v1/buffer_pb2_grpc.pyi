@@ -42,6 +42,7 @@ class BufferServiceStub:
     """Leases assignments of one published version, oldest first. Returns none if there is no work, or if the
     explorer must first finish those that it holds for another version. Never blocks.
     If the reply is lost, its leases expire and the same assignments are handed out again.
+    In serve mode there are no assignments, and the reply names the newest version.
     """
     Renew: _grpc.UnaryUnaryMultiCallable[_buffer_pb2.RenewRequest, _buffer_pb2.RenewResponse]
     """Extends leases. Blocks for up to a second, or until one of them has ended. Idempotent."""
@@ -72,6 +73,7 @@ class BufferServiceAsyncStub(BufferServiceStub):
     """Leases assignments of one published version, oldest first. Returns none if there is no work, or if the
     explorer must first finish those that it holds for another version. Never blocks.
     If the reply is lost, its leases expire and the same assignments are handed out again.
+    In serve mode there are no assignments, and the reply names the newest version.
     """
     Renew: _aio.UnaryUnaryMultiCallable[_buffer_pb2.RenewRequest, _buffer_pb2.RenewResponse]  # type: ignore[assignment]
     """Extends leases. Blocks for up to a second, or until one of them has ended. Idempotent."""
@@ -111,6 +113,7 @@ class BufferServiceServicer(metaclass=_abc_1.ABCMeta):
         """Leases assignments of one published version, oldest first. Returns none if there is no work, or if the
         explorer must first finish those that it holds for another version. Never blocks.
         If the reply is lost, its leases expire and the same assignments are handed out again.
+        In serve mode there are no assignments, and the reply names the newest version.
         """
 
     @_abc_1.abstractmethod

@@ -23,27 +23,40 @@ _sym_db = _symbol_database.Default()
 
 
 from tercet.v1 import common_pb2 as tercet_dot_v1_dot_common__pb2
+from tercet.v1 import episodes_pb2 as tercet_dot_v1_dot_episodes__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18tercet/v1/explorer.proto\x12\ttercet.v1\x1a\x16tercet/v1/common.proto\"\x17\n\x08TokenIds\x12\x0b\n\x03ids\x18\x01 \x03(\x05\"\xb4\x01\n\x0fGenerateRequest\x12%\n\x06tokens\x18\x01 \x01(\x0b\x32\x13.tercet.v1.TokenIdsH\x00\x12\x0e\n\x04text\x18\x02 \x01(\tH\x00\x12\x17\n\rmessages_json\x18\x03 \x01(\tH\x00\x12%\n\x08sampling\x18\x04 \x01(\x0b\x32\x13.tercet.v1.Sampling\x12\x14\n\x07version\x18\x05 \x01(\rH\x01\x88\x01\x01\x42\x08\n\x06promptB\n\n\x08_version\"N\n\x05Reply\x12\x0e\n\x06tokens\x18\x01 \x03(\x05\x12\x10\n\x08logprobs\x18\x02 \x03(\x02\x12\x0c\n\x04text\x18\x03 \x01(\t\x12\x15\n\rfinish_reason\x18\x04 \x01(\t\"]\n\x10GenerateResponse\x12\x15\n\rprompt_tokens\x18\x01 \x03(\x05\x12!\n\x07replies\x18\x02 \x03(\x0b\x32\x10.tercet.v1.Reply\x12\x0f\n\x07version\x18\x03 \x01(\r\" \n\rNotifyRequest\x12\x0f\n\x07version\x18\x01 \x01(\r\"\x10\n\x0eNotifyResponse2\x95\x01\n\x0f\x45xplorerService\x12\x43\n\x08Generate\x12\x1a.tercet.v1.GenerateRequest\x1a\x1b.tercet.v1.GenerateResponse\x12=\n\x06Notify\x12\x18.tercet.v1.NotifyRequest\x1a\x19.tercet.v1.NotifyResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18tercet/v1/explorer.proto\x12\ttercet.v1\x1a\x16tercet/v1/common.proto\x1a\x18tercet/v1/episodes.proto\"\x17\n\x08TokenIds\x12\x0b\n\x03ids\x18\x01 \x03(\x05\"\xb4\x01\n\x0fGenerateRequest\x12%\n\x06tokens\x18\x01 \x01(\x0b\x32\x13.tercet.v1.TokenIdsH\x00\x12\x0e\n\x04text\x18\x02 \x01(\tH\x00\x12\x17\n\rmessages_json\x18\x03 \x01(\tH\x00\x12%\n\x08sampling\x18\x04 \x01(\x0b\x32\x13.tercet.v1.Sampling\x12\x14\n\x07version\x18\x05 \x01(\rH\x01\x88\x01\x01\x42\x08\n\x06promptB\n\n\x08_version\"N\n\x05Reply\x12\x0e\n\x06tokens\x18\x01 \x03(\x05\x12\x10\n\x08logprobs\x18\x02 \x03(\x02\x12\x0c\n\x04text\x18\x03 \x01(\t\x12\x15\n\rfinish_reason\x18\x04 \x01(\t\"]\n\x10GenerateResponse\x12\x15\n\rprompt_tokens\x18\x01 \x03(\x05\x12!\n\x07replies\x18\x02 \x03(\x0b\x32\x10.tercet.v1.Reply\x12\x0f\n\x07version\x18\x03 \x01(\r\" \n\rNotifyRequest\x12\x0f\n\x07version\x18\x01 \x01(\r\"\x10\n\x0eNotifyResponse\"$\n\x0f\x43ompleteRequest\x12\x11\n\tbody_json\x18\x01 \x01(\t\"@\n\x10\x43ompleteResponse\x12\x11\n\tbody_json\x18\x01 \x01(\t\x12\n\n\x02id\x18\x02 \x01(\t\x12\r\n\x05texts\x18\x03 \x03(\t\"*\n\x15\x43ompleteStreamRequest\x12\x11\n\tbody_json\x18\x01 \x01(\t\",\n\x16\x43ompleteStreamResponse\x12\x12\n\nchunk_json\x18\x01 \x01(\t\"\x13\n\x11ListModelsRequest\"!\n\x12ListModelsResponse\x12\x0b\n\x03ids\x18\x01 \x03(\t2\xcd\x04\n\x0f\x45xplorerService\x12\x43\n\x08Generate\x12\x1a.tercet.v1.GenerateRequest\x1a\x1b.tercet.v1.GenerateResponse\x12=\n\x06Notify\x12\x18.tercet.v1.NotifyRequest\x1a\x19.tercet.v1.NotifyResponse\x12\x43\n\x08\x43omplete\x12\x1a.tercet.v1.CompleteRequest\x1a\x1b.tercet.v1.CompleteResponse\x12W\n\x0e\x43ompleteStream\x12 .tercet.v1.CompleteStreamRequest\x1a!.tercet.v1.CompleteStreamResponse0\x01\x12I\n\nListModels\x12\x1c.tercet.v1.ListModelsRequest\x1a\x1d.tercet.v1.ListModelsResponse\x12\x43\n\x08\x46\x65\x65\x64\x62\x61\x63k\x12\x1a.tercet.v1.FeedbackRequest\x1a\x1b.tercet.v1.FeedbackResponse\x12=\n\x06\x43ommit\x12\x18.tercet.v1.CommitRequest\x1a\x19.tercet.v1.CommitResponse\x12I\n\nGetMetrics\x12\x1c.tercet.v1.GetMetricsRequest\x1a\x1d.tercet.v1.GetMetricsResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'tercet.v1.explorer_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_TOKENIDS']._serialized_start=63
-  _globals['_TOKENIDS']._serialized_end=86
-  _globals['_GENERATEREQUEST']._serialized_start=89
-  _globals['_GENERATEREQUEST']._serialized_end=269
-  _globals['_REPLY']._serialized_start=271
-  _globals['_REPLY']._serialized_end=349
-  _globals['_GENERATERESPONSE']._serialized_start=351
-  _globals['_GENERATERESPONSE']._serialized_end=444
-  _globals['_NOTIFYREQUEST']._serialized_start=446
-  _globals['_NOTIFYREQUEST']._serialized_end=478
-  _globals['_NOTIFYRESPONSE']._serialized_start=480
-  _globals['_NOTIFYRESPONSE']._serialized_end=496
-  _globals['_EXPLORERSERVICE']._serialized_start=499
-  _globals['_EXPLORERSERVICE']._serialized_end=648
+  _globals['_TOKENIDS']._serialized_start=89
+  _globals['_TOKENIDS']._serialized_end=112
+  _globals['_GENERATEREQUEST']._serialized_start=115
+  _globals['_GENERATEREQUEST']._serialized_end=295
+  _globals['_REPLY']._serialized_start=297
+  _globals['_REPLY']._serialized_end=375
+  _globals['_GENERATERESPONSE']._serialized_start=377
+  _globals['_GENERATERESPONSE']._serialized_end=470
+  _globals['_NOTIFYREQUEST']._serialized_start=472
+  _globals['_NOTIFYREQUEST']._serialized_end=504
+  _globals['_NOTIFYRESPONSE']._serialized_start=506
+  _globals['_NOTIFYRESPONSE']._serialized_end=522
+  _globals['_COMPLETEREQUEST']._serialized_start=524
+  _globals['_COMPLETEREQUEST']._serialized_end=560
+  _globals['_COMPLETERESPONSE']._serialized_start=562
+  _globals['_COMPLETERESPONSE']._serialized_end=626
+  _globals['_COMPLETESTREAMREQUEST']._serialized_start=628
+  _globals['_COMPLETESTREAMREQUEST']._serialized_end=670
+  _globals['_COMPLETESTREAMRESPONSE']._serialized_start=672
+  _globals['_COMPLETESTREAMRESPONSE']._serialized_end=716
+  _globals['_LISTMODELSREQUEST']._serialized_start=718
+  _globals['_LISTMODELSREQUEST']._serialized_end=737
+  _globals['_LISTMODELSRESPONSE']._serialized_start=739
+  _globals['_LISTMODELSRESPONSE']._serialized_end=772
+  _globals['_EXPLORERSERVICE']._serialized_start=775
+  _globals['_EXPLORERSERVICE']._serialized_end=1364
 # @@protoc_insertion_point(module_scope)

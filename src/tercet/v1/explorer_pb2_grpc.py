@@ -3,6 +3,7 @@
 import grpc
 import warnings
 
+from tercet.v1 import episodes_pb2 as tercet_dot_v1_dot_episodes__pb2
 from tercet.v1 import explorer_pb2 as tercet_dot_v1_dot_explorer__pb2
 
 GRPC_GENERATED_VERSION = '1.86.0'
@@ -45,6 +46,36 @@ class ExplorerServiceStub:
                 request_serializer=tercet_dot_v1_dot_explorer__pb2.NotifyRequest.SerializeToString,
                 response_deserializer=tercet_dot_v1_dot_explorer__pb2.NotifyResponse.FromString,
                 _registered_method=True)
+        self.Complete = channel.unary_unary(
+                '/tercet.v1.ExplorerService/Complete',
+                request_serializer=tercet_dot_v1_dot_explorer__pb2.CompleteRequest.SerializeToString,
+                response_deserializer=tercet_dot_v1_dot_explorer__pb2.CompleteResponse.FromString,
+                _registered_method=True)
+        self.CompleteStream = channel.unary_stream(
+                '/tercet.v1.ExplorerService/CompleteStream',
+                request_serializer=tercet_dot_v1_dot_explorer__pb2.CompleteStreamRequest.SerializeToString,
+                response_deserializer=tercet_dot_v1_dot_explorer__pb2.CompleteStreamResponse.FromString,
+                _registered_method=True)
+        self.ListModels = channel.unary_unary(
+                '/tercet.v1.ExplorerService/ListModels',
+                request_serializer=tercet_dot_v1_dot_explorer__pb2.ListModelsRequest.SerializeToString,
+                response_deserializer=tercet_dot_v1_dot_explorer__pb2.ListModelsResponse.FromString,
+                _registered_method=True)
+        self.Feedback = channel.unary_unary(
+                '/tercet.v1.ExplorerService/Feedback',
+                request_serializer=tercet_dot_v1_dot_episodes__pb2.FeedbackRequest.SerializeToString,
+                response_deserializer=tercet_dot_v1_dot_episodes__pb2.FeedbackResponse.FromString,
+                _registered_method=True)
+        self.Commit = channel.unary_unary(
+                '/tercet.v1.ExplorerService/Commit',
+                request_serializer=tercet_dot_v1_dot_episodes__pb2.CommitRequest.SerializeToString,
+                response_deserializer=tercet_dot_v1_dot_episodes__pb2.CommitResponse.FromString,
+                _registered_method=True)
+        self.GetMetrics = channel.unary_unary(
+                '/tercet.v1.ExplorerService/GetMetrics',
+                request_serializer=tercet_dot_v1_dot_episodes__pb2.GetMetricsRequest.SerializeToString,
+                response_deserializer=tercet_dot_v1_dot_episodes__pb2.GetMetricsResponse.FromString,
+                _registered_method=True)
 
 
 class ExplorerServiceServicer:
@@ -71,6 +102,62 @@ class ExplorerServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Complete(self, request, context):
+        """The rest is serve mode, and does what the HTTP routes in docs/serve.md do. In other modes it answers
+        FAILED_PRECONDITION. The health service answers as /health does. Any call that needs the buffer waits out its
+        restart, and answers UNAVAILABLE after five minutes.
+
+        /v1/chat/completions, or /v1/completions if the body has a `prompt`. Blocks until the completion is recorded.
+        A cancelled call frees its place and records nothing.
+
+        INVALID_ARGUMENT: a bad or unsupported field. OUT_OF_RANGE: the prompt or the body is too long.
+        RESOURCE_EXHAUSTED: `serve.max_pending` is reached. UNAVAILABLE: no weights are loaded yet.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def CompleteStream(self, request, context):
+        """The same, in OpenAI's chunks. The completion is recorded before any chunk with a finish reason is sent.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListModels(self, request, context):
+        """The name of the one model. Never blocks.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Feedback(self, request, context):
+        """Rewards an episode. Once it has answered, the feedback survives any crash. Idempotent.
+
+        NOT_FOUND: an unknown or expired id. ALREADY_EXISTS: it conflicts with earlier feedback.
+        INVALID_ARGUMENT: a missing or non-finite reward, or no ids. Nothing is stored in these cases.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Commit(self, request, context):
+        """Makes one batch of all rewarded episodes that are in none. Does not wait for it to be trained. Safe to retry.
+
+        RESOURCE_EXHAUSTED: the trainer stayed more than `sync.max_staleness` batches behind for 20 s.
+        FAILED_PRECONDITION: the run has all of its `steps`.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetMetrics(self, request, context):
+        """What /metrics gives.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_ExplorerServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -83,6 +170,36 @@ def add_ExplorerServiceServicer_to_server(servicer, server):
                     servicer.Notify,
                     request_deserializer=tercet_dot_v1_dot_explorer__pb2.NotifyRequest.FromString,
                     response_serializer=tercet_dot_v1_dot_explorer__pb2.NotifyResponse.SerializeToString,
+            ),
+            'Complete': grpc.unary_unary_rpc_method_handler(
+                    servicer.Complete,
+                    request_deserializer=tercet_dot_v1_dot_explorer__pb2.CompleteRequest.FromString,
+                    response_serializer=tercet_dot_v1_dot_explorer__pb2.CompleteResponse.SerializeToString,
+            ),
+            'CompleteStream': grpc.unary_stream_rpc_method_handler(
+                    servicer.CompleteStream,
+                    request_deserializer=tercet_dot_v1_dot_explorer__pb2.CompleteStreamRequest.FromString,
+                    response_serializer=tercet_dot_v1_dot_explorer__pb2.CompleteStreamResponse.SerializeToString,
+            ),
+            'ListModels': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListModels,
+                    request_deserializer=tercet_dot_v1_dot_explorer__pb2.ListModelsRequest.FromString,
+                    response_serializer=tercet_dot_v1_dot_explorer__pb2.ListModelsResponse.SerializeToString,
+            ),
+            'Feedback': grpc.unary_unary_rpc_method_handler(
+                    servicer.Feedback,
+                    request_deserializer=tercet_dot_v1_dot_episodes__pb2.FeedbackRequest.FromString,
+                    response_serializer=tercet_dot_v1_dot_episodes__pb2.FeedbackResponse.SerializeToString,
+            ),
+            'Commit': grpc.unary_unary_rpc_method_handler(
+                    servicer.Commit,
+                    request_deserializer=tercet_dot_v1_dot_episodes__pb2.CommitRequest.FromString,
+                    response_serializer=tercet_dot_v1_dot_episodes__pb2.CommitResponse.SerializeToString,
+            ),
+            'GetMetrics': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetMetrics,
+                    request_deserializer=tercet_dot_v1_dot_episodes__pb2.GetMetricsRequest.FromString,
+                    response_serializer=tercet_dot_v1_dot_episodes__pb2.GetMetricsResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -140,6 +257,168 @@ class ExplorerService:
             '/tercet.v1.ExplorerService/Notify',
             tercet_dot_v1_dot_explorer__pb2.NotifyRequest.SerializeToString,
             tercet_dot_v1_dot_explorer__pb2.NotifyResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Complete(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tercet.v1.ExplorerService/Complete',
+            tercet_dot_v1_dot_explorer__pb2.CompleteRequest.SerializeToString,
+            tercet_dot_v1_dot_explorer__pb2.CompleteResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CompleteStream(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/tercet.v1.ExplorerService/CompleteStream',
+            tercet_dot_v1_dot_explorer__pb2.CompleteStreamRequest.SerializeToString,
+            tercet_dot_v1_dot_explorer__pb2.CompleteStreamResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListModels(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tercet.v1.ExplorerService/ListModels',
+            tercet_dot_v1_dot_explorer__pb2.ListModelsRequest.SerializeToString,
+            tercet_dot_v1_dot_explorer__pb2.ListModelsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Feedback(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tercet.v1.ExplorerService/Feedback',
+            tercet_dot_v1_dot_episodes__pb2.FeedbackRequest.SerializeToString,
+            tercet_dot_v1_dot_episodes__pb2.FeedbackResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Commit(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tercet.v1.ExplorerService/Commit',
+            tercet_dot_v1_dot_episodes__pb2.CommitRequest.SerializeToString,
+            tercet_dot_v1_dot_episodes__pb2.CommitResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetMetrics(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tercet.v1.ExplorerService/GetMetrics',
+            tercet_dot_v1_dot_episodes__pb2.GetMetricsRequest.SerializeToString,
+            tercet_dot_v1_dot_episodes__pb2.GetMetricsResponse.FromString,
             options,
             channel_credentials,
             insecure,

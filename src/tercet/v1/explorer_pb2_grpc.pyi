@@ -5,6 +5,7 @@ isort:skip_file
 
 from collections import abc as _abc
 from grpc import aio as _aio
+from tercet.v1 import episodes_pb2 as _episodes_pb2
 from tercet.v1 import explorer_pb2 as _explorer_pb2
 import abc as _abc_1
 import grpc as _grpc
@@ -45,6 +46,35 @@ class ExplorerServiceStub:
     """Says that a version has been recorded, which makes the explorer ask the buffer for work at
     once. Never blocks. The explorer also polls, so a lost notice costs at most a second.
     """
+    Complete: _grpc.UnaryUnaryMultiCallable[_explorer_pb2.CompleteRequest, _explorer_pb2.CompleteResponse]
+    """The rest is serve mode, and does what the HTTP routes in docs/serve.md do. In other modes it answers
+    FAILED_PRECONDITION. The health service answers as /health does. Any call that needs the buffer waits out its
+    restart, and answers UNAVAILABLE after five minutes.
+
+    /v1/chat/completions, or /v1/completions if the body has a `prompt`. Blocks until the completion is recorded.
+    A cancelled call frees its place and records nothing.
+
+    INVALID_ARGUMENT: a bad or unsupported field. OUT_OF_RANGE: the prompt or the body is too long.
+    RESOURCE_EXHAUSTED: `serve.max_pending` is reached. UNAVAILABLE: no weights are loaded yet.
+    """
+    CompleteStream: _grpc.UnaryStreamMultiCallable[_explorer_pb2.CompleteStreamRequest, _explorer_pb2.CompleteStreamResponse]
+    """The same, in OpenAI's chunks. The completion is recorded before any chunk with a finish reason is sent."""
+    ListModels: _grpc.UnaryUnaryMultiCallable[_explorer_pb2.ListModelsRequest, _explorer_pb2.ListModelsResponse]
+    """The name of the one model. Never blocks."""
+    Feedback: _grpc.UnaryUnaryMultiCallable[_episodes_pb2.FeedbackRequest, _episodes_pb2.FeedbackResponse]
+    """Rewards an episode. Once it has answered, the feedback survives any crash. Idempotent.
+
+    NOT_FOUND: an unknown or expired id. ALREADY_EXISTS: it conflicts with earlier feedback.
+    INVALID_ARGUMENT: a missing or non-finite reward, or no ids. Nothing is stored in these cases.
+    """
+    Commit: _grpc.UnaryUnaryMultiCallable[_episodes_pb2.CommitRequest, _episodes_pb2.CommitResponse]
+    """Makes one batch of all rewarded episodes that are in none. Does not wait for it to be trained. Safe to retry.
+
+    RESOURCE_EXHAUSTED: the trainer stayed more than `sync.max_staleness` batches behind for 20 s.
+    FAILED_PRECONDITION: the run has all of its `steps`.
+    """
+    GetMetrics: _grpc.UnaryUnaryMultiCallable[_episodes_pb2.GetMetricsRequest, _episodes_pb2.GetMetricsResponse]
+    """What /metrics gives."""
 
 @_typing.type_check_only
 class ExplorerServiceAsyncStub(ExplorerServiceStub):
@@ -63,6 +93,35 @@ class ExplorerServiceAsyncStub(ExplorerServiceStub):
     """Says that a version has been recorded, which makes the explorer ask the buffer for work at
     once. Never blocks. The explorer also polls, so a lost notice costs at most a second.
     """
+    Complete: _aio.UnaryUnaryMultiCallable[_explorer_pb2.CompleteRequest, _explorer_pb2.CompleteResponse]  # type: ignore[assignment]
+    """The rest is serve mode, and does what the HTTP routes in docs/serve.md do. In other modes it answers
+    FAILED_PRECONDITION. The health service answers as /health does. Any call that needs the buffer waits out its
+    restart, and answers UNAVAILABLE after five minutes.
+
+    /v1/chat/completions, or /v1/completions if the body has a `prompt`. Blocks until the completion is recorded.
+    A cancelled call frees its place and records nothing.
+
+    INVALID_ARGUMENT: a bad or unsupported field. OUT_OF_RANGE: the prompt or the body is too long.
+    RESOURCE_EXHAUSTED: `serve.max_pending` is reached. UNAVAILABLE: no weights are loaded yet.
+    """
+    CompleteStream: _aio.UnaryStreamMultiCallable[_explorer_pb2.CompleteStreamRequest, _explorer_pb2.CompleteStreamResponse]  # type: ignore[assignment]
+    """The same, in OpenAI's chunks. The completion is recorded before any chunk with a finish reason is sent."""
+    ListModels: _aio.UnaryUnaryMultiCallable[_explorer_pb2.ListModelsRequest, _explorer_pb2.ListModelsResponse]  # type: ignore[assignment]
+    """The name of the one model. Never blocks."""
+    Feedback: _aio.UnaryUnaryMultiCallable[_episodes_pb2.FeedbackRequest, _episodes_pb2.FeedbackResponse]  # type: ignore[assignment]
+    """Rewards an episode. Once it has answered, the feedback survives any crash. Idempotent.
+
+    NOT_FOUND: an unknown or expired id. ALREADY_EXISTS: it conflicts with earlier feedback.
+    INVALID_ARGUMENT: a missing or non-finite reward, or no ids. Nothing is stored in these cases.
+    """
+    Commit: _aio.UnaryUnaryMultiCallable[_episodes_pb2.CommitRequest, _episodes_pb2.CommitResponse]  # type: ignore[assignment]
+    """Makes one batch of all rewarded episodes that are in none. Does not wait for it to be trained. Safe to retry.
+
+    RESOURCE_EXHAUSTED: the trainer stayed more than `sync.max_staleness` batches behind for 20 s.
+    FAILED_PRECONDITION: the run has all of its `steps`.
+    """
+    GetMetrics: _aio.UnaryUnaryMultiCallable[_episodes_pb2.GetMetricsRequest, _episodes_pb2.GetMetricsResponse]  # type: ignore[assignment]
+    """What /metrics gives."""
 
 class ExplorerServiceServicer(metaclass=_abc_1.ABCMeta):
     """Samples from the policy. It holds nothing that a restart cannot rebuild."""
@@ -90,5 +149,70 @@ class ExplorerServiceServicer(metaclass=_abc_1.ABCMeta):
         """Says that a version has been recorded, which makes the explorer ask the buffer for work at
         once. Never blocks. The explorer also polls, so a lost notice costs at most a second.
         """
+
+    @_abc_1.abstractmethod
+    def Complete(
+        self,
+        request: _explorer_pb2.CompleteRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_explorer_pb2.CompleteResponse, _abc.Awaitable[_explorer_pb2.CompleteResponse]]:
+        """The rest is serve mode, and does what the HTTP routes in docs/serve.md do. In other modes it answers
+        FAILED_PRECONDITION. The health service answers as /health does. Any call that needs the buffer waits out its
+        restart, and answers UNAVAILABLE after five minutes.
+
+        /v1/chat/completions, or /v1/completions if the body has a `prompt`. Blocks until the completion is recorded.
+        A cancelled call frees its place and records nothing.
+
+        INVALID_ARGUMENT: a bad or unsupported field. OUT_OF_RANGE: the prompt or the body is too long.
+        RESOURCE_EXHAUSTED: `serve.max_pending` is reached. UNAVAILABLE: no weights are loaded yet.
+        """
+
+    @_abc_1.abstractmethod
+    def CompleteStream(
+        self,
+        request: _explorer_pb2.CompleteStreamRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_explorer_pb2.CompleteStreamResponse], _abc.AsyncIterator[_explorer_pb2.CompleteStreamResponse]]:
+        """The same, in OpenAI's chunks. The completion is recorded before any chunk with a finish reason is sent."""
+
+    @_abc_1.abstractmethod
+    def ListModels(
+        self,
+        request: _explorer_pb2.ListModelsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_explorer_pb2.ListModelsResponse, _abc.Awaitable[_explorer_pb2.ListModelsResponse]]:
+        """The name of the one model. Never blocks."""
+
+    @_abc_1.abstractmethod
+    def Feedback(
+        self,
+        request: _episodes_pb2.FeedbackRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_episodes_pb2.FeedbackResponse, _abc.Awaitable[_episodes_pb2.FeedbackResponse]]:
+        """Rewards an episode. Once it has answered, the feedback survives any crash. Idempotent.
+
+        NOT_FOUND: an unknown or expired id. ALREADY_EXISTS: it conflicts with earlier feedback.
+        INVALID_ARGUMENT: a missing or non-finite reward, or no ids. Nothing is stored in these cases.
+        """
+
+    @_abc_1.abstractmethod
+    def Commit(
+        self,
+        request: _episodes_pb2.CommitRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_episodes_pb2.CommitResponse, _abc.Awaitable[_episodes_pb2.CommitResponse]]:
+        """Makes one batch of all rewarded episodes that are in none. Does not wait for it to be trained. Safe to retry.
+
+        RESOURCE_EXHAUSTED: the trainer stayed more than `sync.max_staleness` batches behind for 20 s.
+        FAILED_PRECONDITION: the run has all of its `steps`.
+        """
+
+    @_abc_1.abstractmethod
+    def GetMetrics(
+        self,
+        request: _episodes_pb2.GetMetricsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_episodes_pb2.GetMetricsResponse, _abc.Awaitable[_episodes_pb2.GetMetricsResponse]]:
+        """What /metrics gives."""
 
 def add_ExplorerServiceServicer_to_server(servicer: ExplorerServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -15,7 +15,7 @@ def sample(logits: Tensor, temperatures: Sequence[float], uniforms: Sequence[flo
     logits = logits.float()
     if not any(temperatures):
         return logits.argmax(dim=-1).tolist(), [0.0] * len(logits)
-    temperature, uniform = torch.tensor([temperatures, uniforms], device=logits.device)[..., None]  # [rows, 1]
+    temperature, uniform = _columns(logits, temperatures, uniforms)
     greedy = temperature == 0
     if any(each != 1 for each in temperatures):
         logits = logits / temperature.masked_fill(greedy, 1)
@@ -28,3 +28,26 @@ def sample(logits: Tensor, temperatures: Sequence[float], uniforms: Sequence[flo
         tokens = torch.where(greedy, logits.argmax(dim=-1, keepdim=True), tokens)
     logprobs = probabilities.gather(1, tokens).log().masked_fill(greedy, 0)
     return tokens[:, 0].tolist(), logprobs[:, 0].tolist()
+
+
+def cut_off(logits: Tensor, temperatures: Sequence[float], top_ps: Sequence[float], top_ks: Sequence[int]) -> Tensor:
+    """The logits with -inf outside each row's `top_k` (0 is all), and then outside its `top_p` of what is left."""
+    temperature, top_p, top_k = _columns(logits, temperatures, top_ps, top_ks)
+    ranked, order = (logits.float() / temperature).sort(dim=-1, descending=True)
+    outside = (torch.arange(logits.shape[1], device=logits.device) >= top_k) & (top_k > 0)
+    probabilities = ranked.masked_fill(outside, -torch.inf).softmax(dim=-1)
+    outside |= (probabilities.cumsum(dim=-1) - probabilities >= top_p) & (top_p < 1)
+    outside[:, 0] = False
+    return logits.masked_fill(outside.scatter(1, order, outside), -torch.inf)
+
+
+def likeliest(logits: Tensor, temperatures: Sequence[float], count: int) -> list[list[tuple[int, float]]]:
+    """Each row's likeliest tokens, with their log-probabilities. A greedy row reports those of temperature 1."""
+    (temperature,) = _columns(logits, [each or 1 for each in temperatures])
+    logprobs, tokens = (logits.float() / temperature).log_softmax(dim=-1).topk(min(count, logits.shape[1]))
+    return [list(zip(*row, strict=True)) for row in zip(tokens.tolist(), logprobs.tolist(), strict=True)]
+
+
+def _columns(logits: Tensor, *values: Sequence[float]) -> Tensor:
+    """[len(values), rows, 1]. The type is given because loading a model changes the default for every thread."""
+    return torch.tensor(values, dtype=torch.float32, device=logits.device)[..., None]

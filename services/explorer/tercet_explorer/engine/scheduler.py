@@ -1,5 +1,6 @@
 """Continuous batching: requests join, rows leave and weights change between any two tokens."""
 
+import math
 import random
 from collections import deque
 from collections.abc import Collection, Sequence
@@ -8,8 +9,9 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from tercet.errors import TercetError
 from tercet_explorer.engine.decoders import Decoder
-from tercet_explorer.engine.sampler import sample
+from tercet_explorer.engine.sampler import cut_off, likeliest, sample
 
 # Bounds the activations of one prefill, and how long it holds up rows that are decoding.
 MAX_PREFILL_TOKENS = 2048
@@ -20,6 +22,7 @@ class Reply:
     numbers: random.Random
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
+    likeliest: list[list[tuple[int, float]]] = field(default_factory=list)
     finish_reason: str | None = None
 
 
@@ -27,7 +30,10 @@ class Request:
     def __init__(self, prompt: Sequence[int], samples: int, max_new_tokens: int, temperature: float, seed: int) -> None:
         self.prompt, self.max_new_tokens, self.temperature = prompt, max_new_tokens, temperature
         self.replies = [Reply(random.Random(f"{seed}/{index}")) for index in range(samples)]
-        self.versions: set[int] = set()
+        self.top_p, self.top_k = 1.0, 0
+        self.likeliest = 0  # how many tokens to report at each position
+        self.watched = False  # whether its caller wants each token as it comes
+        self.version = -1  # the oldest that has drawn a token
         self.cancelled = False
 
     def unfinished(self) -> list[Reply]:
@@ -52,6 +58,9 @@ class Scheduler:
     @property
     def idle(self) -> bool:
         return not self._weights or not (self._waiting or self._rows)
+
+    def watched(self) -> set[Request]:
+        return {request for request, _ in self._rows if request.watched}
 
     def add(self, request: Request) -> None:
         self._waiting.append(request)
@@ -80,8 +89,7 @@ class Scheduler:
         rows, tokens = len(self._rows), 0
         while self._waiting:
             request = self._waiting[0]
-            if not request.cancelled:
-                replies = request.unfinished()
+            if not request.cancelled and (replies := request.unfinished()):
                 size = len(request.prompt) + sum(len(reply.tokens) for reply in replies)
                 if (rows and rows + len(replies) > self._max_rows) or (tokens and tokens + size > MAX_PREFILL_TOKENS):
                     break
@@ -106,11 +114,24 @@ class Scheduler:
 
 
 def _extend(rows: list[tuple[Request, Reply]], logits: Tensor, weights: Weights) -> None:
+    """Other threads read replies, so a token is appended after all that describes it."""
+    if cut := {row: each for row, (each, _) in enumerate(rows) if each.temperature and (each.top_p < 1 or each.top_k)}:
+        settings = zip(*((each.temperature, each.top_p, each.top_k) for each in cut.values()), strict=True)
+        logits[list(cut)] = cut_off(logits[list(cut)], *settings)
+    if asking := {row: each for row, (each, _) in enumerate(rows) if each.likeliest}:
+        temperatures, most = (
+            [each.temperature for each in asking.values()],
+            max(each.likeliest for each in asking.values()),
+        )
+        for row, tokens in zip(asking, likeliest(logits[list(asking)], temperatures, most), strict=True):
+            rows[row][1].likeliest.append(tokens)
     drawn = sample(logits, [request.temperature for request, _ in rows], [reply.numbers.random() for _, reply in rows])
     for (request, reply), token, logprob in zip(rows, *drawn, strict=True):
-        request.versions.add(weights.version)
-        reply.tokens.append(token)
+        if not math.isfinite(logprob):
+            raise TercetError("The model's logits are not finite. Its weights have diverged or are damaged.")
+        request.version = min(request.version, weights.version) if request.version >= 0 else weights.version
         reply.logprobs.append(logprob)
+        reply.tokens.append(token)
         if token in weights.end_tokens:
             reply.finish_reason = "stop"
         elif len(reply.tokens) >= request.max_new_tokens:

@@ -1,22 +1,20 @@
 """The torch engine: one version of the weights, and a thread that decodes for many callers."""
 
 import asyncio
-import math
 import queue
-from collections.abc import Callable, Sequence
+from collections.abc import AsyncGenerator, Callable, Sequence
 from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
 
 from tercet import folders
 from tercet.config import Config
-from tercet.errors import TercetError
 from tercet.models.attention import IMPLEMENTATION, use_fast_path
 from tercet.models.loading import choose_dtype, load_model, share_threads, vocab_size
 from tercet.service import SerialThread
 from tercet_explorer.engine.decoders import FastDecoder, PlainDecoder
 from tercet_explorer.engine.prepack import prepack
-from tercet_explorer.engine.scheduler import Request, Scheduler, Weights
+from tercet_explorer.engine.scheduler import Reply, Request, Scheduler, Weights
 
 
 class WrongVersionError(Exception):
@@ -33,11 +31,17 @@ class TorchEngine:
     def __init__(self, config: Config) -> None:
         self._config = config
         self._commands: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
-        self._pending: dict[Request, tuple[asyncio.Future[None], int | None]] = {}
+        self._pending: dict[Request, tuple[asyncio.Event, int | None]] = {}
         self._scheduler = Scheduler(max_rows=1 if config.deterministic else config.rollout.max_sequences)
         self._fast: bool | None = None
-        self._vocab_size = self._context = 0
-        self._version: int | None = None
+        self._vocab_size = self.context = 0
+        self.version: int | None = None  # of the weights that were last loaded
+        self.loading = False
+        self.end_tokens: set[int] = set()
+
+    @property
+    def replies_under_way(self) -> int:
+        return sum(len(request.unfinished()) for request in self._pending)
 
     async def run(self) -> None:
         try:
@@ -50,11 +54,11 @@ class TorchEngine:
 
         Requests that named the old version fail. The others wait, and go on under the new one.
         """
-        self._version = None
-        for request, (done, wanted) in self._pending.items():
-            if wanted is not None and not done.done():
+        self.loading = True
+        for request, (news, wanted) in self._pending.items():
+            if wanted is not None:
                 request.cancelled = True
-                done.set_exception(WrongVersionError(f"the explorer moved on to version {version}"))
+                news.set()
         loaded: Future[None] = Future()
 
         def command() -> None:
@@ -66,30 +70,45 @@ class TorchEngine:
 
         self._commands.put(command)
         await asyncio.wrap_future(loaded)
-        self._version = version
+        self.version, self.loading = version, False
 
     async def generate(self, request: Request, version: int | None = None) -> int:
         """Fill in `request.replies`, and return the oldest version that they came from."""
-        if not self._context or version not in (None, self._version):
-            held = "no weights now" if self._version is None else f"version {self._version}"
+        async for _ in self.follow(request, version):
+            pass
+        return request.version
+
+    async def follow(self, request: Request, version: int | None = None) -> AsyncGenerator[None, None]:
+        """Yields when `request.replies` are whole and, if it is watched, as they grow. Closing it frees their rows."""
+        if self.version is None or (version is not None and (self.loading or version != self.version)):
+            held = "no weights now" if self.version is None or self.loading else f"version {self.version}"
             raise WrongVersionError(f"the explorer holds {held}")
         self._check(request.prompt)
-        request.max_new_tokens = min(request.max_new_tokens, self._context - len(request.prompt))
-        done = asyncio.get_running_loop().create_future()
-        self._pending[request] = done, version
+        request.max_new_tokens = min(request.max_new_tokens, self.context - len(request.prompt))
+        self._pending[request] = (news := asyncio.Event()), version
         self._commands.put(partial(self._scheduler.add, request))
         try:
-            await done
+            whole = False
+            while not whole:
+                await news.wait()
+                news.clear()
+                whole = not request.unfinished()
+                if request.cancelled and not whole:
+                    raise WrongVersionError("the explorer moved on to another version")
+                yield
         finally:
-            request.cancelled = True  # frees its rows, if the caller left early
+            request.cancelled = True
             del self._pending[request]
-        return min(request.versions)
+
+    def end(self, reply: Reply) -> None:
+        """Stop extending one reply of a request."""
+        self._commands.put(partial(setattr, reply, "finish_reason", "stop"))
 
     def _check(self, prompt: Sequence[int]) -> None:
         if not prompt:
             raise ValueError("the prompt has no tokens")
-        if len(prompt) >= self._context:
-            raise PromptTooLongError(f"the prompt has {len(prompt):,} tokens; the model's context is {self._context:,}")
+        if len(prompt) >= self.context:
+            raise PromptTooLongError(f"the prompt has {len(prompt):,} tokens; the model's context is {self.context:,}")
         if min(prompt) < 0 or max(prompt) >= self._vocab_size:
             raise ValueError(f"the prompt holds a token id outside the vocabulary of {self._vocab_size:,}")
 
@@ -97,20 +116,16 @@ class TorchEngine:
         share_threads(self._config, "explorer")
         while True:
             if not self._scheduler.idle and self._commands.empty():
-                for request in self._scheduler.step():
-                    if not all(math.isfinite(value) for reply in request.replies for value in reply.logprobs):
-                        raise TercetError(
-                            "The model's logits are not finite. Its weights have diverged or are damaged."
-                        )
-                    loop.call_soon_threadsafe(self._finish, request)
+                if advanced := {*self._scheduler.step(), *self._scheduler.watched()}:
+                    loop.call_soon_threadsafe(self._announce, advanced)
             elif command := self._commands.get():
                 command()
             else:
                 return
 
-    def _finish(self, request: Request) -> None:
-        if request in self._pending and not (done := self._pending[request][0]).done():
-            done.set_result(None)
+    def _announce(self, requests: set[Request]) -> None:
+        for request in requests & self._pending.keys():
+            self._pending[request][0].set()
 
     def _load(self, folder: Path | None, version: int, end_token: int | None) -> None:
         config = self._config
@@ -126,6 +141,7 @@ class TorchEngine:
         declared = model.generation_config.eos_token_id
         end_tokens = {end_token, *(declared if isinstance(declared, list) else [declared])}
         self._vocab_size = vocab_size(model)
-        self._context = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 1 << 30
+        self.context = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 1 << 30
         decoder = FastDecoder(model) if self._fast else PlainDecoder(model)
-        self._scheduler.use(Weights(version, decoder, {token for token in end_tokens if token is not None}))
+        self.end_tokens = {token for token in end_tokens if token is not None}
+        self._scheduler.use(Weights(version, decoder, self.end_tokens))

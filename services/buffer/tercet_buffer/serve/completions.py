@@ -1,0 +1,74 @@
+"""Served completions, from when they are sampled until they expire."""
+
+from collections.abc import Sequence
+
+import sqlalchemy as sa
+
+from tercet.v1.episodes_pb2 import Completion
+from tercet_buffer import counters
+from tercet_buffer.schema import choices, commits, completions, episodes
+
+_EXPIRED_AT_A_TIME = 2000
+_OVERRIDE = "Send another value, or set `serve.sampling.{}` to override it."
+
+
+def why_untrainable(completion: Completion) -> str | None:
+    """The trainer scores under the whole distribution at the sampler's temperature, so the sampler must have too."""
+    if not completion.temperature:
+        return f"it was sampled at temperature 0, which explores nothing. {_OVERRIDE.format('temperature')}"
+    for name, cuts in (("top_p", completion.top_p < 1), ("top_k", completion.top_k > 0)):
+        if cuts:
+            problem = f"it was sampled with {name} {getattr(completion, name):g}, not from the whole distribution"
+            return f"{problem}. {_OVERRIDE.format(name)}"
+    return None
+
+
+def add(db: sa.Connection, completion: Completion, expires_at: float) -> None:
+    if db.scalar(sa.select(completions.c.serial).filter_by(id=completion.id)):
+        return
+    row = {
+        "id": completion.id,
+        "version": completion.version,
+        "opening": completion.opening,
+        "untrainable": why_untrainable(completion),
+        "expires_at": expires_at,
+        "payload": completion.SerializeToString(),
+    }
+    serial = db.scalar(completions.insert().returning(completions.c.serial), row)
+    keys = [choice.turn_key or None for choice in completion.choices]
+    db.execute(choices.insert(), [{"completion": serial, "position": n, "turn_key": key} for n, key in enumerate(keys)])
+    counters.add(db, "recorded", len(keys))
+    counters.add(db, f"requests/{completion.engine}")
+
+
+def load(db: sa.Connection, serial: int) -> Completion:
+    return Completion.FromString(db.execute(sa.select(completions.c.payload).filter_by(serial=serial)).scalar_one())
+
+
+def find_turn(db: sa.Connection, turn_keys: Sequence[str]) -> Completion | None:
+    for key in reversed(turn_keys):
+        newest = choices.select().filter_by(turn_key=key).order_by(choices.c.completion.desc()).limit(1)
+        if row := db.execute(newest).first():
+            completion = load(db, row.completion)
+            del completion.choices[row.position + 1 :], completion.choices[: row.position]
+            return completion
+    return None
+
+
+def expired(db: sa.Connection, now: float) -> list[int]:
+    """Never one that an episode still needs for its commit."""
+    needed = sa.select(choices.c.completion).join(episodes).where(episodes.c.state == "waiting")
+    query = sa.select(completions.c.serial).where(completions.c.expires_at < now, completions.c.serial.not_in(needed))
+    return list(db.scalars(query.limit(_EXPIRED_AT_A_TIME)))
+
+
+def forget(db: sa.Connection, serials: Sequence[int], now: float) -> None:
+    """With the episodes and commit ids that are as old. What was trained on stays, in its group."""
+    theirs = choices.c.completion.in_(serials)
+    rewarded_in = db.scalars(choices.delete().where(theirs).returning(choices.c.episode)).all()
+    counters.add(db, "expired", rewarded_in.count(None))
+    db.execute(completions.delete().where(completions.c.serial.in_(serials)))
+    if candidates := [{"old": episode} for episode in set(rewarded_in) if episode]:
+        in_use = sa.exists().where(choices.c.episode == episodes.c.serial)
+        db.execute(episodes.delete().where(episodes.c.serial == sa.bindparam("old"), ~in_use), candidates)
+    db.execute(commits.delete().where(commits.c.expires_at < now))

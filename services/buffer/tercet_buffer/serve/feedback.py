@@ -1,0 +1,136 @@
+"""From a reward and completion ids to an episode."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import grpc
+import sqlalchemy as sa
+
+from tercet.rewards.scoring import MAX_REWARD
+from tercet.rpc import RefusedError
+from tercet.v1.episodes_pb2 import FeedbackRequest, FeedbackResponse
+from tercet_buffer import counters
+from tercet_buffer.schema import choices, completions, episodes
+
+MAX_IDS = 1024
+MAX_NAME = 200
+
+Row = sa.Row[Any]
+
+
+def check_name(name: str, what: str) -> None:
+    if len(name) > MAX_NAME or "\0" in name:
+        raise ValueError(f"{what} should have up to {MAX_NAME} characters, none of them NUL.")
+
+
+def add(
+    db: sa.Connection, request: FeedbackRequest, *, oldest_version: int, now: float, ttl_s: float
+) -> FeedbackResponse:
+    """`oldest_version` is the oldest that the next batch can take."""
+    _check(request)
+    named = list({(row.completion, row.position): row for each in request.msg_ids for row in _find(db, each)}.values())
+    named.sort(key=lambda row: (row.completion, row.position))
+    new = [row for row in named if row.episode is None]
+    episode = _episode_to_join(db, request, named, adding=bool(new))
+    if new:
+        episode = _attach(db, request, episode, new, now)
+        # So that a retry of this feedback is still recognised.
+        renewal = completions.update().where(completions.c.serial.in_({row.completion for row in new}))
+        db.execute(renewal.values(expires_at=now + ttl_s))
+    assert episode
+
+    unusable = [f"{row.id} cannot be trained on: {row.untrainable}" for row in named if row.untrainable]
+    reason = ""
+    if len(unusable) == len(named):
+        reason, unusable = unusable[0], []
+    elif episode.state == "stale" or (episode.state == "waiting" and episode.version < oldest_version):
+        reason = f"The episode is stale: version {episode.version} sampled it, too long ago for `sync.max_staleness`."
+    elif episode.state == "too_large":
+        reason = "The episode is too large for a group."
+    warnings = list(dict.fromkeys(unusable))[:10] + _compare_openings(db, episode)
+    return FeedbackResponse(trainable=not reason, reason=reason, duplicate=not new, warnings=warnings)
+
+
+def _check(request: FeedbackRequest) -> None:
+    if not request.HasField("reward") or not abs(request.reward) <= MAX_REWARD:  # false for NaN too
+        raise ValueError(f"reward should be a finite number between -{MAX_REWARD:g} and {MAX_REWARD:g}.")
+    if not 1 <= len(request.msg_ids) <= MAX_IDS:
+        raise ValueError(f"msg_ids should list 1 to {MAX_IDS:,} completion ids.")
+    check_name(request.task_id, "task_id")
+    check_name(request.run_id, "run_id")
+    for each in request.msg_ids:
+        check_name(each, "A completion id")
+
+
+def _find(db: sa.Connection, msg_id: str) -> Sequence[Row]:
+    completion_id, colon, position = msg_id.partition(":")
+    about = (completions.c.id, completions.c.version, completions.c.opening, completions.c.untrainable)
+    rows = db.execute(sa.select(choices, *about).join(completions).where(completions.c.id == completion_id)).all()
+    if not rows:
+        problem = "It was never finished here, or it is older than `serve.expire_s`."
+        raise RefusedError(grpc.StatusCode.NOT_FOUND, f"There is no completion '{completion_id}'. {problem}")
+    if not (chosen := [row for row in rows if not colon or str(row.position) == position]):
+        problem = f"{completion_id} has no choice '{position}'; its choices are 0 to {len(rows) - 1}."
+        raise RefusedError(grpc.StatusCode.NOT_FOUND, problem)
+    return chosen
+
+
+def _episode_to_join(db: sa.Connection, request: FeedbackRequest, named: Sequence[Row], *, adding: bool) -> Row | None:
+    """The episode that this feedback repeats or adds to. Refuses whatever would change earlier feedback."""
+    task_id, run_id = request.task_id or None, request.run_id or None
+    episode = None
+    for serial, completion_id in {row.episode: row.id for row in named if row.episode}.items():
+        episode = db.execute(episodes.select().filter_by(serial=serial)).one()
+        for field, given in (("reward", request.reward), ("task_id", task_id), ("run_id", run_id)):
+            if (known := getattr(episode, field)) != given:
+                raise _conflict(f"{completion_id} already has feedback, with the {field} {known!r}, not {given!r}.")
+        if adding and not run_id:
+            raise _conflict(f"{completion_id} is already in another episode. Calls join only if they share a run_id.")
+    if not (adding and run_id):
+        return episode
+    episode = db.execute(episodes.select().filter_by(state="waiting", task_id=task_id, run_id=run_id)).first()
+    if episode and episode.reward != request.reward:
+        raise _conflict(f"The run '{run_id}' is one episode, with the reward {episode.reward}, not {request.reward}.")
+    return episode
+
+
+def _conflict(problem: str) -> RefusedError:
+    return RefusedError(grpc.StatusCode.ALREADY_EXISTS, problem)
+
+
+def _attach(db: sa.Connection, request: FeedbackRequest, episode: Row | None, new: Sequence[Row], now: float) -> Row:
+    versions = [row.version for row in new if not row.untrainable]
+    if episode:
+        change: Any = (
+            episodes.update().filter_by(serial=episode.serial).values(version=min([episode.version, *versions]))
+        )
+    else:
+        change = episodes.insert().values(
+            task_id=request.task_id or None,
+            run_id=request.run_id or None,
+            reward=request.reward,
+            opening=new[0].opening,
+            version=min(versions, default=None),
+            state="waiting" if versions else "untrainable",
+            rewarded_at=now,
+        )
+    attached = db.execute(change.returning(episodes)).one()
+    mark = choices.update().filter_by(completion=sa.bindparam("serial"), position=sa.bindparam("index"))
+    db.execute(mark.values(episode=attached.serial), [{"serial": row.completion, "index": row.position} for row in new])
+    counters.add(db, "rewarded", len(new))
+    counters.add(db, "untrainable", len(new) - len(versions))
+    return attached
+
+
+def _compare_openings(db: sa.Connection, episode: Row) -> list[str]:
+    if episode.task_id is None or episode.state != "waiting":
+        return []
+    first = (
+        sa.select(episodes.c.opening).filter_by(state="waiting", task_id=episode.task_id).order_by(episodes.c.serial)
+    )
+    if db.scalar(first.limit(1)) == episode.opening:
+        return []
+    return [
+        f"Episodes of the task '{episode.task_id}' have different opening prompts, so comparing their rewards may "
+        "say more about the prompts than the replies."
+    ]

@@ -1,0 +1,191 @@
+"""Serve mode in the ledger. Each method is one transaction; none blocks or touches a socket."""
+
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import grpc
+import sqlalchemy as sa
+
+from tercet import wire
+from tercet.config import Config
+from tercet.experience import TRAIN_TABLE, Experience, Group
+from tercet.rpc import RefusedError
+from tercet.v1.episodes_pb2 import CommitResponse, Completion, FeedbackRequest, FeedbackResponse
+from tercet_buffer import counters, metrics, plans, schema, snapshots, tables
+from tercet_buffer.admission import Admission
+from tercet_buffer.alarms import Alarms
+from tercet_buffer.schema import commits, episodes
+from tercet_buffer.serve import completions, feedback, groups
+from tercet_buffer.store import Store
+
+Row = sa.Row[Any]
+
+_TOTALS = {
+    "recorded": "rollout/total_experience_count",
+    "rewarded": "rollout/ready_experience_count",
+    "untrainable": "rollout/untrainable_experience_count",
+    "expired": "rollout/expired_experience_count",
+    "batched": "rollout/committed_episode_count",
+    "dropped/stale": "rollout/stale_episode_count",
+    "dropped/too_large": "rollout/too_large_episode_count",
+}
+
+
+class ServedEpisodes:
+    def __init__(
+        self, config: Config, store: Store, admission: Admission, clock: Callable[[], float] = time.time
+    ) -> None:
+        self._config, self._store, self._admission, self._clock = config, store, admission, clock
+        self._alarms = Alarms(tasks_per_step=1)
+
+    def record(self, completion: Completion) -> None:
+        self._admission.check_completion(completion)
+        with self._store.writing() as db:
+            completions.add(db, completion, self._clock() + self._config.serve.expire_s)
+            # From now on the ledger holds this model's token ids, so another model cannot start the run over.
+            db.execute(schema.run.update().filter_by(scored=False).values(scored=True))
+
+    def add_feedback(self, request: FeedbackRequest) -> FeedbackResponse:
+        with self._store.writing() as db:
+            oldest, ttl_s = self._oldest_version(db), self._config.serve.expire_s
+            response = feedback.add(db, request, oldest_version=oldest, now=self._clock(), ttl_s=ttl_s)
+        for problem in filter(None, (response.reason, *response.warnings)):
+            self._alarms.warn(problem[-30:], problem)  # the ending is the same for all of a kind
+        self._commit_if_due()
+        return response
+
+    def commit(self, commit_id: str) -> CommitResponse | None:
+        """None if it has to wait for the trainer."""
+        feedback.check_name(commit_id, "commit_id")
+        with self._store.reading() as db:
+            if (answer := db.scalar(sa.select(commits.c.response).filter_by(id=commit_id))) is not None:
+                return CommitResponse.FromString(answer)
+            if not (waiting := _waiting(db)):
+                return CommitResponse(explore_step_num=tables.last_batch(db, tables.TRAINER))
+            if self._has_all_steps(db):
+                problem = (
+                    f"The run has all of its {self._config.steps} `steps`. Raise or remove that key to learn more."
+                )
+                raise RefusedError(grpc.StatusCode.FAILED_PRECONDITION, problem)
+            if self._trainer_is_behind(db):
+                return None
+        with self._store.writing() as db:
+            response = self._make_batch(db, waiting)
+            if commit_id and response.episodes:
+                expires_at = self._clock() + self._config.serve.expire_s
+                db.execute(
+                    commits.insert().values(id=commit_id, response=response.SerializeToString(), expires_at=expires_at)
+                )
+            return response
+
+    def maintain(self) -> None:
+        """Call about once a second."""
+        self._commit_if_due()
+        with self._store.reading() as db:
+            expired = completions.expired(db, now := self._clock())
+        if expired:
+            with self._store.writing() as db:
+                completions.forget(db, expired, now)
+
+    def metrics(self) -> dict[str, float]:
+        with self._store.reading() as db:
+            totals = counters.read(db)
+            waiting = db.scalar(sa.select(sa.func.count()).select_from(episodes).filter_by(state="waiting"))
+            return {
+                "explore_step_num": tables.last_batch(db, tables.TRAINER),
+                "train_step_num": metrics.last_step(db, metrics.TRAINER) or 0,
+                "rollout/waiting_episode_count": waiting or 0,
+                **{key: totals.get(name, 0) for name, key in _TOTALS.items()},
+                **{
+                    f"rollout/model_{engine}/total_request_count": totals.get(f"requests/{engine}", 0)
+                    for engine in range(self._config.rollout.engines)
+                },
+            }
+
+    def _commit_if_due(self) -> None:
+        serve, now = self._config.serve, self._clock()
+        if not (auto := serve.auto_commit):
+            return
+        with self._store.reading() as db:
+            if self._has_all_steps(db) or self._trainer_is_behind(db):
+                return
+            oldest = self._oldest_version(db)
+            tasks = _by_task([row for row in _waiting(db) if row.version >= oldest])
+        complete = [
+            row
+            for task in tasks
+            if len(task) >= serve.group_size
+            or not task[0].task_id
+            or now - task[0].rewarded_at >= serve.group_timeout_s
+            for row in task
+        ]
+        waited_s = max((now - row.rewarded_at for row in complete), default=0)
+        if (auto.episodes and len(complete) >= auto.episodes) or (auto.every_s and waited_s >= auto.every_s):
+            with self._store.writing() as db:
+                self._make_batch(db, complete)
+
+    def _make_batch(self, db: sa.Connection, chosen: Sequence[Row]) -> CommitResponse:
+        step, oldest = tables.last_batch(db, tables.TRAINER) + 1, self._oldest_version(db)
+        stale = episodes.update().filter_by(state="waiting").where(episodes.c.version < oldest).values(state="stale")
+        outcomes = Counter(stale=db.execute(stale).rowcount)
+        recent, serials = groups.recent_rewards(db), list[int]()
+        for task in _by_task([row for row in chosen if row.version >= oldest]):
+            for members in groups.split(_take(db, task, outcomes)):
+                group = Group(members, f"{step}.{len(serials)}", TRAIN_TABLE, task[0].task_id)
+                self._set_baseline(group, recent)
+                serials.append(tables.add_group(db, group, wire.encode_group(group)))
+
+        counters.add(db, "batched", batched := outcomes.pop("batched", 0))
+        for reason, count in (dropped := +outcomes).items():
+            counters.add(db, counters.DROPPED + reason, count)
+            self._alarms.warn(reason, f"A commit dropped {count} episodes as {reason}.")
+        if not serials:
+            return CommitResponse(explore_step_num=step - 1, dropped=dropped)
+        tables.record_batch(db, tables.TRAINER, step, serials, plans.hyperparameters(self._config))
+        figures = plans.record_figures(db, metrics.ROLLOUT, step, serials, (), list(dropped.elements()))
+        self._alarms.step_closed(has_signal=figures["rollout/no_signal"] < 1)
+        return CommitResponse(explore_step_num=step, episodes=batched, groups=len(serials), dropped=dropped)
+
+    def _set_baseline(self, group: Group, recent: dict[int, float]) -> None:
+        """A group of one has no signal of its own."""
+        if len(rewards := group.episode_rewards()) > 1:
+            return
+        ((episode, reward),) = rewards.items()
+        if (fixed := self._config.serve.baseline) is not None:
+            group.baseline = fixed
+        else:
+            others = [value for serial, value in recent.items() if serial != episode]
+            group.baseline, group.baseline_scale = groups.running_baseline(reward, others)
+
+    def _oldest_version(self, db: sa.Connection) -> int:
+        """That the next batch can take."""
+        return tables.last_batch(db, tables.TRAINER) - self._config.sync.max_staleness
+
+    def _trainer_is_behind(self, db: sa.Connection) -> bool:
+        """So far that even the newest weights would give stale episodes."""
+        return (snapshots.newest_version(db) or 0) < self._oldest_version(db)
+
+    def _has_all_steps(self, db: sa.Connection) -> bool:
+        return self._config.steps is not None and tables.last_batch(db, tables.TRAINER) >= self._config.steps
+
+
+def _waiting(db: sa.Connection) -> Sequence[Row]:
+    return db.execute(episodes.select().filter_by(state="waiting").order_by(episodes.c.serial)).all()
+
+
+def _by_task(rows: Sequence[Row]) -> list[list[Row]]:
+    tasks = defaultdict(list)
+    for row in rows:
+        tasks[row.task_id or row.serial].append(row)
+    return list(tasks.values())
+
+
+def _take(db: sa.Connection, task: Sequence[Row], outcomes: Counter[str]) -> Iterator[list[Experience]]:
+    for episode in task:
+        experiences = groups.experiences_of(db, episode)
+        outcomes[state := "batched" if groups.fits(experiences) else "too_large"] += 1
+        db.execute(episodes.update().filter_by(serial=episode.serial).values(state=state))
+        if state == "batched":
+            yield experiences

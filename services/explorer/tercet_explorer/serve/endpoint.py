@@ -1,0 +1,118 @@
+"""Serve mode's operations, which HTTP and gRPC are both thin shells over."""
+
+import asyncio
+import logging
+import uuid
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from typing import TYPE_CHECKING, Any
+
+import grpc
+
+from tercet import rpc
+from tercet.config import Config
+from tercet.service import wait
+from tercet.v1 import episodes_pb2 as pb
+from tercet.v1.buffer_pb2 import ClaimRequest, GetStatusRequest
+from tercet.v1.common_pb2 import Snapshot
+from tercet_explorer.claims import POLL_S
+from tercet_explorer.engine.pool import Engines
+from tercet_explorer.serve.completions import Completions, model_name
+from tercet_explorer.serve.requests import ChatRequest, TextRequest
+from tercet_explorer.serve.responses import Json
+from tercet_explorer.serve.templates import Template
+
+if TYPE_CHECKING:
+    from tercet.v1.buffer_pb2_grpc import BufferServiceAsyncStub
+    from tercet.v1.episodes_pb2_grpc import EpisodeServiceAsyncStub
+
+log = logging.getLogger(__name__)
+
+_HEALTH_TIMEOUT_S = 2
+
+
+class Endpoint:
+    """Every operation raises RefusedError for a request that cannot be granted."""
+
+    def __init__(
+        self,
+        config: Config,
+        engines: Engines,
+        buffer: "BufferServiceAsyncStub",
+        episodes: "EpisodeServiceAsyncStub",
+        address: str,
+    ) -> None:
+        self._config, self._engines, self._buffer, self._episodes = config, engines, buffer, episodes
+        self._address, self.model = address, model_name(config)
+        self._completions: Completions | None = None
+        self._wake = asyncio.Event()
+
+    def wake(self) -> None:
+        self._wake.set()
+
+    async def run(self) -> None:
+        """Keep the engines at the newest version, updating one at a time."""
+        while True:
+            self._wake.clear()
+            newest = await self._newest()
+            engine = min(self._engines.all, key=lambda each: -1 if each.version is None else each.version)
+            if newest is None or (engine.version == newest.step and not engine.loading):
+                await wait(self._wake, POLL_S)
+                continue
+            try:
+                await self._engines.load(newest, only=engine)
+            except Exception:
+                if await self._newest() == newest:
+                    raise
+                log.info("Version %d was pruned while it loaded", newest.step)  # its requests wait for the next
+                continue
+            if not self._completions and self._engines.chat:
+                template = await self._engines.tokenizer_thread(Template, self._engines.chat, engine.end_tokens)
+                self._completions = Completions(self._config, self._engines, template, self._ask_buffer)
+
+    async def why_not_ready(self) -> str | None:
+        if not self._completions or any(engine.version is None for engine in self._engines.all):
+            return "The model is still loading."
+        try:
+            await self._buffer.GetStatus(GetStatusRequest(), timeout=_HEALTH_TIMEOUT_S)
+        except grpc.aio.AioRpcError:
+            return "The buffer is not answering, so nothing can be recorded."
+        return None
+
+    async def report_health(self, set_health: Callable[[bool], Awaitable[None]]) -> None:
+        while True:
+            await set_health(ready := not await self.why_not_ready())
+            await asyncio.sleep(POLL_S if ready else POLL_S / 10)
+
+    def complete(self, request: ChatRequest | TextRequest) -> AsyncGenerator[Json, None]:
+        if not self._completions:
+            raise rpc.RefusedError(grpc.StatusCode.UNAVAILABLE, "The model is still loading.")
+        return self._completions.complete(request)
+
+    async def feedback(self, request: pb.FeedbackRequest) -> pb.FeedbackResponse:
+        response: pb.FeedbackResponse = await self._ask_buffer("Feedback", request)
+        return response
+
+    async def commit(self, commit_id: str) -> pb.CommitResponse:
+        # With an id, a retry across a restart of the buffer gets the first answer, not that of an empty commit.
+        request = pb.CommitRequest(commit_id=commit_id or uuid.uuid4().hex)
+        response: pb.CommitResponse = await self._ask_buffer("Commit", request)
+        return response
+
+    async def metrics(self) -> dict[str, float]:
+        metrics = dict((await self._ask_buffer("GetMetrics", pb.GetMetricsRequest())).metrics)
+        for index, engine in enumerate(self._engines.all):
+            metrics[f"rollout/model_{index}/model_version"] = -1 if engine.version is None else engine.version
+            metrics[f"rollout/model_{index}/running_choices"] = engine.replies_under_way
+        return {key: int(value) for key, value in sorted(metrics.items())}
+
+    async def _newest(self) -> Snapshot | None:
+        claimed = await rpc.call_buffer(self._buffer.Claim, ClaimRequest(address=self._address))
+        return claimed.weights if claimed.HasField("weights") else None
+
+    async def _ask_buffer(self, method: str, request: Any) -> Any:
+        try:
+            return await rpc.call_buffer(getattr(self._episodes, method), request)
+        except grpc.aio.AioRpcError as error:
+            raise rpc.RefusedError(error.code(), error.details() or "") from None
+        except rpc.BufferGoneError as error:
+            raise rpc.RefusedError(grpc.StatusCode.UNAVAILABLE, str(error)) from None

@@ -1,0 +1,167 @@
+"""The ways in which models write tool calls, and a parser that finds them in a reply as it arrives."""
+
+import re
+import secrets
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from pydantic_core import from_json
+
+Tools = Sequence[dict[str, Any]]
+
+_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
+
+
+@dataclass(frozen=True)
+class Call:
+    name: str
+    arguments: dict[str, Any]
+    id: str = field(default_factory=lambda: f"call_{secrets.token_hex(12)}", compare=False)
+
+
+@dataclass(frozen=True)
+class Format:
+    start: str  # empty: the call is the whole reply
+    end: str  # empty: the call runs to the next one, or to the end of the reply
+    read: Callable[[str, Tools], Call]  # raises ValueError if the text between them is malformed
+    inner_markers: tuple[str, ...] = ()
+
+
+def load_json(text: str) -> Any:
+    """Strict, and bounded in depth."""
+    return from_json(text, allow_inf_nan=False)
+
+
+def _call(name: object, arguments: object) -> Call:
+    arguments = load_json(arguments) if isinstance(arguments, str) else arguments
+    if not (isinstance(name, str) and re.fullmatch(r"[\w.:/-]+", name) and isinstance(arguments, dict)):
+        raise ValueError("a call needs a name and an object of arguments")
+    return Call(name, arguments)
+
+
+def _read_json(text: str, tools: Tools) -> Call:
+    if not isinstance(call := load_json(text), dict):
+        raise ValueError("not an object")
+    return _call(call.get("name"), call.get("arguments", call.get("parameters", {})))
+
+
+def _read_unmarked_json(text: str, tools: Tools) -> Call:
+    if (call := _read_json(text, tools)).name not in [tool["function"]["name"] for tool in tools]:
+        raise ValueError("a reply that happens to be JSON")
+    return call
+
+
+def _read_name_and_json(text: str, tools: Tools) -> Call:
+    name, _, arguments = text.partition("[ARGS]")
+    return _call(name.strip(), arguments)
+
+
+def _tagged(whole: str, pair: str) -> Callable[[str, Tools], Call]:
+    """For formats that write each argument as bare text between tags."""
+
+    def read(text: str, tools: Tools) -> Call:
+        if not (match := re.fullmatch(whole, text.strip(), re.DOTALL)):
+            raise ValueError("no name")
+        name, rest, arguments = match[1], match[2].strip(), {}
+        while rest:
+            if not (found := re.match(pair, rest, re.DOTALL)):
+                raise ValueError("a broken argument")
+            arguments[found[1]], rest = _typed(found[2], name, found[1], tools), rest[found.end() :].lstrip()
+        return _call(name, arguments)
+
+    return read
+
+
+def _typed(value: str, name: str, key: str, tools: Tools) -> Any:
+    """Only the schema can tell the number 7 from the text "7"."""
+    schema: Any = next((tool["function"] for tool in tools if tool["function"]["name"] == name), None)
+    for step in ("parameters", "properties", key):
+        schema = schema.get(step) if isinstance(schema, dict) else None
+    kinds = str([schema.get("type"), schema.get("anyOf")]) if isinstance(schema, dict) else ""
+    try:
+        parsed = load_json(_PYTHON_WORDS.get(value, value))
+    except ValueError:
+        return value
+    may_be_other = "'array'" in kinds or "'object'" in kinds or (parsed is None and "'null'" in kinds)
+    return value if "'string'" in kinds and not may_be_other else parsed
+
+
+HERMES = Format("<tool_call>", "</tool_call>", _read_json)
+FORMATS = (
+    HERMES,
+    Format(  # Qwen3-Coder
+        "<tool_call>",
+        "</tool_call>",
+        _tagged(r"<function=([^>\s]+)>(.*)</function>", r"<parameter=([^>\s]+)>\n?(.*?)\n?</parameter>"),
+    ),
+    Format(  # GLM
+        "<tool_call>",
+        "</tool_call>",
+        _tagged(r"([^<\s]+)(.*)", r"<arg_key>([^<]*)</arg_key>\s*<arg_value>(.*?)</arg_value>"),
+        ("<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"),
+    ),
+    Format("[TOOL_CALLS]", "", _read_name_and_json, ("[ARGS]",)),  # Mistral
+    Format("", "", _read_unmarked_json),  # Llama 3
+)
+
+
+def unfinished_marker(text: str, markers: Iterable[str]) -> int:
+    """Where the end of the text could be the start of a marker; its length if nowhere."""
+    starts = (
+        start
+        for marker in markers
+        for start in range(max(0, len(text) - len(marker) + 1), len(text))
+        if marker.startswith(text[start:])
+    )
+    return min(starts, default=len(text))
+
+
+class CallParser:
+    """Yields text and calls. A call comes once it is whole, because a malformed one has to come as text instead."""
+
+    def __init__(self, format: Format, tools: Tools, *, thinking: bool = False) -> None:
+        self._format, self._tools = format, tools
+        self._said = "<think>" if thinking else ""
+        self._held = ""
+        self._after_call = False
+
+    def feed(self, text: str, *, last: bool = False) -> Iterator[str | Call]:
+        self._held += text
+        start, end = self._format.start, self._format.end
+        while (begins := self._find_start()) >= 0:
+            if before := self._held[:begins].rstrip():
+                yield self._say(len(before))
+                continue
+            inside = begins + len(start)
+            closes = self._held.find(end or start, inside) if start else -1
+            if closes < 0 and not last:
+                return
+            through = len(self._held) if closes < 0 else closes + len(end)
+            thinking = self._said.rfind("<think>") > self._said.rfind("</think>")
+            call = None if thinking or (end and closes < 0) else self._read(self._held[inside : through - len(end)])
+            if call:
+                self._held, self._after_call = self._held[through:], True
+            yield call or self._say(through)
+        # White space around a call belongs to the format, so it waits until it is known what follows.
+        certain = self._held[: unfinished_marker(self._held, [start])].rstrip()
+        if last:
+            certain = self._held.rstrip() if self._after_call else self._held
+        if certain:
+            yield self._say(len(certain))
+
+    def _find_start(self) -> int:
+        if self._format.start:
+            return self._held.find(self._format.start)
+        return self._held.find("{") if not self._said and self._held.lstrip().startswith("{") else -1
+
+    def _read(self, text: str) -> Call | None:
+        try:
+            return self._format.read(text, self._tools)
+        except ValueError:
+            return None
+
+    def _say(self, length: int) -> str:
+        text, self._held, self._after_call = self._held[:length], self._held[length:], False
+        self._said += text
+        return text
