@@ -13,11 +13,11 @@ demo: setup
 	$(BIN)/tercet run examples/addition/config.yaml
 
 test: lint setup
-	@scripts/install-programs.sh postgresql
+	@scripts/install-programs.sh openssl postgresql
 	$(BIN)/pytest
 
 test-full: setup .venv/.dev
-	@scripts/install-programs.sh compose postgresql
+	@scripts/install-programs.sh compose node postgresql
 	$(BIN)/pytest -m slow
 
 lint: .venv/.dev

@@ -1,5 +1,14 @@
-# `docker compose up` trains the demo. docs/docker.md shows how to train your own project.
+# `docker compose up` trains the demo, and `docker compose up serve` serves the agent example.
+# docs/docker.md shows how to use your own project.
 name: tercet
+
+x-environment: &environment
+  TERCET_REDIS: redis://redis:6379
+  TERCET_BUFFER: buffer:50051
+  TERCET_TOKEN_FILE: /secrets/token
+  TERCET_PACKAGES: /cache/packages
+  HF_HOME: /cache/huggingface
+  HF_TOKEN: ${HF_TOKEN:-}
 
 x-service: &service
   build: .
@@ -12,15 +21,27 @@ x-service: &service
   volumes:
     - ${PROJECT:-./examples/addition}:/project
     - cache:/cache
-  environment:
-    TERCET_REDIS: redis://redis:6379
-    TERCET_BUFFER: buffer:50051
-    TERCET_PACKAGES: /cache/packages
-    HF_HOME: /cache/huggingface
-    HF_TOKEN: ${HF_TOKEN:-}
+    - secrets:/secrets:ro
+  environment: *environment
   # Only Redis: the services wait for each other, and after a finished run the buffer exits too soon to be healthy.
   depends_on:
     redis: {condition: service_healthy}
+
+x-serve-service: &serve-service
+  <<: *service
+  profiles: [serve]
+  networks: [serve]
+  restart: unless-stopped
+  volumes:
+    - ${SERVE_PROJECT:-./examples/agent}:/project
+    - cache:/cache
+    - serve-secrets:/secrets:ro
+  environment:
+    <<: *environment
+    TERCET_REDIS: redis://serve-redis:6379
+    TERCET_BUFFER: serve-buffer:50051
+  depends_on:
+    serve-redis: {condition: service_healthy}
 
 x-health: &health
   interval: 15s
@@ -29,13 +50,24 @@ x-health: &health
   start_period: 5m
 
 services:
-  redis:
+  redis: &redis
     image: redis:7.4-alpine
-    command: [redis-server, --save, "", --port, "6379", --bind, 0.0.0.0]
+    # It starts first, so it leaves the token for the others: yours, or a random one that it keeps.
+    command:
+      - sh
+      - -ec
+      - |
+        if [ -n "$$TERCET_TOKEN" ] || [ ! -s /data/token ]; then
+          printf %s "$${TERCET_TOKEN:-$$(od -An -N24 -tx1 /dev/urandom | tr -d ' \n')}" > /data/token
+        fi
+        exec redis-server --save "" --port 6379 --bind 0.0.0.0 --requirepass "$$(cat /data/token)"
+    environment:
+      TERCET_TOKEN: ${TERCET_TOKEN:-}
+    volumes: [secrets:/data]
     user: redis
     restart: on-failure:5
     healthcheck:
-      test: [CMD, redis-cli, -p, "6379", ping]
+      test: [CMD, sh, -c, 'REDISCLI_AUTH="$$(cat /data/token)" redis-cli -p 6379 ping | grep -q PONG']
       interval: 2s
       timeout: 5s
       retries: 15
@@ -43,21 +75,21 @@ services:
   buffer:
     <<: *service
     command: [tercet, buffer, "${CONFIG:-config.yaml}", --listen, "0.0.0.0:50051", --stop-redis]
-    healthcheck:
+    healthcheck: &buffer-health
       <<: *health
       test: [CMD, python, -m, tercet.cli.health, "127.0.0.1:50051"]
 
   trainer:
     <<: *service
     command: [tercet, trainer, "${CONFIG:-config.yaml}", --listen, "0.0.0.0:50052"]
-    healthcheck:
+    healthcheck: &trainer-health
       <<: *health
       test: [CMD, python, -m, tercet.cli.health, "127.0.0.1:50052"]
 
   explorer:
     <<: *service
     command: [tercet, explorer, "${CONFIG:-config.yaml}", --listen, "0.0.0.0:50053"]
-    healthcheck:
+    healthcheck: &explorer-health
       <<: *health
       test: [CMD, python, -m, tercet.cli.health, "127.0.0.1:50053"]
 
@@ -69,5 +101,38 @@ services:
       <<: *health
       test: [CMD, python, -m, tercet.cli.health, worker]
 
+  serve:
+    <<: *serve-service
+    command:
+      [tercet, explorer, "${CONFIG:-config.yaml}", mode=serve, serve.host=0.0.0.0, serve.port=8000, --listen, "0.0.0.0:50053"]
+    ports: ["${SERVE_ADDRESS:-127.0.0.1:8000}:8000"]
+    healthcheck: *explorer-health
+    depends_on:
+      serve-redis: {condition: service_healthy}
+      serve-buffer: {condition: service_started}
+      serve-trainer: {condition: service_started}
+
+  serve-redis:
+    <<: *redis
+    profiles: [serve]
+    networks: [serve]
+    restart: unless-stopped
+    volumes: [serve-secrets:/data]
+
+  serve-buffer:
+    <<: *serve-service
+    command: [tercet, buffer, "${CONFIG:-config.yaml}", mode=serve, --listen, "0.0.0.0:50051"]
+    healthcheck: *buffer-health
+
+  serve-trainer:
+    <<: *serve-service
+    command: [tercet, trainer, "${CONFIG:-config.yaml}", mode=serve, --listen, "0.0.0.0:50052"]
+    healthcheck: *trainer-health
+
+networks:
+  serve:
+
 volumes:
   cache:
+  secrets:
+  serve-secrets:

@@ -49,6 +49,10 @@ postgresql() {
     from_homebrew postgresql || from_conda_forge postgresql
 }
 
+node() { has npm || from_conda_forge nodejs || from_debian nodejs npm || from_homebrew node; }
+
+openssl() { [ -x "$(which openssl)" ] || from_debian openssl || from_conda_forge openssl; }
+
 compose() { has docker-compose || from_conda_forge docker-compose || from_homebrew docker-compose; }
 
 for program in "$@"; do

@@ -28,7 +28,7 @@ def episode(client: OpenAI, a: int, b: int) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--base-url", default="http://127.0.0.1:8000/v1")
-    parser.add_argument("--rounds", type=int, default=12)
+    parser.add_argument("--rounds", type=int, default=16)
     arguments = parser.parse_args()
     client = OpenAI(base_url=arguments.base_url, api_key=os.environ.get("TERCET_TOKEN") or "none", max_retries=8)
 

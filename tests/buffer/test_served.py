@@ -239,7 +239,9 @@ def test_records_expire_unless_their_episode_waits_for_its_commit(project):
         server.feedback(1, ignored)
     assert server.commit("x").episodes == 1
     server.wait(100)
-    assert not any(server.rows(table) for table in (schema.completions, schema.choices, schema.episodes, schema.commits))
+    assert not any(
+        server.rows(table) for table in (schema.completions, schema.choices, schema.episodes, schema.commits)
+    )
     assert server.count("expired_experience") == 1 and server.count("total_experience") == 2 and server.batch(1)
 
 

@@ -11,7 +11,7 @@ from tercet import folders
 from tercet.models.attention import use_fast_path
 from tercet_explorer.engine.decoders import FastDecoder, PlainDecoder
 from tercet_explorer.engine.prepack import prepack
-from tercet_explorer.engine.sampler import sample
+from tercet_explorer.engine.sampler import cut_off, sample
 from tercet_explorer.engine.scheduler import Request, Scheduler, Weights
 from tercet_explorer.engine.torch_engine import PromptTooLongError, TorchEngine, WrongVersionError
 
@@ -202,3 +202,20 @@ def test_the_context_bounds_prompts_and_replies(project, tmp_path):
             assert max(len(reply.tokens) for reply in request.replies) == 2
 
     asyncio.run(scenario())
+
+
+@pytest.mark.parametrize(
+    ("temperature", "top_p", "top_k", "kept"),
+    [(1, 0.6, 0, [1, 3]), (1, 1, 3, [0, 1, 3]), (1, 0.6, 2, [1]), (1, 0, 0, [1]), (0.1, 0.9, 0, [1])],
+)
+def test_top_k_and_top_p_keep_the_likeliest_tokens(temperature, top_p, top_k, kept):
+    logits = torch.tensor([[0.15, 0.5, 0.05, 0.3]]).log()
+    assert cut_off(logits, [temperature], [top_p], [top_k])[0].isfinite().nonzero()[:, 0].tolist() == kept
+
+
+def test_a_cut_off_applies_to_its_own_request_alone():
+    expected = run(decoder_for("llama"), requests())
+    work = requests()
+    work[0].top_k = 1
+    assert run(decoder_for("llama"), work)[1:] == expected[1:]
+    assert {value for reply in work[0].replies for value in reply.logprobs} == {0}

@@ -9,7 +9,9 @@ import zipfile
 from pathlib import Path
 
 import pytest
+import redis
 
+import tercet
 from support.projects import ROOT, wait_for
 from tercet.cli import machine
 
@@ -25,11 +27,12 @@ REWARD = """
 """
 
 
-def resolved(**variables):
-    command = ["docker-compose", "--file", ROOT / "docker-compose.yml", "config", "--format", "json"]
+def resolved(*names, **variables):
+    """The services that `docker compose up NAMES` would start."""
+    command = ["docker-compose", "--file", ROOT / "docker-compose.yml", "config", "--format", "json", *names]
     done = subprocess.run(command, env={"PATH": os.environ["PATH"]} | variables, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    return json.loads(done.stdout)["services"]
+    return json.loads(done.stdout.replace("$$", "$"))["services"]
 
 
 class Containers:
@@ -37,13 +40,13 @@ class Containers:
 
     def __init__(self, services, cache):
         self.services, self.cache = services, cache
-        self.ports = dict(zip(("6379", "50051", "50052", "50053"), machine.free_ports(), strict=False))
+        self.ports = dict(zip(("6379", "50051", "50052", "50053", "8000"), machine.free_ports(), strict=False))
         self.processes = []
 
     def local(self, text):
-        text = re.sub(r"\b(redis|buffer)(?=:\d)|0\.0\.0\.0", "127.0.0.1", text)
+        text = re.sub(r"\b(serve-)?(redis|buffer)(?=:\d)|0\.0\.0\.0", "127.0.0.1", text)
         text = re.sub(rf"\b({'|'.join(self.ports)})\b", lambda port: str(self.ports[port[0]]), text)
-        return re.sub("^/cache", str(self.cache), text)
+        return re.sub("^/cache|/data(?=/token)|^/secrets", str(self.cache), text)
 
     def spawn(self, name, command):
         service = self.services[name]
@@ -57,10 +60,11 @@ class Containers:
         return self.spawn(name, self.services[name]["healthcheck"]["test"][1:]).wait() == 0
 
     def up(self):
-        self.processes = [self.spawn("redis", self.services["redis"]["command"])]
-        wait_for(lambda: self.healthy("redis"), "Redis")
+        (first,) = (name for name in self.services if name.endswith("redis"))
+        self.processes = [self.spawn(first, self.services[first]["command"])]
+        wait_for(lambda: self.healthy(first), "Redis")
         for name, service in self.services.items():
-            for _ in range(service.get("deploy", {}).get("replicas", 1) if name != "redis" else 0):
+            for _ in range(service.get("deploy", {}).get("replicas", 1) if name != first else 0):
                 self.processes.append(self.spawn(name, [str(ROOT / "docker/entrypoint.sh"), *service["command"]]))
 
     def exit_codes(self):
@@ -83,7 +87,7 @@ def test_by_default_the_file_trains_the_demo_privately_and_not_as_root():
         assert service["restart"].startswith("on-failure") and service["user"] in ("redis", "1000:1000")
         assert "ports" not in service
     assert services["trainer"]["environment"]["HF_TOKEN"] == "secret"
-    assert [volume["source"] for volume in services["trainer"]["volumes"]] == [str(ROOT / "examples/addition"), "cache"]
+    assert services["trainer"]["volumes"][0]["source"] == str(ROOT / "examples/addition")
     for line in (ROOT / "Dockerfile").read_text().splitlines():
         if line.startswith("COPY "):
             assert all((ROOT / source).exists() for source in line.split()[1:-1])
@@ -108,6 +112,27 @@ def test_a_users_project_trains_then_everything_exits_and_a_second_up_does_nothi
         containers.up()
         assert containers.exit_codes() == [0] * 6
         assert project.metrics() == lines and weights.stat().st_mtime_ns == written
+    finally:
+        for process in containers.processes:
+            process.kill()
+
+
+def test_the_serve_profile_publishes_only_http_and_learns_from_feedback(project, tmp_path):
+    services = resolved("serve", SERVE_PROJECT=str(project.folder))
+    assert set(services) == {"serve", "serve-redis", "serve-buffer", "serve-trainer"}
+    published = [(name, port["host_ip"]) for name, service in services.items() for port in service.get("ports", ())]
+    assert published == [("serve", "127.0.0.1")]
+    containers = Containers(services, tmp_path)
+    try:
+        containers.up()
+        for name in services:
+            wait_for(lambda name=name: containers.healthy(name), f"{name} to be healthy")
+        with pytest.raises(redis.AuthenticationError):
+            redis.Redis("127.0.0.1", containers.ports["6379"]).ping()
+        client = tercet.Client(f"http://127.0.0.1:{containers.ports['8000']}", token=(tmp_path / "token").read_text())
+        client.feedback(1, client.chat.completions.create(model="any", messages=[{"role": "user", "content": "hi"}]).id)
+        client.wait_for_version(client.commit()["explore_step_num"], timeout_s=60)
+        assert [row["reward"] for row in project.dump()] == [1]
     finally:
         for process in containers.processes:
             process.kill()

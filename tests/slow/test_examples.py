@@ -1,10 +1,14 @@
 """The examples, on the real model."""
 
 import json
+import re
+import subprocess
+import sys
 
 import pytest
 
 from support.projects import ROOT
+from support.servers import serve
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
@@ -15,6 +19,15 @@ def test_the_demo_learns(project):
     assert lines[0]["eval/reward"] < 0.4 and lines[-1]["eval/reward"] > lines[0]["eval/reward"] + 0.2
     assert lines[-1]["eval/truncated"] < 0.1 < lines[0]["eval/truncated"]
     assert all(line["actor/logprob_gap"] < 0.05 for line in lines[1:])
+
+
+def test_the_agents_reward_rises(project):
+    project.write("config.yaml", (ROOT / "examples/agent/config.yaml").read_text())
+    client = serve(project, "run_dir=run", "serve.port=0")
+    command = [sys.executable, ROOT / "examples/agent/agent.py", "--base-url", str(client.base_url)]
+    output = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+    rewards = [float(reward) for reward in re.findall(r"reward (\S+)", output)]
+    assert len(rewards) == 16 and sum(rewards[-4:]) / 4 > sum(rewards[:3]) / 3 + 0.15
 
 
 def test_the_gsm8k_recipe_runs_on_problems_in_its_format(project):

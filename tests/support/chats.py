@@ -1,6 +1,7 @@
 """A byte-level tokenizer for real chat templates, and a model that follows a script."""
 
 from importlib import resources
+from itertools import pairwise
 
 import torch
 import transformers
@@ -52,7 +53,7 @@ def save_scripted(folder):
     model.model.embed_tokens.weight.copy_(torch.eye(size))
     model.lm_head.weight.zero_()
     steps = [[tokenizer.encode(piece)[0] for piece in step] for step in SCRIPT]
-    for before, after in zip(steps, steps[1:], strict=False):
+    for before, after in pairwise(steps):
         for token in before:
             model.lm_head.weight[after, token] = 2.0
     model.save_pretrained(folder)

@@ -46,5 +46,6 @@ def _as_line(chat: "Chat", step: int, group: Group, experience: Experience) -> s
     arrays = {name: fields.pop(name) for name in ("tokens", "mask", "logprobs")}
     tokens, start = experience.tokens.tolist(), experience.prompt_length
     line = {"step": step, "group": group.id, "task_id": group.task_id, "error": group.error, **fields}
+    line["baseline"] = group.baseline
     line |= {"prompt": chat.decode(tokens[:start], special=True), "completion": chat.decode(tokens[start:])}
     return json.dumps(line | arrays, default=lambda array: array.tolist())

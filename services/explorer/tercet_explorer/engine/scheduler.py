@@ -33,8 +33,13 @@ class Request:
         self.top_p, self.top_k = 1.0, 0
         self.likeliest = 0  # how many tokens to report at each position
         self.watched = False  # whether its caller wants each token as it comes
-        self.version = -1  # the oldest that has drawn a token
+        self.versions: set[int] = set()
         self.cancelled = False
+
+    @property
+    def version(self) -> int:
+        """The oldest that has drawn a token."""
+        return min(self.versions)
 
     def unfinished(self) -> list[Reply]:
         return [reply for reply in self.replies if not reply.finish_reason]
@@ -129,7 +134,7 @@ def _extend(rows: list[tuple[Request, Reply]], logits: Tensor, weights: Weights)
     for (request, reply), token, logprob in zip(rows, *drawn, strict=True):
         if not math.isfinite(logprob):
             raise TercetError("The model's logits are not finite. Its weights have diverged or are damaged.")
-        request.version = min(request.version, weights.version) if request.version >= 0 else weights.version
+        request.versions.add(weights.version)
         reply.logprobs.append(logprob)
         reply.tokens.append(token)
         if token in weights.end_tokens:

@@ -1,5 +1,6 @@
 """Serve mode over HTTP."""
 
+import asyncio
 import json
 import logging
 import time
@@ -40,6 +41,7 @@ _STATUSES = {
 }
 # Longer than clients keep an idle connection, so that it is never closed under a request that is just leaving.
 _KEEP_ALIVE_S = 620
+_STALLED_READER_S = 300
 
 
 class Routes:
@@ -129,7 +131,8 @@ class _Completion(Response):
 
     async def _send_events(self, first: Json, send: Send) -> None:
         async def event(data: str, *, last: bool = False) -> None:
-            await send({"type": "http.response.body", "body": f"data: {data}\n\n".encode(), "more_body": not last})
+            async with asyncio.timeout(_STALLED_READER_S):
+                await send({"type": "http.response.body", "body": f"data: {data}\n\n".encode(), "more_body": not last})
 
         headers = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
