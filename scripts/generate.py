@@ -10,7 +10,8 @@ from pathlib import Path
 
 from pydantic.fields import FieldInfo
 
-from tercet.config.schema import Config, Section, section_of
+from tercet.config.base import Section, section_of
+from tercet.config.schema import Config
 
 ROOT = Path(__file__).resolve().parent.parent
 REFERENCE_START = "<!-- The rest of this page is written by `make generate`. -->\n"

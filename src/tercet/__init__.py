@@ -8,6 +8,8 @@ if TYPE_CHECKING:
     from tercet.errors import TercetError
     from tercet.experience import Batch, Experience, Group
     from tercet.serve_client import AsyncClient, Client
+    from tercet.workflows.environments import GymEnvironment
+    from tercet.workflows.episodes import Episode, Model, PromptTooLongError, Task
 
 __version__ = "0.1.0"
 __all__ = [
@@ -19,15 +21,24 @@ __all__ = [
     "BufferWriter",
     "Client",
     "EndOfDataError",
+    "Episode",
     "Experience",
     "Group",
+    "GymEnvironment",
+    "Model",
+    "PromptTooLongError",
+    "Task",
     "TercetError",
 ]
+_MODULES = {
+    **dict.fromkeys(("AsyncClient", "Client"), "serve_client"),
+    **dict.fromkeys(("Episode", "Model", "PromptTooLongError", "Task"), "workflows.episodes"),
+    "GymEnvironment": "workflows.environments",
+}
 
 
 def __getattr__(name: str) -> Any:
     """Imported on first use, because `tercet --help` imports this module too."""
     if name not in __all__:
         raise AttributeError(f"module 'tercet' has no attribute '{name}'")
-    module = "tercet.serve_client" if name.endswith("Client") else "tercet.client"
-    return getattr(importlib.import_module(module), name)
+    return getattr(importlib.import_module(f"tercet.{_MODULES.get(name, 'client')}"), name)

@@ -10,7 +10,7 @@ from transformers import AutoTokenizer
 from tercet import folders
 from tercet.config import Config
 from tercet.errors import TercetError, first_line
-from tercet.tasks import Prompt
+from tercet.tasks import Prompt, as_messages
 
 
 class Chat:
@@ -32,13 +32,22 @@ class Chat:
         saved = config.run_dir / folders.TOKENIZER
         return cls(config, saved if saved.is_dir() else config.model.path)
 
-    def encode(self, prompt: Prompt) -> list[int]:
-        if isinstance(prompt, str):
-            if not (self._config.tasks.chat and self.tokenizer.chat_template):
-                return self.encode_raw(prompt)
-            prompt = [{"role": "user", "content": prompt}]
-        # The template writes its own special tokens, BOS among them.
-        return list(self.tokenizer.encode(self.render(prompt), add_special_tokens=False))
+    @property
+    def wraps_text(self) -> bool:
+        """Whether a text prompt becomes a user message."""
+        return bool(self._config.tasks.chat and self.tokenizer.chat_template)
+
+    def shares_tokens_with(self, other: "Chat") -> bool:
+        return bool(self.tokenizer.get_vocab().items() <= other.tokenizer.get_vocab().items())
+
+    def encode(self, prompt: Prompt, system: str | None = None) -> list[int]:
+        if isinstance(prompt, str) and not self.wraps_text:
+            return self.encode_raw(f"{system}\n\n{prompt}" if system else prompt)
+        return self.encode_rendered(self.render(as_messages(prompt, system)))
+
+    def encode_rendered(self, text: str) -> list[int]:
+        """The template writes its own special tokens, BOS among them."""
+        return list(self.tokenizer.encode(text, add_special_tokens=False))
 
     def decode(self, tokens: Sequence[int], *, special: bool = False) -> str:
         return str(self.tokenizer.decode(tokens, skip_special_tokens=not special))

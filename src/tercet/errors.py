@@ -27,7 +27,8 @@ class ReplacedError(LocalError):
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """A sentence to append to a message, or nothing if no choice is close."""
     by_folded = {choice.casefold(): choice for choice in choices}
-    close = difflib.get_close_matches(word.casefold(), by_folded, n=1)
+    close = difflib.get_close_matches(word.casefold(), by_folded)
+    close.sort(key=lambda choice: sorted(choice) != sorted(word.casefold()))  # swapped letters first
     return f" Did you mean '{by_folded[close[0]]}'?" if close else ""
 
 

@@ -1,6 +1,7 @@
 """What is sampled, stored and trained on. docs/api.md describes the same records on the wire."""
 
 import uuid
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,6 +10,7 @@ from numpy.typing import NDArray
 
 TRAIN_TABLE = "train"
 EVAL_TABLE = "eval"
+DEMONSTRATION = "demonstration"
 
 
 @dataclass(eq=False, init=False)
@@ -26,7 +28,7 @@ class Experience:
     rewards: dict[str, float | None]
     version: int | None
     temperature: float
-    role: str | None  # "chosen" or "rejected" in a preference pair
+    role: str | None  # "chosen" or "rejected" in a preference pair; "demonstration" among sampled groups
     finish_reason: str | None
     episode: int | None  # None: an episode of its own
     turn: int
@@ -84,6 +86,7 @@ class Group:
     # If set, advantages are (reward - baseline) / baseline_scale, rather than relative to the group.
     baseline: float | None = None
     baseline_scale: float = 1.0
+    filtered: str | None = None  # why a worker's filter wants its assignment dropped
 
     def episodes(self) -> list[int]:
         """Each experience's episode. Those without a number get negative ones, all different."""
@@ -101,6 +104,35 @@ class Batch:
     groups: list[Group]
     # As they were when the batch was recorded, so that a replay repeats the step even if the config has changed.
     hyperparameters: dict[str, float] = field(default_factory=dict)
+
+
+def join_turns(turns: Iterable[Experience]) -> list[Experience]:
+    """One episode's turns, oldest first, as few sequences as possible. Changes them in place.
+
+    A turn whose prompt starts with all of an earlier turn's ids takes that turn in, and any other starts anew.
+    Either way each sampled token has a loss exactly once, in the context that it was sampled in.
+    """
+    joined: list[Experience] = []
+    for turn in turns:
+        if earlier := next((each for each in reversed(joined) if _continues(turn, each)), None):
+            joined.remove(earlier)
+            turn.mask[: len(earlier.mask)] = earlier.mask
+            if turn.logprobs is not None:
+                turn.logprobs[: len(earlier.mask)] = earlier.logprobs
+            if turn.version is not None and earlier.version is not None:
+                turn.version = min(turn.version, earlier.version)
+            if "msg_ids" in turn.info:
+                turn.info["msg_ids"][:0] = earlier.info["msg_ids"]
+        joined.append(turn)
+    for number, turn in enumerate(joined):
+        turn.turn = number
+    return joined
+
+
+def _continues(later: Experience, earlier: Experience) -> bool:
+    length = len(earlier.tokens)
+    fits = later.temperature == earlier.temperature and length <= later.prompt_length
+    return fits and np.array_equal(later.tokens[:length], earlier.tokens)
 
 
 def _vector(values: Any, dtype: type[np.generic], name: str) -> NDArray[Any]:

@@ -26,6 +26,7 @@ FINAL = "final"
 TOKENIZER = "tokenizer"
 VERSIONS = "versions"
 CHECKPOINTS = "checkpoints"
+EVALUATED = "evaluated"  # the weights of a run in `eval` mode, if they are not `model.path`
 LOGS = "logs"
 
 MANIFEST = "manifest.json"

@@ -1,8 +1,10 @@
-"""The fixed schedule: which version samples a step, and what follows a step. Pure arithmetic."""
+"""The fixed schedule: which version samples a step, what follows a step, and its learning rate. Pure arithmetic."""
 
+import math
 from dataclasses import dataclass
 
 from tercet.config import Config
+from tercet.config.schema import OptimizerConfig
 
 
 @dataclass(frozen=True)
@@ -24,4 +26,15 @@ class Schedule:
 
     def publishes(self, step: int) -> bool:
         synced = self.config.mode in ("both", "serve") and step % self.config.sync.interval == 0
+        synced = synced and not self.config.algorithm.is_supervised
         return synced or step in (0, self.steps) or self.evaluates(step)
+
+
+def learning_rate(optimizer: OptimizerConfig, step: int, steps: int) -> float:
+    if step <= optimizer.warmup_steps:
+        return optimizer.lr * step / optimizer.warmup_steps
+    if optimizer.decay == "none":
+        return optimizer.lr
+    done = (step - 1 - optimizer.warmup_steps) / (steps - optimizer.warmup_steps)
+    left = 1 - done if optimizer.decay == "linear" else (1 + math.cos(math.pi * done)) / 2
+    return optimizer.min_lr + (optimizer.lr - optimizer.min_lr) * left

@@ -40,12 +40,12 @@ class Client(openai.OpenAI):
 
     def wait_for_version(self, version: int = 0, *, timeout_s: float = 600.0) -> None:
         """Until every engine has at least this version. With 0: until the server is ready."""
-        for _ in _attempts(version, timeout_s):
+        for errors in _attempts(version, timeout_s):
             try:
                 if _oldest_version(self.with_options(max_retries=0, timeout=timeout_s).metrics()) >= version:
                     return
-            except (openai.APIConnectionError, openai.InternalServerError):
-                pass
+            except (openai.APIConnectionError, openai.InternalServerError) as error:
+                errors.append(error)
             time.sleep(_POLL_S)
 
 
@@ -67,12 +67,12 @@ class AsyncClient(openai.AsyncOpenAI):
         return await self.get("/metrics", cast_to=dict[str, Any])
 
     async def wait_for_version(self, version: int = 0, *, timeout_s: float = 600.0) -> None:
-        for _ in _attempts(version, timeout_s):
+        for errors in _attempts(version, timeout_s):
             try:
                 if _oldest_version(await self.with_options(max_retries=0, timeout=timeout_s).metrics()) >= version:
                     return
-            except (openai.APIConnectionError, openai.InternalServerError):
-                pass
+            except (openai.APIConnectionError, openai.InternalServerError) as error:
+                errors.append(error)
             await asyncio.sleep(_POLL_S)
 
 
@@ -85,14 +85,17 @@ def _settings(base_url: str, token: str | None, options: Json) -> Json:
 
 def _feedback(reward: float, msg_ids: str | Iterable[str], task_id: Name, run_id: Name) -> Json:
     ids = [msg_ids] if isinstance(msg_ids, str) else list(msg_ids)
-    return {"reward": float(reward), "msg_ids": ids, "task_id": task_id, "run_id": run_id}
+    names = {key: str(name) for key, name in (("task_id", task_id), ("run_id", run_id)) if name is not None}
+    return {"reward": float(reward), "msg_ids": ids, **names}
 
 
-def _attempts(version: int, timeout_s: float) -> Iterator[None]:
-    deadline = time.monotonic() + timeout_s
+def _attempts(version: int, timeout_s: float) -> Iterator[list[Exception]]:
+    """Each comes with a list for its error."""
+    deadline, errors = time.monotonic() + timeout_s, list[Exception]()
     while time.monotonic() < deadline:
-        yield
-    raise TimeoutError(f"The server's engines did not all reach version {version} in {timeout_s:g} s.")
+        yield (errors := [])
+    cause = f" The last attempt failed: {errors[0].__cause__ or errors[0]}" if errors else ""
+    raise TimeoutError(f"The server's engines did not all reach version {version} in {timeout_s:g} s.{cause}")
 
 
 def _oldest_version(metrics: Json) -> int:

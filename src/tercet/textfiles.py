@@ -1,6 +1,8 @@
 """Read text files however an editor saved them."""
 
 import codecs
+import gzip
+import zlib
 from pathlib import Path
 
 from tercet.errors import TercetError, similar_file
@@ -20,9 +22,9 @@ def read_text(path: Path, *, what: str, max_bytes: int) -> str:
     if path.stat().st_size > max_bytes:
         raise TercetError(f"{what} {path} is larger than the limit of {max_bytes >> 20} MiB.")
     try:
-        data = path.read_bytes()
-    except OSError as error:
-        raise TercetError(f"{what} {path} cannot be read: {error.strerror}.") from None
+        data = _unzipped(path, max_bytes) if path.suffix.lower() == ".gz" else path.read_bytes()
+    except (OSError, EOFError, zlib.error) as error:
+        raise TercetError(f"{what} {path} cannot be read: {getattr(error, 'strerror', None) or error}.") from None
     encoding = next((name for marks, name in _MARKS if data.startswith(marks)), "utf-8-sig")
     try:
         text = data.decode(encoding)
@@ -32,3 +34,13 @@ def read_text(path: Path, *, what: str, max_bytes: int) -> str:
     if "\0" in text:
         raise TercetError(f"{path} holds NUL bytes, so it is not UTF-8 text. Save the file as UTF-8.")
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _unzipped(path: Path, max_bytes: int) -> bytes:
+    data = bytearray()
+    with gzip.open(path) as file:
+        while block := file.read(1 << 24):
+            data += block
+            if len(data) > max_bytes:
+                raise OSError(f"it unpacks to more than {max_bytes >> 20} MiB")
+    return bytes(data)

@@ -10,6 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, JsonValue, ValidationError
 
 from tercet.errors import TercetError, first_line
 from tercet.experience import Experience, Group
+from tercet.v1.episodes_pb2 import Completion
 
 FORMAT = 1
 MAX_GROUP_BYTES = 64 << 20
@@ -42,7 +43,7 @@ class _Experience(_Record):
     rewards: dict[str, Number | None] = {}
     version: Count | None = None
     sampling: _Sampling = _Sampling()
-    role: Literal["chosen", "rejected"] | None = None
+    role: Literal["chosen", "rejected", "demonstration"] | None = None
     finish_reason: Name | None = None
     episode: Count | None = None
     turn: Count = 0
@@ -58,6 +59,7 @@ class _Group(_Record):
     error: str | None = None
     baseline: Number | None = None
     baseline_scale: float = Field(1.0, ge=1e-6, le=MAX_NUMBER)
+    filtered: Name | None = None
 
 
 def pack(message: dict[str, Any]) -> bytes:
@@ -91,6 +93,8 @@ def encode_group(group: Group) -> bytes:
     fields = vars(group) | {"experiences": experiences}
     if group.baseline is None:
         del fields["baseline"], fields["baseline_scale"]
+    if group.filtered is None:
+        del fields["filtered"]
     return pack(fields)
 
 
@@ -104,6 +108,19 @@ def _encode_experience(experience: Experience) -> dict[str, Any]:
     }
 
 
+def experience_of(completion: Completion, position: int) -> Experience:
+    """One choice of a recorded completion."""
+    choice = completion.choices[position]
+    return Experience(
+        [*completion.prompt_tokens, *choice.tokens],
+        prompt_length=len(completion.prompt_tokens),
+        logprobs=list(choice.logprobs),
+        version=completion.version,
+        temperature=completion.temperature,
+        finish_reason="length" if choice.finish_reason == "length" else "stop",
+    )
+
+
 def decode_group(payload: bytes, vocab_size: int | None = None) -> Group:
     try:
         group = _Group.model_validate(unpack(payload))
@@ -111,7 +128,7 @@ def decode_group(payload: bytes, vocab_size: int | None = None) -> Group:
         problem = error.errors()[0]
         raise MalformedError(f"{'.'.join(map(str, problem['loc'])):.200}: {problem['msg']}") from None
     experiences = [_decode_experience(record, vocab_size) for record in group.experiences]
-    if len({experience.role for experience in experiences} - {None}) == 1:
+    if len({experience.role for experience in experiences} & {"chosen", "rejected"}) == 1:
         raise MalformedError("a preference group needs both a chosen and a rejected experience")
     fields: dict[str, Any] = vars(group) | {"experiences": experiences}
     return Group(**fields)

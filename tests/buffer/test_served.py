@@ -3,6 +3,7 @@ import math
 
 import pytest
 
+from support.learning import advantages_of
 from support.ledgers import Bench
 from tercet import wire
 from tercet.errors import TercetError
@@ -13,7 +14,6 @@ from tercet_buffer import schema
 from tercet_buffer.admission import Admission
 from tercet_buffer.serve import completions
 from tercet_buffer.serve.served import ServedEpisodes
-from tercet_trainer import grpo
 
 pytestmark = pytest.mark.usefixtures("database")
 
@@ -170,6 +170,16 @@ def test_what_was_not_sampled_from_the_whole_distribution_is_not_trained_on(proj
     assert server.count("untrainable_experience") == 2
 
 
+@pytest.mark.parametrize("temperatures", [(0, 1), (1, 0)])
+def test_a_run_is_one_episode_whichever_of_its_turns_cannot_be_trained_on(project, temperatures):
+    server = Server(project)
+    first, second = (server.complete(temperature=each) for each in temperatures)
+    server.feedback(1, first, run_id="r")
+    with pytest.raises(RefusedError, match="one episode"):
+        server.feedback(0, second, run_id="r")
+    assert server.feedback(1, second, run_id="r").trainable and server.commit().episodes == 1
+
+
 def test_different_opening_prompts_in_a_group_give_a_warning(project):
     server = Server(project)
     warnings = [server.feedback(1, server.complete(prompt), task_id="a").warnings for prompt in ([2], [2], [3])]
@@ -182,12 +192,12 @@ def test_a_lone_episode_is_compared_with_recent_rewards(project):
         for reward in given:
             server.feedback(reward)
         server.commit()
-        found = [value for group in server.batch(step) for value in grpo.advantages(group).values()]
+        found = [value for group in server.batch(step) for value in advantages_of(group)]
         assert found == pytest.approx(expected, abs=1e-3)
     server.open(project.config("mode=serve", "steps=null", "serve.baseline=0.25"))
     server.feedback(1), server.feedback(0, task_id="a"), server.feedback(0, task_id="a")
     server.commit()
-    assert [list(grpo.advantages(group).values()) for group in server.batch(4)] == [[0.75], [0, 0]]
+    assert [advantages_of(group) for group in server.batch(4)] == [[0.75], [0, 0]]
 
 
 def test_stale_episodes_are_dropped_and_counted_and_a_commit_waits_for_a_slow_trainer(project):
@@ -289,7 +299,7 @@ def test_after_its_steps_a_run_keeps_serving_and_keeps_its_feedback_for_a_longer
     server.commit()
     server.record(1)
     server.ledger.record_final(server.epoch, 1)
-    server.feedback(2)
+    assert "`steps`" in server.feedback(2).warnings[0]
     with pytest.raises(RefusedError, match="`steps`"):
         server.commit()
     assert server.ledger.status().state == RUN_STATE_RUNNING

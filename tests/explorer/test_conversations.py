@@ -188,6 +188,13 @@ def test_characters_that_take_several_tokens_come_whole(template_of):
     assert [piece for piece in pieces if piece] == ["é", "😀", "日", "本", "語?"]
 
 
+def test_parts_of_a_character_have_their_bytes(template_of):
+    template = template_of("smollm2")
+    assert (
+        b"".join(template.bytes_of(each, template.decode([each])) for each in template.encode("é😀")) == "é😀".encode()
+    )
+
+
 def parsed(parser, pieces):
     parts = [part for piece in pieces for part in parser.feed(piece)] + list(parser.feed("", last=True))
     return "".join(part for part in parts if isinstance(part, str)), [part for part in parts if isinstance(part, Call)]

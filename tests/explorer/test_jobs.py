@@ -1,10 +1,12 @@
 import pytest
 
+from support.projects import wait_for
 from tercet import streams
 from tercet.v1.buffer_pb2 import Assignment
 from tercet_explorer import jobs
 from tercet_explorer.claims import split_into_jobs
 from tercet_explorer.jobs import Dispatcher, Work
+from tercet_explorer.worker.board import Board
 
 
 def test_assignments_are_spread_over_the_workers_and_suspects_run_alone():
@@ -42,3 +44,9 @@ def test_a_job_has_vanished_when_redis_has_no_trace_of_it_but_not_while_redis_is
     assert dispatcher.vanished(names) == set(names)
     client.shutdown(nosave=True)
     assert dispatcher.vanished(names) == set()
+
+
+def test_waiting_for_the_model_is_not_taken_from_an_assignments_time():
+    board = Board(2, timeout_s=1)
+    with board.user_code(0, paused=lambda: True), board.user_code(1, paused=lambda: False):
+        wait_for(lambda: board.overdue() == [1], "only the other to be overdue", timeout=10)

@@ -18,7 +18,7 @@ from tercet.schedule import Schedule
         ("steps=many", "'steps' is 'many'"),
         ("steps=true", "not a true-or-false setting"),
         ("optimizer.lr=.nan", "finite"),
-        ("rollout.samples=1", "greater than or equal to 2"),
+        ("rollout.samples=1", "must be at least 2"),
         ("rollout.temperature=0", "rollout.temperature"),
         ("model=gpt2", "'model' should hold `key: value` settings"),
         ("rewards=[math, math]", "two rewards are called 'math'"),

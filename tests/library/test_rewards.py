@@ -107,9 +107,10 @@ def test_a_reward_that_cannot_be_imported_is_explained(project, monkeypatch, ref
 
 def test_math_reads_the_configured_answer_column(project):
     project.write("rewards.py", "")
-    scorer = Scorer(project.config("rewards=[math]", "tasks.answer=gold"))
+    scorer = Scorer(project.config("rewards=[math]"))
     replies = [Sample("It is 4.", [], "stop"), Sample("It is 9.", [], "stop")]
-    assert asyncio.run(scorer.score("q", {"gold": 4, "answer": 9}, replies, TrainerState())).totals == [1, 0]
+    row = {"gold": 4, "answer": 9}
+    assert asyncio.run(scorer.score("q", row, replies, TrainerState(), answer_column="gold")).totals == [1, 0]
 
 
 @pytest.mark.parametrize(

@@ -133,4 +133,5 @@ def test_an_experience_refuses_what_it_would_have_to_guess_at(arguments, message
 
 def test_the_golden_file_of_format_1_still_reads():
     group = wire.decode_group((GOLDEN / "group-1.msgpack").read_bytes())
-    assert as_plain(group) == json.loads((GOLDEN / "group-1.json").read_text())
+    not_in_the_file = {"baseline": None, "baseline_scale": 1.0, "filtered": None}
+    assert as_plain(group) == json.loads((GOLDEN / "group-1.json").read_text()) | not_in_the_file

@@ -3,11 +3,27 @@
 import asyncio
 
 import pytest
+import torch
 
+from support.groups import experience
+from support.learning import backward, batch_of
+from support.models import tiny_model
+from tercet import demonstrations
+from tercet.chat import Chat
+from tercet.experience import Group
 from tercet.rewards.scoring import Sample, Scorer, TrainerState
+from tercet.tasks import TaskReader
 from tercet.usercode import load_function
+from tercet_trainer.learner import Learner
 
 pytestmark = pytest.mark.slow
+
+PLAIN_RUN = {
+    "use_cpu": True,
+    "bf16": False,
+    "report_to": "none",
+    "save_strategy": "no",
+}
 
 
 @pytest.mark.parametrize("prompt", ["hello", [{"role": "user", "content": "hello"}]], ids=["text", "messages"])
@@ -18,7 +34,7 @@ def test_a_reward_is_called_with_what_grpo_trainer_passes(project, model_folder,
     project.write("rewards.py", "def score(**kwargs):\n    score.seen = kwargs\n    return [0.0, 1.0]")
     reward, row = load_function(f"{project.folder}/rewards.py:score", "test"), {"prompt": prompt, "level": 3}
     sizes = {"num_generations": 2, "per_device_train_batch_size": 2, "max_completion_length": 4, "max_steps": 1}
-    settings = GRPOConfig(str(project.run_dir), use_cpu=True, bf16=False, report_to="none", save_strategy="no", **sizes)
+    settings = GRPOConfig(str(project.run_dir), **PLAIN_RUN, **sizes)
     GRPOTrainer(str(model_folder), reward, settings, Dataset.from_list([row])).train()
     theirs = reward.seen
 
@@ -30,3 +46,146 @@ def test_a_reward_is_called_with_what_grpo_trainer_passes(project, model_folder,
     assert ours is not theirs and ours.keys() == theirs.keys()
     assert all(ours[key] == theirs[key] for key in ours.keys() - {"trainer_state", "log_metric", "log_extra"})
     assert vars(ours["trainer_state"]).keys() <= vars(theirs["trainer_state"]).keys()
+
+
+def test_trls_own_rewards_give_the_same_here(project):
+    from trl import rewards
+
+    texts = [r"<think>a</think> \boxed{4}", "so so so so so 5", r"<think>b</think> \boxed{5}"]
+    samples, row = [Sample(text, list(text.encode()), "stop") for text in texts], {"solution": "$4$"}
+    factories = {
+        "get_repetition_penalty_reward": {},
+        "get_soft_overlong_punishment": {"max_completion_len": 30, "soft_punish_cache": 10},
+        "get_cosine_scaled_reward": {"max_len": 40},
+    }
+    names = [name for name in dir(rewards) if name.endswith(("_reward", "_punishment"))]
+    project.set(rewards=[{"fn": f"trl.rewards:{name}", "args": factories.get(name, {})} for name in names])
+    scores = asyncio.run(
+        Scorer(project.config()).score([{"role": "user", "content": "q"}], row, samples, TrainerState())
+    )
+    assert len(names) >= 6 and scores.error is None
+    for name in names:
+        function = getattr(rewards, name)(**factories[name]) if name in factories else getattr(rewards, name)
+        said = {"completions": [[{"role": "assistant", "content": text}] for text in texts], "solution": ["$4$"] * 3}
+        expected = function(**said, completion_ids=[sample.tokens for sample in samples])
+        assert [each[name] for each in scores.by_function] == expected and len(set(expected)) > 1
+
+
+@torch.no_grad()
+def nudge(model, seed, size):
+    numbers = torch.Generator().manual_seed(seed)
+    for parameter in model.parameters():
+        parameter += size * torch.randn(parameter.shape, generator=numbers)
+
+
+def assert_same_gradients(ours, theirs):
+    found, expected = (torch.cat([each.grad.flatten() for each in model.parameters()]) for model in (ours, theirs))
+    assert expected.norm() > 1e-3 and (found - expected).norm() < 1e-3 * expected.norm()
+
+
+PER_SEQUENCE = {"loss_type": "grpo"}
+# Our algorithm, and the same in TRL: its trainer and what differs from its defaults.
+SAME = {
+    "TRL's defaults": ({"name": "grpo"}, "GRPO", {}),
+    "KL loss": ({"kl_loss": 0.1}, "GRPO", {"beta": 0.1}),
+    "unweighted KL loss": (
+        {"kl_loss": 0.1, "kl_loss_weighted": False},
+        "GRPO",
+        {"beta": 0.1, "use_bias_correction_kl": False},
+    ),
+    "entropy bonus": ({"entropy_bonus": 0.2}, "GRPO", {"entropy_coef": 0.2}),
+    "multi_step_grpo": ({"name": "multi_step_grpo"}, "GRPO", PER_SEQUENCE),
+    "dr_grpo": ({"name": "dr_grpo"}, "GRPO", {"loss_type": "dr_grpo", "scale_rewards": "none"}),
+    "dapo": ({"name": "dapo"}, "GRPO", {"epsilon_high": 0.28}),
+    "gspo": (
+        {"name": "gspo"},
+        "GRPO",
+        PER_SEQUENCE | {"importance_sampling_level": "sequence", "epsilon": 3e-4, "epsilon_high": 4e-4},
+    ),
+    "cispo": ({"name": "cispo", "clip_high": 0.1}, "GRPO", {"loss_type": "cispo", "epsilon_high": 1.1}),
+    "sapo": ({"name": "sapo"}, "GRPO", {"loss_type": "sapo"}),
+    "rloo": ({"name": "rloo"}, "RLOO", {}),
+}
+
+
+@pytest.mark.parametrize("passes", [1, 2], ids=["first update", "later update"])
+@pytest.mark.parametrize("name", SAME)
+def test_gradients_are_trls_on_the_batch_that_it_sampled(project, model_folder, name, passes):
+    import trl
+    from datasets import Dataset
+
+    algorithm, kind, settings = SAME[name]
+    rewards, prompts = [1.0, 0.0, 0.5, 0.0, 2.0, 2.0, 2.0, 2.0, 0.0, 0.0, 1.0, 0.0], ["hello", "what is 1 + 1?", "a"]
+    sizes = {"num_generations": 4, "per_device_train_batch_size": 12, "max_completion_length": 40, "temperature": 0.8}
+    settings = getattr(trl, f"{kind}Config")(
+        str(project.run_dir), num_iterations=passes, **PLAIN_RUN, **sizes, **settings
+    )
+    rows = [{"prompt": prompt} for prompt in prompts for _ in range(4)]
+    trainer = getattr(trl, f"{kind}Trainer")(str(model_folder), lambda **_: rewards, settings, Dataset.from_list(rows))
+    config = project.config(
+        f"algorithm={algorithm | {'passes': passes}}", "rollout.max_new_tokens=40", "optimizer.micro_batch_tokens=50"
+    )
+    learner = Learner(config, tiny_model())
+    models = learner.policy.model, trainer.model.train()
+    for model in models:
+        nudge(model, 0, 0.02)  # away from the reference
+    trainer.current_gradient_accumulation_steps = 1
+    inputs = trainer._generate_and_score_completions(rows)
+
+    def real(part):
+        return [
+            ids[mask.bool()].tolist() for ids, mask in zip(inputs[f"{part}_ids"], inputs[f"{part}_mask"], strict=True)
+        ]
+
+    members = [
+        experience(*pair, reward=reward, temperature=0.8, logprobs=None)
+        for *pair, reward in zip(real("prompt"), real("completion"), rewards, strict=True)
+    ]
+    assert len({len(each.tokens) - each.prompt_length for each in members}) > 1
+    updates = learner.gradients(
+        batch_of(config, [Group(members[start : start + 4]) for start in (0, 4, 8)]), metrics := {}
+    )
+    next(updates)
+    if passes == 2:
+        for model in models:
+            model.zero_grad()
+            nudge(model, 1, 0.01)
+        list(updates)
+        assert 0 < metrics["actor/outside_clip"] < 1
+    trainer.compute_loss(trainer.model, inputs).backward()
+    assert_same_gradients(*models)
+
+
+@pytest.mark.parametrize("conversational", [False, True], ids=["text", "messages"])
+@pytest.mark.parametrize("name", ["sft", "dpo"])
+def test_supervised_gradients_are_trls_on_the_same_rows(project, model_folder, name, conversational):
+    import trl
+    from datasets import Dataset
+
+    columns = ["prompt", "completion"] if name == "sft" else ["prompt", "chosen", "rejected"]
+    rows = [
+        dict(zip(columns, row, strict=False))
+        for row in (("what is 1 + 1?", " 2", " it is 3"), ("hello", " hello to you", " no"))
+    ]
+    if conversational:
+        rows = [
+            {key: [{"role": "user" if key == "prompt" else "assistant", "content": text}] for key, text in row.items()}
+            for row in rows
+        ]
+    settings = getattr(trl, f"{name.upper()}Config")(str(project.run_dir), **PLAIN_RUN)
+    trainer = getattr(trl, f"{name.upper()}Trainer")(
+        str(model_folder), args=settings, train_dataset=Dataset.from_list(rows)
+    )
+    config = project.config(f"algorithm.name={name}", "tasks.prompt=prompt", "tasks.chat=false")
+    learner, chat, reader = (
+        Learner(config, tiny_model()),
+        Chat(config, model_folder),
+        TaskReader(config, config.train_sources[0]),
+    )
+    for model in (learner.policy.model, trainer.model.train()):
+        nudge(model, 0, 0.02)
+    groups = [Group(demonstrations.encode(chat, *reader.demonstrations(row), None)) for row in rows]
+    metrics = backward(learner, batch_of(config, groups))
+    (loss := trainer.compute_loss(trainer.model, trainer.data_collator(list(trainer.train_dataset)))).backward()
+    assert metrics["actor/loss"] == pytest.approx(loss.item(), rel=1e-4)
+    assert_same_gradients(learner.policy.model, trainer.model)

@@ -1,35 +1,19 @@
-import random
-
-import numpy as np
 import pytest
 import torch
 
 from support.groups import experience, group_of
+from support.learning import advantages_of, backward, batch_of, sampled_group, weights
 from support.models import FAST, PLAIN, plain_logprobs, tiny_model
 from tercet.errors import TercetError
-from tercet.experience import Batch, Group
+from tercet.experience import Group
 from tercet.models.loading import load_model
 from tercet_buffer.plans import hyperparameters
-from tercet_trainer import grpo, logprobs
+from tercet_trainer import logprobs
+from tercet_trainer.algorithms import losses
 from tercet_trainer.learner import Learner
 from tercet_trainer.optimizer import MasterOptimizer
 from tercet_trainer.packing import pack
 from tercet_trainer.snapshots import Snapshots
-
-
-def sampled_group(model, rewards, seed=0, temperature=1.0, lengths=(1, 3, 50, 200)):
-    """As if the model had sampled it."""
-    numbers, members = random.Random(seed), []
-    prompt = [numbers.randrange(2, 40) for _ in range(7 + seed)]
-    for episode, (reward, length) in enumerate(zip(rewards, lengths, strict=True)):
-        reply = [numbers.randrange(2, 40) for _ in range(length)]
-        member = experience(prompt, reply, reward=reward, episode=episode, temperature=temperature)
-        if length == 50:
-            member.mask[20:30] = 0  # a tool's output: attended to, with no loss
-        with torch.no_grad():
-            member.logprobs = np.pad(plain_logprobs(model, member.tokens, temperature).numpy(), (1, 0)) * member.mask
-        members.append(member)
-    return Group(members)
 
 
 def mixed_groups(model):
@@ -52,14 +36,6 @@ def backpropagate_by_the_formula(model, groups):
     (total / count).backward()
 
 
-def batch_of(config, groups):
-    return Batch(1, groups, hyperparameters(config))
-
-
-def weights(model):
-    return torch.cat([parameter.detach().flatten() for parameter in model.parameters()])
-
-
 @pytest.mark.parametrize(
     ("name", "micro_batch_tokens"),
     [*((name, size) for name in FAST for size in (1, 60, 300, 5000)), *((name, 300) for name in PLAIN)],
@@ -67,12 +43,12 @@ def weights(model):
 def test_gradients_equal_the_formula_under_every_split(project, name, micro_batch_tokens):
     config, reference = project.config(f"optimizer.micro_batch_tokens={micro_batch_tokens}"), tiny_model(name)
     learner, groups = Learner(config, tiny_model(name)), mixed_groups(reference)
-    metrics = learner.backward(batch_of(config, groups))
+    metrics = backward(learner, batch_of(config, groups))
     backpropagate_by_the_formula(reference, groups)
 
-    assert learner.fast == (name in FAST)
+    assert learner.policy.scorer.fast == (name in FAST)
     assert metrics["actor/logprob_gap"] < 1e-4 and metrics["actor/skipped_groups"] == 1
-    for ours, expected in zip(learner.model.parameters(), reference.parameters(), strict=True):
+    for ours, expected in zip(learner.policy.model.parameters(), reference.parameters(), strict=True):
         torch.testing.assert_close(ours.grad, expected.grad, atol=2e-5, rtol=1e-3)
 
 
@@ -80,9 +56,9 @@ def test_logits_are_made_in_chunks_and_only_where_the_loss_applies(project, monk
     config, reference, rows = project.config(), tiny_model(), []
     learner, groups = Learner(config, tiny_model()), mixed_groups(reference)[:1]
     monkeypatch.setattr(logprobs, "CHUNK_LOGITS", 10 * reference.config.vocab_size)
-    head = learner.model.get_output_embeddings()
+    head = learner.policy.model.get_output_embeddings()
     head.register_forward_pre_hook(lambda _, inputs: rows.append(len(inputs[0])))
-    learner.backward(batch_of(config, groups))
+    backward(learner, batch_of(config, groups))
     backpropagate_by_the_formula(reference, groups)
 
     assert max(rows) == 10 and sum(rows[:25]) == 1 + 3 + 40 + 200
@@ -100,27 +76,27 @@ def test_experiences_with_different_prompts_share_only_what_is_equal(project, ot
     model, members = tiny_model(), [experience([2, 3, 4], [5, 6]), experience(other_prompt, [7, 8])]
     expected = torch.cat([plain_logprobs(model, member.tokens)[-2:] for member in members])
     (micro,) = pack([members], 99)
-    torch.testing.assert_close(logprobs.score(Learner(project.config(), model).model, micro, fast=True)[0], expected)
+    scored = Learner(project.config(), model).policy.scorer(micro)
+    torch.testing.assert_close(torch.cat([each.logprobs for each in scored]), expected)
 
 
 def test_equal_rewards_give_advantages_of_exactly_zero():
-    assert grpo.advantages(group_of([0.1] * 3)) == {0: 0, 1: 0, 2: 0}
+    assert advantages_of(group_of([0.1] * 3)) == [0, 0, 0]
 
 
 def test_an_unscored_sample_is_left_out_not_punished():
-    assert grpo.advantages(group_of([1, None, 1, 1])) == {0: 0, 2: 0, 3: 0}
+    assert advantages_of(group_of([1, None, 1, 1])) == [0, 0, 0]
 
 
 def test_episodes_count_not_turns():
     turns = [experience([2], [3], reward=1, episode=0, turn=turn) for turn in range(5)]
-    result = grpo.advantages(Group([*turns, experience([2], [3], reward=0, episode=1)]))
+    result = advantages_of(Group([*turns, experience([2], [3], reward=0, episode=1)]))
     assert result[0] == pytest.approx(-result[1]) == pytest.approx(0.7070, abs=1e-4)
 
 
 def test_an_older_sampler_is_corrected_by_a_truncated_weight():
-    now = torch.tensor([0.2, 0.2, 0.9]).log().requires_grad_()
-    grpo.token_losses(now, torch.tensor([0.2, 0.4, 0.1]).log(), torch.ones(3), importance_cap=2).sum().backward()
-    assert now.grad.tolist() == pytest.approx([-1, -0.5, -2])
+    found = losses.importance(torch.tensor([0.2, 0.2, 0.9]).log(), torch.tensor([0.2, 0.4, 0.1]).log(), cap=2)
+    assert found.tolist() == pytest.approx([1, 0.5, 2])
 
 
 def test_a_batch_without_signal_counts_and_still_measures_the_gap(project):
@@ -128,28 +104,30 @@ def test_a_batch_without_signal_counts_and_still_measures_the_gap(project):
     learner = Learner(config, tiny_model())
     metrics = learner.step(batch_of(config, [sampled_group(tiny_model(), [1, 1, 1, 1])]))
     assert (metrics["actor/loss"], metrics["actor/grad_norm"]) == (0, 0) and metrics["actor/logprob_gap"] < 1e-4
-    assert torch.equal(weights(learner.model), weights(tiny_model()))
+    assert torch.equal(weights(learner.policy.model), weights(tiny_model()))
 
 
 def test_experiences_without_logprobs_or_episodes_count_as_on_policy_and_separate(project):
     config = project.config()
     full, bare = Learner(config, tiny_model()), Learner(config, tiny_model())
     groups = mixed_groups(tiny_model())
-    full.backward(batch_of(config, groups))
+    backward(full, batch_of(config, groups))
     for member in (member for group in groups for member in group.experiences):
         member.logprobs = member.episode = None
-    bare.backward(batch_of(config, groups))
-    torch.testing.assert_close(bare.model.lm_head.weight.grad, full.model.lm_head.weight.grad, atol=2e-5, rtol=1e-3)
+    backward(bare, batch_of(config, groups))
+    torch.testing.assert_close(
+        bare.policy.model.lm_head.weight.grad, full.policy.model.lm_head.weight.grad, atol=2e-5, rtol=1e-3
+    )
 
 
 def test_an_empty_batch_changes_nothing_even_with_momentum(project):
     config = project.config()
     learner = Learner(config, tiny_model())
     learner.step(batch_of(config, mixed_groups(tiny_model())))
-    before = weights(learner.model)
+    before = weights(learner.policy.model)
     learner.step(batch_of(config, []))
     learner.step(batch_of(config, [group_of([None, None])]))
-    assert torch.equal(weights(learner.model), before) and not torch.equal(before, weights(tiny_model()))
+    assert torch.equal(weights(learner.policy.model), before) and not torch.equal(before, weights(tiny_model()))
 
 
 def test_small_steps_move_a_bfloat16_weight(project):
@@ -175,9 +153,9 @@ def test_in_bfloat16_the_published_model_is_the_one_that_the_trainer_scores_with
     config = project.config("model.dtype=bfloat16")
     learner = Learner(config, tiny_model())
     learner.step(batch_of(config, mixed_groups(tiny_model())))
-    folder = config.run_dir / Snapshots(config.run_dir, 1, learner, chat=None).publish(1)
+    folder = config.run_dir / Snapshots(config.run_dir, 1, learner.policy, chat=None).publish(1)
     published = load_model(config, folder, torch.bfloat16)
-    assert learner.backward(batch_of(config, mixed_groups(published)))["actor/logprob_gap"] < 0.02
+    assert backward(learner, batch_of(config, mixed_groups(published)))["actor/logprob_gap"] < 0.02
     assert not torch.equal(weights(published), weights(tiny_model()).bfloat16())
 
 
@@ -187,18 +165,21 @@ def test_a_checkpoint_continues_exactly(project, dtype):
     batch = batch_of(config, mixed_groups(tiny_model()))
     first, second = Learner(config, tiny_model()), Learner(config, tiny_model(seed=1))
     first.step(batch)
-    checkpoint, random_state = Snapshots(config.run_dir, 1, first, chat=None).checkpoint(1), torch.get_rng_state()
+    checkpoint, random_state = (
+        Snapshots(config.run_dir, 1, first.policy, chat=None).checkpoint(1),
+        torch.get_rng_state(),
+    )
     torch.rand(1)
-    assert Snapshots(config.run_dir, 2, second, chat=None).restore([checkpoint]) == 1
+    assert Snapshots(config.run_dir, 2, second.policy, chat=None).restore([checkpoint]) == 1
     assert torch.equal(torch.get_rng_state(), random_state)
     first.step(batch)
     second.step(batch)
-    assert torch.equal(weights(first.model), weights(second.model))
+    assert torch.equal(weights(first.policy.model), weights(second.policy.model))
 
 
 def test_a_damaged_checkpoint_gives_way_to_the_one_before(project, caplog):
     config = project.config()
-    snapshots = Snapshots(config.run_dir, 1, Learner(config, tiny_model()), chat=None)
+    snapshots = Snapshots(config.run_dir, 1, Learner(config, tiny_model()).policy, chat=None)
     older, newer = snapshots.checkpoint(1), snapshots.checkpoint(2)
     file = next((config.run_dir / newer.folder).glob("*.distcp"))
     file.write_bytes(file.read_bytes()[:-1] + b"?")

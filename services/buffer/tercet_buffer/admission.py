@@ -7,7 +7,7 @@ import sqlalchemy as sa
 
 from tercet import wire
 from tercet.config import BufferOnlyConfig, Config
-from tercet.config.schema import MAX_TEMPERATURE, MIN_TEMPERATURE
+from tercet.config.base import MAX_TEMPERATURE, MIN_TEMPERATURE
 from tercet.experience import EVAL_TABLE, TRAIN_TABLE, Group
 from tercet.models.source import Limits, model_limits
 from tercet.v1.episodes_pb2 import Completion

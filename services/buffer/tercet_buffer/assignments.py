@@ -14,6 +14,7 @@ from tercet_buffer.schema import assignments
 
 MAX_FAILURES = 2  # once in its job, once alone
 MAX_LOSSES = 25
+FILTERED = ("filtered", "no_signal")
 
 Row = sa.Row[Any]
 
@@ -147,6 +148,10 @@ def unclosed_steps(db: sa.Connection, table: str) -> dict[int, bool]:
 def close_step(db: sa.Connection, table: str, step: int) -> Sequence[Row]:
     db.execute(assignments.update().filter_by(table_name=table, step=step).values(batch=step))
     return in_batch(db, table, step)
+
+
+def of_step(db: sa.Connection, table: str, step: int) -> Sequence[Row]:
+    return db.execute(assignments.select().filter_by(table_name=table, step=step).order_by(_column.slot)).all()
 
 
 def in_batch(db: sa.Connection, table: str, batch: int) -> Sequence[Row]:

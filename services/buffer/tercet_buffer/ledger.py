@@ -9,12 +9,12 @@ import sqlalchemy as sa
 
 from tercet import wire
 from tercet.config import Config
-from tercet.experience import EVAL_TABLE, TRAIN_TABLE
+from tercet.experience import EVAL_TABLE, TRAIN_TABLE, Group
 from tercet.schedule import Schedule
 from tercet.streams import Fields, Setback
 from tercet.v1 import buffer_pb2
 from tercet.v1.common_pb2 import Snapshot
-from tercet_buffer import assignments, metrics, plans, resume, schema, snapshots, tables
+from tercet_buffer import assignments, difficulty, evaluation, metrics, plans, resume, schema, snapshots, tables
 from tercet_buffer.admission import Admission
 from tercet_buffer.alarms import Alarms
 from tercet_buffer.leases import Leases
@@ -174,6 +174,28 @@ class Ledger:
             return  # whichever came first stands
         if tables.find_group(db, group.table, group.id):
             raise wire.MalformedError(f"a client has already written the group '{group.id}'")
+        is_given = self._tasks.of(row.table_name).source_of(row.task_index).demonstrations
+        version = row.version if is_given else self._sampled_version(db, row, group)
+        self._leases.end(row.lease)
+        if group.table == TRAIN_TABLE and self._config.tasks.target_pass_rate:
+            passed = difficulty.passes(group, self._config.tasks.pass_reward)
+            difficulty.record(db, row.task_index, row.step, row.slot, passed)
+        if group.filtered:
+            reason = group.filtered if group.filtered in assignments.FILTERED else "filtered"
+            assignments.discard(db, [row], reason, "")
+        else:
+            tables.add_group(db, group, payload)
+            assignments.store(db, row, version)
+        if not (group.filtered and self._config.is_async):  # there, filters that drop everything would never end
+            self._last_progress = self._clock()
+        if group.error:
+            self._alarms.task_failed(group.error.partition("\n")[0], f"{self._locate(row)}: {group.error}")
+        elif group.episode_rewards() or group.filtered or not self._config.algorithm.uses_rewards:
+            self._alarms.task_scored()
+            if group.table == TRAIN_TABLE and not run.scored:
+                db.execute(schema.run.update().values(scored=True))
+
+    def _sampled_version(self, db: sa.Connection, row: assignments.Row, group: Group) -> int:
         any_version = self._config.is_async and group.table == TRAIN_TABLE
         allowed = range((snapshots.newest_version(db) or 0) + 1) if any_version else [row.version]
         versions = [each.version for each in group.experiences if each.version is not None and each.version in allowed]
@@ -181,16 +203,7 @@ class Ledger:
             raise wire.MalformedError(
                 f"a rollout needs its logprobs and its version; version {row.version} was assigned"
             )
-        tables.add_group(db, group, payload)
-        assignments.store(db, row, min(versions))
-        self._leases.end(row.lease)
-        self._last_progress = self._clock()
-        if group.error:
-            self._alarms.task_failed(group.error.partition("\n")[0], f"{self._locate(row)}: {group.error}")
-        elif group.episode_rewards():
-            self._alarms.task_scored()
-            if group.table == TRAIN_TABLE and not run.scored:
-                db.execute(schema.run.update().values(scored=True))
+        return min(versions)
 
     def _set_back(self, db: sa.Connection, setback: Setback) -> None:
         self._leases.end(setback.lease)
@@ -200,7 +213,7 @@ class Ledger:
             self._alarms.task_failed(setback.reason, problem)
 
     def _locate(self, row: assignments.Row) -> str:
-        return self._tasks.file(row.table_name).locate(row.task_index)
+        return self._tasks.of(row.table_name).locate(row.task_index)
 
     def _needed_folders(self) -> list[str]:
         with self._store.reading() as db:
@@ -230,15 +243,23 @@ class Ledger:
         if reason := self._alarms.reason_to_stop(ever_scored=run.scored):
             _end(db, "failed", reason)
             return
+        algorithm = self._config.algorithm
         for figures in self._plan.advance(db, Schedule(self._config, run.steps), newest):
-            self._alarms.step_closed(has_signal=figures.get("rollout/no_signal", 1) < 1)
-            if "rollout/reward" in figures and not run.scored:
+            self._alarms.step_closed(has_signal=figures.get("rollout/no_signal", 1) < 1 or not algorithm.compares)
+            unrewarded = not algorithm.uses_rewards and (
+                figures["rollout/groups"] or "rollout/demonstrations" in figures
+            )
+            if ("rollout/reward" in figures or unrewarded) and not run.scored:
                 db.execute(schema.run.update().values(scored=True))
         run = _current_run(db)
-        plans.advance_evaluations(db, Schedule(self._config, run.steps), self._tasks, newest)
+        evaluation.advance(db, Schedule(self._config, run.steps), self._tasks, newest)
         if self._config.is_async:
             self._leases.keep_only(assignments.held_leases(db))  # the plan drops work that has become too stale
-        if not run.scored and (metrics.last_step(db, metrics.ROLLOUT) or 0) == run.steps:
+        if (
+            self._config.mode != "eval"
+            and not run.scored
+            and (metrics.last_step(db, metrics.ROLLOUT) or 0) == run.steps
+        ):
             cause = (
                 "Its tables had no group with a reward." if self._config.mode == "train" else self._alarms.last_problem
             )

@@ -27,6 +27,9 @@ def summarize(
     for group in groups:
         rewards = list(group.episode_rewards().values())
         episodes = len(set(group.episodes()))
+        if any(each.role for each in group.experiences) and not rewards:
+            counts.update(demonstrations=1)
+            continue
         counts.update(groups=1, samples=episodes, unscored=episodes - len(rewards))
         means["reward"] += rewards
         means["no_signal"].append(len({*rewards, group.baseline} - {None}) < 2)

@@ -3,15 +3,16 @@
 import itertools
 import logging
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 
 import sqlalchemy as sa
 
 from tercet import wire
 from tercet.config import Config
 from tercet.experience import EVAL_TABLE, TRAIN_TABLE
-from tercet.schedule import Schedule
-from tercet_buffer import assignments, holds, metrics, schema, snapshots, tables
+from tercet.schedule import Schedule, learning_rate
+from tercet_buffer import assignments, difficulty, holds, metrics, schema, snapshots, tables
 from tercet_buffer.admission import Admission
 from tercet_buffer.sampling import Sampler
 from tercet_buffer.tasksets import TaskSets
@@ -23,6 +24,7 @@ Figures = dict[str, float]
 # How far past the trainer a train-only run records batches, and how many tasks an explore-only run has open.
 _BATCHES_AHEAD = 2
 _OPEN_TASKS = 512
+_SUPERVISED_STEPS_AHEAD = 16
 
 
 class FixedPlan:
@@ -34,10 +36,10 @@ class FixedPlan:
     def advance(self, db: sa.Connection, schedule: Schedule, newest: int) -> Iterator[Figures]:
         """Plan what can be sampled now, record each batch that is ready, and yield its figures."""
         for step in range(_last_planned_step(db) + 1, schedule.steps + 1):
-            if (version := schedule.version_for(step)) > newest:
+            if (version := self._version_for(db, schedule, step, newest)) is None:
                 break
             self._plan_step(db, step, version)
-        for step, rows in _settled_steps(db):
+        for step, rows in self._settled_steps(db):
             yield self._record_batch(db, step, assignments.serials(db, rows), rows)
 
     def version_to_hand_out(self, db: sa.Connection, held: Sequence[assignments.Row]) -> int | None:
@@ -48,14 +50,48 @@ class FixedPlan:
         """What work not planned yet will need. Counts the step after the last, so that a run can be made longer."""
         return schedule.version_for(_last_planned_step(db) + 1)
 
+    def _version_for(self, db: sa.Connection, schedule: Schedule, step: int, newest: int) -> int | None:
+        """None if the step cannot be planned yet."""
+        return version if (version := schedule.version_for(step)) <= newest else None
+
     def _plan_step(self, db: sa.Connection, step: int, version: int) -> None:
-        slots = [(step, slot, task) for slot, task in enumerate(self._tasks.train_indices(step))]
-        assignments.plan(db, TRAIN_TABLE, version, slots)
+        self._plan(db, version, [(step, slot, task) for slot, task in enumerate(self._tasks.train_indices(step))])
+
+    def _plan(self, db: sa.Connection, version: int, slots: Iterable[tuple[int, int, int]]) -> None:
+        """Each of `slots` is a step, a slot in it, and the task that it gets unless tasks are chosen by difficulty."""
+        chosen, taken, tasks = [], set[int](), self._tasks
+        for step, slot, task in slots:
+            if (target := self._config.tasks.target_pass_rate) and not tasks.train.source_of(task).demonstrations:
+                another = partial(tasks.other_than, task, numbers := tasks.numbers(step, slot))
+                taken.add(task := difficulty.choose(db, task, another, taken, target, version, numbers))
+            chosen.append((step, slot, task))
+        assignments.plan(db, TRAIN_TABLE, version, chosen)
+
+    def _settled_steps(self, db: sa.Connection) -> Iterator[tuple[int, Sequence[assignments.Row]]]:
+        """Close training steps in order, up to the first that still has open assignments."""
+        in_order = True
+        for step, settled in assignments.unclosed_steps(db, TRAIN_TABLE).items():
+            if in_order := settled and not self._refill(db, step) and in_order:
+                yield step, assignments.close_step(db, TRAIN_TABLE, step)
+
+    def _refill(self, db: sa.Connection, step: int) -> bool:
+        """Put other tasks in place of those that a filter dropped. Round r has the slots from r * per_step."""
+        if not (rounds := self._config.algorithm.refills):
+            return False
+        per_step, rows = self._config.tasks.per_step, assignments.of_step(db, TRAIN_TABLE, step)
+        done = rows[-1].slot // per_step
+        dropped = [row for row in rows if row.slot // per_step == done and row.reason in assignments.FILTERED]
+        if done >= rounds or not dropped:
+            return False
+        slots = [(row.slot + per_step, row.task_index) for row in dropped]
+        others = [(step, slot, self._tasks.other_than(task, self._tasks.numbers(-step, slot))) for slot, task in slots]
+        self._plan(db, dropped[0].version, others)
+        return True
 
     def _record_batch(
         self, db: sa.Connection, step: int, serials: Sequence[int], rows: Sequence[assignments.Row]
     ) -> Figures:
-        tables.record_batch(db, tables.TRAINER, step, serials, hyperparameters(self._config))
+        tables.record_batch(db, tables.TRAINER, step, serials, hyperparameters(self._config, step, self._tasks.steps))
         return record_figures(db, metrics.ROLLOUT, step, serials, rows)
 
 
@@ -101,7 +137,17 @@ class AsyncPlan(FixedPlan):
                 for slot, task in enumerate(self._tasks.train_indices(step))
                 if (step, slot) > latest
             )
-            assignments.plan(db, TRAIN_TABLE, newest, list(itertools.islice(slots, room)))
+            self._plan(db, newest, itertools.islice(slots, room))
+
+
+class SupervisedPlan(FixedPlan):
+    """Rows are only tokenized, so any version serves, and steps are prepared ahead of the trainer."""
+
+    def _version_for(self, db: sa.Connection, schedule: Schedule, step: int, newest: int) -> int | None:
+        return newest if step <= (metrics.last_step(db, metrics.TRAINER) or 0) + _SUPERVISED_STEPS_AHEAD else None
+
+    def next_version(self, db: sa.Connection, schedule: Schedule) -> int | None:
+        return None
 
 
 class ExplorePlan(FixedPlan):
@@ -112,7 +158,7 @@ class ExplorePlan(FixedPlan):
         self._last_close = time.monotonic()
 
     def advance(self, db: sa.Connection, schedule: Schedule, newest: int) -> Iterator[Figures]:
-        for step, rows in _settled_steps(db):
+        for step, rows in self._settled_steps(db):
             figures = record_figures(db, metrics.ROLLOUT, step, assignments.serials(db, rows), rows)
             # With no trainer, a step is done once it is sampled.
             metrics.record(db, metrics.TRAINER, step, {"time/step": time.monotonic() - self._last_close})
@@ -179,20 +225,9 @@ class ServePlan(FixedPlan):
 
 
 def plan_for(config: Config, tasks: TaskSets, admission: Admission) -> FixedPlan:
-    both = AsyncPlan if config.is_async else FixedPlan
-    kinds = {"explore": ExplorePlan, "train": TrainPlan, "serve": ServePlan, "both": both}
+    both = SupervisedPlan if config.algorithm.is_supervised else AsyncPlan if config.is_async else FixedPlan
+    kinds = {"explore": ExplorePlan, "eval": ExplorePlan, "train": TrainPlan, "serve": ServePlan, "both": both}
     return kinds[config.mode](config, tasks, admission)
-
-
-def advance_evaluations(db: sa.Connection, schedule: Schedule, tasks: TaskSets, newest: int) -> None:
-    begun = (assignments.last_planned(db, EVAL_TABLE) or (None,))[0]
-    if schedule.evaluates(newest) and newest not in (begun, metrics.last_step(db, metrics.EVAL)):
-        assignments.plan(db, EVAL_TABLE, newest, [(newest, task, task) for task in tasks.eval_indices()])
-    for step, settled in assignments.unclosed_steps(db, EVAL_TABLE).items():
-        if settled:
-            rows = assignments.close_step(db, EVAL_TABLE, step)
-            record_figures(db, metrics.EVAL, step, serials := assignments.serials(db, rows), rows)
-            tables.count_use(db, serials)
 
 
 def record_figures(
@@ -211,26 +246,19 @@ def record_figures(
     return figures
 
 
-def hyperparameters(config: Config) -> dict[str, float]:
+def hyperparameters(config: Config, step: int = 1, steps: int = 1) -> dict[str, float]:
+    """Every number that a step's update depends on."""
     optimizer = config.optimizer
-    return {
-        "lr": optimizer.lr,
+    return {key: float(value) for key, value in config.algorithm if isinstance(value, int | float)} | {
+        "lr": learning_rate(optimizer, step, steps),
         "beta1": optimizer.betas[0],
         "beta2": optimizer.betas[1],
         "weight_decay": optimizer.weight_decay,
         "max_grad_norm": optimizer.max_grad_norm,
-        "importance_cap": config.algorithm.importance_cap,
+        "max_new_tokens": config.rollout.max_new_tokens,
     }
 
 
 def _last_planned_step(db: sa.Connection) -> int:
     """Retention may have deleted the assignments of closed steps, but never their figures."""
     return max((assignments.last_planned(db, TRAIN_TABLE) or (0,))[0], metrics.last_step(db, metrics.ROLLOUT) or 0)
-
-
-def _settled_steps(db: sa.Connection) -> Iterator[tuple[int, Sequence[assignments.Row]]]:
-    """Close training steps in order, up to the first that still has open assignments."""
-    for step, settled in assignments.unclosed_steps(db, TRAIN_TABLE).items():
-        if not settled:
-            return
-        yield step, assignments.close_step(db, TRAIN_TABLE, step)

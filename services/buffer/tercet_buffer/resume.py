@@ -10,6 +10,7 @@ import sqlalchemy as sa
 
 from tercet import folders, wire
 from tercet.config import Config, load_saved_config
+from tercet.config.algorithm import PARTS
 from tercet.errors import TercetError
 from tercet.experience import TRAIN_TABLE
 from tercet_buffer import assignments, holds, metrics, schema, snapshots, tables
@@ -27,13 +28,17 @@ def meaning(config: Config, tasks: TaskSets) -> dict[str, Any]:
         "mode": config.mode,
         # Relative, so that a project can be moved or mounted elsewhere.
         "model.path": os.path.relpath(model, config.run_dir) if Path(model).is_absolute() else model,
-        "eval.path": tasks.held_out and f"a file with the checksum {tasks.held_out.fingerprint[:12]}",
+        "model.lora": config.model.lora and config.model.lora.model_dump(),
+        "eval.path": tasks.held_out.checksum or None,
         **{f"eval.{key}": getattr(config.eval, key, None) for key in ("limit", "samples", "temperature")},
-        "algorithm.name": config.algorithm.name,
+        # A part of the user's own counts by its name, wherever its file is.
+        **{f"algorithm.{key}": Path(getattr(config.algorithm, key)).name for key in ("name", *PARTS)},
+        "algorithm.teacher": config.algorithm.teacher and Path(config.algorithm.teacher).name,
     }
     if tasks.train:
         settings |= {"seed": config.seed, "rollout.samples": config.rollout.samples}
-        settings["tasks.path"] = f"a file with the checksum {tasks.train.fingerprint[:12]}"
+        settings["tasks.path"] = tasks.train.checksum
+        settings["tasks.sets"] = [[each.weight, each.prompt, each.demonstrations] for each in config.tasks.sets]
         settings |= {f"tasks.{key}": getattr(config.tasks, key) for key in ("prompt", "chat", "per_step", "shuffle")}
     if config.mode == "train":
         settings["buffer.source"] = config.buffer.source and os.path.relpath(config.buffer.source, config.run_dir)
@@ -48,7 +53,7 @@ def check_resumable(db: sa.Connection, config: Config, tasks: TaskSets) -> bool:
     if run is None or not run.scored:
         return False
     for key, now in meaning(config, tasks).items():
-        if (before := run.meaning.get(key, now)) != now and (key, before, now) != ("mode", "explore", "train"):
+        if (before := run.meaning.get(key, now)) != now and not _is_free(key, run.meaning["mode"], config.mode):
             raise TercetError(
                 f"The run in {config.run_dir} cannot resume with another `{key}`: it was {json.dumps(before)} "
                 f"and is now {json.dumps(now)}. Change it back, or choose a new `run_dir`."
@@ -58,6 +63,13 @@ def check_resumable(db: sa.Connection, config: Config, tasks: TaskSets) -> bool:
     if (recorded := metrics.last_step(db, metrics.ROLLOUT) or 0) > tasks.steps:
         raise TercetError(f"`steps` is {tasks.steps}, but the run in {config.run_dir} has {recorded} already.")
     return True
+
+
+def _is_free(key: str, mode_before: str, mode: str) -> bool:
+    """What was only collected can be trained on in any way."""
+    return (
+        (mode_before, mode) == ("explore", "train") and key.startswith(("mode", "algorithm.")) and key != "model.path"
+    )
 
 
 def open_run(db: sa.Connection, config: Config, tasks: TaskSets) -> None:
@@ -81,10 +93,11 @@ def open_run(db: sa.Connection, config: Config, tasks: TaskSets) -> None:
         else:  # it has learned nothing, so a mended config starts it over
             assignments.erase(db)
             db.execute(schema.metrics.delete())
+            db.execute(schema.outcomes.delete())
         db.execute(schema.run.update().values(trainer_epoch=run.trainer_epoch + 1, final_step=None, **settings))
-    if config.mode == "explore":
+    if not config.trains:
         holds.reopen(db, TRAIN_TABLE)
-        snapshots.record_version(db, 0, folder="")
+        snapshots.record_version(db, 0, folders.EVALUATED if (config.run_dir / folders.EVALUATED).is_dir() else "")
         metrics.record(db, metrics.TRAINER, 0, {})
 
 

@@ -170,7 +170,7 @@ episodes = Table(
     Column("reward", Double, nullable=False),
     Column("opening", Text, nullable=False),
     Column("version", Integer),  # the oldest of its choices that can be trained on
-    Column("state", Text, nullable=False),  # waiting, then batched, stale or too_large; or untrainable
+    Column("state", Text, nullable=False),  # waiting, then batched, stale, too_large or untrainable
     Column("rewarded_at", Double, nullable=False),
     Index("episodes_by_state", "state", "task_id", "run_id"),
     sqlite_autoincrement=True,
@@ -200,4 +200,14 @@ counters = Table(
     metadata,
     Column("name", Text, primary_key=True),
     Column("total", BigInteger, nullable=False),
+)
+
+outcomes = Table(  # kept only for `tasks.target_pass_rate`
+    "outcomes",
+    metadata,
+    Column("task_index", Integer, primary_key=True),
+    Column("step", Integer, primary_key=True),
+    Column("slot", Integer, primary_key=True),
+    Column("passed", Integer, nullable=False),
+    Column("tried", Integer, nullable=False),
 )

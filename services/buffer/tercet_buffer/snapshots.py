@@ -23,6 +23,13 @@ def record_version(db: sa.Connection, step: int, folder: str) -> None:
         db.execute(snapshots.insert(), {"kind": VERSIONS, "step": step, "folder": folder})
 
 
+def versions(db: sa.Connection) -> list[Snapshot]:
+    """All that were ever published, most of which have since been deleted."""
+    return [
+        Snapshot(step=row.step, folder=row.folder) for row in db.execute(snapshots.select().filter_by(kind=VERSIONS))
+    ]
+
+
 def checkpoints(db: sa.Connection) -> list[Snapshot]:
     """Newest first."""
     rows = db.execute(snapshots.select().filter_by(kind=CHECKPOINTS).order_by(_step.desc()))

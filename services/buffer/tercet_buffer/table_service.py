@@ -6,7 +6,7 @@ from typing import Literal, TypeVar
 import grpc
 
 from tercet import rpc
-from tercet.config.schema import MAX_STEPS
+from tercet.config.base import MAX_STEPS
 from tercet.v1 import tables_pb2 as pb
 from tercet.v1 import tables_pb2_grpc
 from tercet_buffer import tables

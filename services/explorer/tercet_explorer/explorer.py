@@ -1,32 +1,39 @@
 """The explorer service: a gRPC shell over the engines, and the loop that feeds them."""
 
 import json
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
 
 import grpc
 
-from tercet import rpc
+from tercet import demonstrations, rpc, wire
 from tercet.chat import Chat
 from tercet.config import Config
-from tercet.config.schema import MAX_SAMPLES, MAX_TEMPERATURE, MIN_TEMPERATURE
+from tercet.config.base import MAX_SAMPLES, MAX_TEMPERATURE, MIN_TEMPERATURE
+from tercet.data.shards import MAX_ROW_CHARS
 from tercet.errors import TercetError
+from tercet.experience import TRAIN_TABLE, Group
 from tercet.service import Addresses, until_first_ends
-from tercet.tasks import MAX_ROW_CHARS
 from tercet.v1 import explorer_pb2, explorer_pb2_grpc
 from tercet.v1.buffer_pb2_grpc import BufferServiceStub
 from tercet.v1.common_pb2 import Sampling
+from tercet.v1.episodes_pb2 import Completion
 from tercet.v1.episodes_pb2_grpc import EpisodeServiceStub
 from tercet_explorer.claims import Claims
 from tercet_explorer.engine.pool import Engines
 from tercet_explorer.engine.scheduler import Request
-from tercet_explorer.engine.torch_engine import PromptTooLongError, WrongVersionError
+from tercet_explorer.engine.torch_engine import PromptTooLongError, WrongVersionError, check_prompt_length
+from tercet_explorer.serve.completions import Completions
 from tercet_explorer.serve.endpoint import Endpoint
 from tercet_explorer.serve.grpc_shell import ServeCalls
+from tercet_explorer.serve.requests import parse_either
 
 
 class Explorer(ServeCalls, explorer_pb2_grpc.ExplorerServiceServicer):
     def __init__(self, config: Config, addresses: Addresses, buffer: grpc.aio.Channel) -> None:
         self._config, self._listen = config, addresses.listen
         self._engines, self._endpoint = Engines(config), None
+        self._completions = Completions(config, self._engines)
         self._main: Claims | Endpoint
         ledger, address = BufferServiceStub(buffer), addresses.reachable
         if config.mode == "serve":
@@ -51,23 +58,68 @@ class Explorer(ServeCalls, explorer_pb2_grpc.ExplorerServiceServicer):
     async def Generate(
         self, request: explorer_pb2.GenerateRequest, context: rpc.Context
     ) -> explorer_pb2.GenerateResponse:
+        async with self._loaded(context) as chat:
+            return await self._generate(chat, request)
+
+    async def Converse(
+        self, request: explorer_pb2.ConverseRequest, context: rpc.Context
+    ) -> explorer_pb2.ConverseResponse:
+        async with self._loaded(context):
+            sampling, asked, records = (
+                _checked(request.sampling),
+                parse_either(request.body_json),
+                _Given(request.earlier),
+            )
+            length = min(
+                asked.max_completion_tokens or asked.max_tokens or sampling.max_new_tokens, sampling.max_new_tokens
+            )
+            asked.temperature, asked.top_p, asked.top_k = sampling.temperature, 1, 0
+            asked.seed, asked.max_completion_tokens = sampling.seed, length
+            limit = 0 if request.earlier else request.max_prompt_tokens
+            *chunks, whole = [
+                json.dumps(each) async for each in self._completions.complete(asked, records, _version(request), limit)
+            ]
+        return explorer_pb2.ConverseResponse(completion=records.latest, body_json=whole, chunks_json=chunks)
+
+    async def Tokenize(
+        self, request: explorer_pb2.TokenizeRequest, context: rpc.Context
+    ) -> explorer_pb2.TokenizeResponse:
+        async with self._loaded(context) as chat:
+            try:
+                experiences = await self._engines.tokenizer_thread(
+                    demonstrations.encode, chat, **json.loads(request.row_json)
+                )
+            except (TypeError, LookupError, AttributeError) as error:
+                raise ValueError(f"row_json is not as the proto describes it: {error}") from None
+            if (length := max(len(each.tokens) for each in experiences)) > (
+                context_size := self._engines.all[0].context
+            ):
+                raise PromptTooLongError(f"it has {length:,} tokens; the model's context is {context_size:,}")
+        return explorer_pb2.TokenizeResponse(group=wire.encode_group(Group(experiences, table=TRAIN_TABLE)))
+
+    @asynccontextmanager
+    async def _loaded(self, context: rpc.Context) -> AsyncIterator[Chat]:
+        """Also answers a caller's mistake with its gRPC status."""
         try:
-            return await self._generate(request)
+            if not self._engines.chat or self._engines.all[0].version is None:
+                raise WrongVersionError("the explorer holds no weights yet")
+            yield self._engines.chat
         except WrongVersionError as error:
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
         except PromptTooLongError as error:
             await context.abort(grpc.StatusCode.OUT_OF_RANGE, str(error))
+        except rpc.RefusedError as error:
+            await context.abort(error.code, str(error))
         except (ValueError, RecursionError, TercetError) as error:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error)[:1000])
 
-    async def _generate(self, request: explorer_pb2.GenerateRequest) -> explorer_pb2.GenerateResponse:
-        if not (chat := self._engines.chat):
-            raise WrongVersionError("the explorer holds no weights yet")
+    async def _generate(self, chat: Chat, request: explorer_pb2.GenerateRequest) -> explorer_pb2.GenerateResponse:
         sampling = _checked(request.sampling)
         prompt = await self._engines.tokenizer_thread(_prompt_tokens, chat, request)
+        check_prompt_length(prompt, request.max_prompt_tokens)
         job = Request(prompt, sampling.samples, sampling.max_new_tokens, sampling.temperature, sampling.seed)
         engine = self._engines.all[self._engines.choose()]
-        version = await engine.generate(job, request.version if request.HasField("version") else None)
+        version = await engine.generate(job, _version(request))
         replies = [
             explorer_pb2.Reply(
                 tokens=reply.tokens,
@@ -78,6 +130,29 @@ class Explorer(ServeCalls, explorer_pb2_grpc.ExplorerServiceServicer):
             for reply in job.replies
         ]
         return explorer_pb2.GenerateResponse(prompt_tokens=prompt, replies=replies, version=version)
+
+
+class _Given:
+    """The completions that a workflow's episode has had so far."""
+
+    wants_whole = True
+
+    def __init__(self, earlier: Sequence[Completion]) -> None:
+        self._turns = {choice.turn_key: (each, choice) for each in earlier for choice in each.choices}
+        self.latest = Completion()
+
+    async def find_turn(self, turn_keys: list[str]) -> Completion | None:
+        if not (known := [self._turns[key] for key in turn_keys if key in self._turns]):
+            return None
+        completion, choice = known[-1]
+        return Completion(prompt_tokens=completion.prompt_tokens, choices=[choice], engine=completion.engine)
+
+    async def record(self, completion: Completion) -> None:
+        self.latest = completion
+
+
+def _version(request: explorer_pb2.GenerateRequest | explorer_pb2.ConverseRequest) -> int | None:
+    return request.version if request.HasField("version") else None
 
 
 def _checked(sampling: Sampling) -> Sampling:
@@ -95,9 +170,9 @@ def _prompt_tokens(chat: Chat, request: explorer_pb2.GenerateRequest) -> list[in
         raise PromptTooLongError(f"the prompt is larger than {MAX_ROW_CHARS:,} bytes")
     match request.WhichOneof("prompt"):
         case "text":
-            return chat.encode(request.text)
+            return chat.encode(request.text, request.system)
         case "messages_json":
             if not isinstance(messages := json.loads(request.messages_json), list):
                 raise ValueError("messages_json should hold a list of messages")
-            return chat.encode(messages)
+            return chat.encode(messages, request.system)
     return list(request.tokens.ids)

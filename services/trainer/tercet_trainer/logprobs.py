@@ -1,6 +1,7 @@
-"""The policy's log-probabilities of the tokens that have a loss."""
+"""A model's log-probabilities of the tokens that have a loss."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -17,45 +18,75 @@ CHUNK_LOGITS = 1 << 24
 KEPT_CHUNKS = 4
 
 
-def score(model: Model, batch: MicroBatch, *, fast: bool) -> tuple[Tensor, Tensor]:
-    """Log-probabilities at each experience's own temperature, and entropies without gradient. Both [loss tokens]."""
-    sampled = [experience.tokens[experience.mask == 1] for experience in batch.experiences]
-    targets = torch.tensor(np.concatenate(sampled), dtype=torch.long, device=model.device)
-    temperatures = np.repeat([each.temperature for each in batch.experiences], [len(each) for each in sampled])
-    divisors = torch.tensor(temperatures, dtype=torch.float32, device=model.device)
-    if not fast:
-        return _from_logits(lambda logits: logits, _plain_logits(model, batch), targets, divisors)
+@dataclass(frozen=True)
+class Scored:
+    """One experience, at its own temperature. All are [loss tokens]."""
 
-    hidden = PackedAttention(batch.segments).run(model)[batch.predictors]  # [loss tokens, hidden]
-    head, rows = model.get_output_embeddings(), max(1, CHUNK_LOGITS // vocab_size(model))
-    chunks = zip(hidden.split(rows), targets.split(rows), divisors.split(rows), strict=True)
-    scored = [
-        _from_logits(head, *chunk)
-        if index < KEPT_CHUNKS
-        else checkpoint(_from_logits, head, *chunk, use_reentrant=False)
-        for index, chunk in enumerate(chunks)
-    ]
-    logprobs, entropies = zip(*scored, strict=True)
-    return torch.cat(logprobs), torch.cat(entropies)
+    logprobs: Tensor
+    entropies: Tensor
+    values: Tensor | None
 
 
-def _plain_logits(model: Model, batch: MicroBatch) -> Tensor:
-    """The model's own forward pass, one whole sequence at a time."""
-    rows = []
-    for experience in batch.experiences:
-        predictors = np.flatnonzero(experience.mask) - 1
-        ids = torch.tensor(experience.tokens[None, : predictors[-1] + 1], dtype=torch.long, device=model.device)
-        rows.append(model(input_ids=ids, use_cache=False).logits[0, predictors.tolist()])
-    return torch.cat(rows)
+@dataclass(frozen=True)
+class Scorer:
+    model: Model
+    fast: bool
+    value_head: torch.nn.Module | None = None
+
+    def __call__(self, batch: MicroBatch, entropy_gradient: bool = False) -> list[Scored]:
+        model = self.model
+        sampled = [experience.tokens[experience.mask == 1] for experience in batch.experiences]
+        lengths = [len(each) for each in sampled]
+        targets = torch.tensor(np.concatenate(sampled), dtype=torch.long, device=model.device)
+        temperatures = np.repeat([each.temperature for each in batch.experiences], lengths)
+        divisors = torch.tensor(temperatures, dtype=torch.float32, device=model.device)
+        if self.fast:
+            hidden = PackedAttention(batch.segments).run(model)[batch.predictors]  # [loss tokens, hidden]
+            logprobs, entropies = self._in_chunks(hidden, targets, divisors, entropy_gradient)
+        else:
+            logits, hidden = self._plain(batch)
+            logprobs, entropies = _from_logits(lambda same: same, logits, targets, divisors, entropy_gradient)
+        values = self.value_head(hidden.float())[:, 0].split(lengths) if self.value_head else [None] * len(lengths)
+        return [Scored(*each) for each in zip(logprobs.split(lengths), entropies.split(lengths), values, strict=True)]
+
+    def _in_chunks(
+        self, hidden: Tensor, targets: Tensor, divisors: Tensor, entropy_gradient: bool
+    ) -> tuple[Tensor, Tensor]:
+        head, rows = self.model.get_output_embeddings(), max(1, CHUNK_LOGITS // vocab_size(self.model))
+        chunks = zip(hidden.split(rows), targets.split(rows), divisors.split(rows), strict=True)
+        scored = [
+            _from_logits(head, *chunk, entropy_gradient)
+            if index < KEPT_CHUNKS
+            else checkpoint(_from_logits, head, *chunk, entropy_gradient, use_reentrant=False)
+            for index, chunk in enumerate(chunks)
+        ]
+        logprobs, entropies = zip(*scored, strict=True)
+        return torch.cat(logprobs), torch.cat(entropies)
+
+    def _plain(self, batch: MicroBatch) -> tuple[Tensor, Tensor]:
+        """Logits and, for a value head, hidden states, from the model's own forward pass over each whole sequence."""
+        logits, hidden = [], []
+        for experience in batch.experiences:
+            predictors = (np.flatnonzero(experience.mask) - 1).tolist()
+            ids = torch.tensor(
+                experience.tokens[None, : predictors[-1] + 1], dtype=torch.long, device=self.model.device
+            )
+            output = self.model(input_ids=ids, use_cache=False, output_hidden_states=bool(self.value_head))
+            logits.append(output.logits[0, predictors])
+            hidden.append(output.hidden_states[-1][0, predictors] if self.value_head else torch.empty(0))
+        return torch.cat(logits), torch.cat(hidden)
 
 
 def _from_logits(
-    head: Callable[[Tensor], Tensor], inputs: Tensor, targets: Tensor, temperatures: Tensor
+    head: Callable[[Tensor], Tensor], inputs: Tensor, targets: Tensor, temperatures: Tensor, entropy_gradient: bool
 ) -> tuple[Tensor, Tensor]:
     logits = head(inputs).float()  # [rows, vocabulary]
     if (temperatures != 1).any():
         logits = logits / temperatures[:, None]
     logprobs = logits.log_softmax(dim=-1)
-    with torch.no_grad():
-        entropy = -logprobs.exp().mul_(logprobs).nansum(dim=-1)
+    if entropy_gradient:
+        entropy = -(logprobs.exp() * logprobs.clamp(min=-1e4)).sum(dim=-1)
+    else:
+        with torch.no_grad():
+            entropy = -logprobs.exp().mul_(logprobs).nansum(dim=-1)
     return logprobs.gather(1, targets[:, None])[:, 0], entropy

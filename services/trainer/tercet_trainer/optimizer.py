@@ -13,12 +13,14 @@ from tercet.models.loading import Model
 class MasterOptimizer:
     """Takes a float32 model and casts it to `dtype`. In bfloat16 alone, a step of 1e-6 would round to nothing."""
 
-    def __init__(self, model: Model, dtype: torch.dtype) -> None:
+    def __init__(self, model: Model, dtype: torch.dtype, value_head: torch.nn.Module | None = None) -> None:
         self._masters: dict[str, Tensor] = {}
         self._copies: list[tuple[Tensor, Tensor]] = []
         # Parameters only: buffers such as rotary frequencies must stay float32, as from_pretrained leaves them.
         precise = getattr(model, "_keep_in_fp32_modules_strict", None) or ()
         for name, parameter in model.named_parameters():
+            if not parameter.requires_grad:
+                continue
             master = parameter
             if dtype != torch.float32 and not any(part in name for part in precise):
                 master = parameter.data
@@ -29,6 +31,9 @@ class MasterOptimizer:
         matrices = [master for master in self._masters.values() if master.ndim > 1]
         vectors = [master for master in self._masters.values() if master.ndim <= 1]
         groups: list[dict[str, Any]] = [{"params": matrices}, {"params": vectors, "weight_decay": 0.0}]
+        if value_head:
+            self._masters |= dict(value_head.named_parameters("value_head"))
+            groups.append({"params": list(value_head.parameters()), "weight_decay": 0.0})
         self._adam = torch.optim.AdamW(groups, fused=True)
         # Made now, not at the first step, so that a checkpoint has tensors to be loaded into.
         for master in self._masters.values():
@@ -41,6 +46,8 @@ class MasterOptimizer:
         for group in self._adam.param_groups:
             group |= {"lr": hyperparameters["lr"], "betas": (hyperparameters["beta1"], hyperparameters["beta2"])}
         self._adam.param_groups[0]["weight_decay"] = hyperparameters["weight_decay"]
+        for group in self._adam.param_groups[2:]:
+            group["lr"] = hyperparameters["value_lr"]
         norm = torch.nn.utils.clip_grad_norm_(self._masters.values(), hyperparameters["max_grad_norm"])
         if norm.isfinite():
             self._adam.step()

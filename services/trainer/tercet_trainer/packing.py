@@ -1,5 +1,6 @@
 """Lay experiences out in micro-batches, with no padding and each prompt once."""
 
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -22,11 +23,13 @@ class MicroBatch:
         self.size += len(tokens)
 
 
-def pack(groups: Iterable[Sequence[Experience]], max_tokens: int) -> Iterator[MicroBatch]:
+def pack(
+    groups: Iterable[Sequence[Experience]], max_tokens: int, *, whole_groups: bool = False
+) -> Iterator[MicroBatch]:
     """Every experience must have a token with a loss. One that is longer than `max_tokens` goes alone."""
     batch = MicroBatch()
     for group in groups:
-        for shared, piece, size in _pieces(group, max_tokens):
+        for shared, piece, size in _pieces(group, sys.maxsize if whole_groups else max_tokens):
             if batch.size and batch.size + size > max_tokens:
                 yield batch
                 batch = MicroBatch()

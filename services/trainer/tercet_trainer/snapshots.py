@@ -13,7 +13,7 @@ from tercet import folders
 from tercet.chat import Chat
 from tercet.errors import TercetError
 from tercet.v1.common_pb2 import Snapshot
-from tercet_trainer.learner import Learner
+from tercet_trainer.policy import Policy
 
 log = logging.getLogger(__name__)
 
@@ -21,8 +21,8 @@ warnings.filterwarnings("ignore", message="torch.distributed is disabled")
 
 
 class Snapshots:
-    def __init__(self, run_dir: Path, epoch: int, learner: Learner, chat: Chat) -> None:
-        self._run_dir, self._epoch, self._learner, self._chat = run_dir, epoch, learner, chat
+    def __init__(self, run_dir: Path, epoch: int, policy: Policy, chat: Chat) -> None:
+        self._run_dir, self._epoch, self._policy, self._chat = run_dir, epoch, policy, chat
 
     def publish(self, version: int) -> str:
         if version == 0:
@@ -30,14 +30,14 @@ class Snapshots:
                 self._chat.tokenizer.save_pretrained(folder)
         name = folders.snapshot_name(folders.VERSIONS, version, self._epoch)
         with folders.writing(self._run_dir / name) as folder:
-            self._learner.model.save_pretrained(folder)
+            self._policy.published.save_pretrained(folder)
         return name
 
     def stage_final(self, step: int) -> Path:
         """Among this epoch's versions, where a successor's pruning removes it before it can become `final/`."""
         staged = self._run_dir / f"{folders.snapshot_name(folders.VERSIONS, step, self._epoch)}.final"
         with folders.writing(staged) as folder:
-            self._learner.model.save_pretrained(folder)
+            self._policy.published.save_pretrained(folder)
             self._chat.tokenizer.save_pretrained(folder)
         return staged
 
@@ -63,7 +63,7 @@ class Snapshots:
                 continue
             state = self._state(step=0)
             dcp.load(state, checkpoint_id=folder, no_dist=True)  # type: ignore[attr-defined]
-            self._learner.optimizer.refresh_model()
+            self._policy.optimizer.refresh_model()
             torch.set_rng_state(state["random"])
             return int(state["step"])
         return 0
@@ -73,7 +73,7 @@ class Snapshots:
 
     def _state(self, step: int) -> dict[str, Tensor]:
         # The step is the whole of the schedule's state: each batch brings its own settings.
-        return self._learner.optimizer.state() | {"step": torch.tensor(step), "random": torch.get_rng_state()}
+        return self._policy.optimizer.state() | {"step": torch.tensor(step), "random": torch.get_rng_state()}
 
 
 def _cause(error: BaseException) -> BaseException:

@@ -13,12 +13,14 @@ import torch
 from tercet import folders, rpc
 from tercet.chat import Chat
 from tercet.config import Config
-from tercet.models.loading import load_model, share_threads
+from tercet.errors import TercetError
+from tercet.models.loading import share_threads
 from tercet.schedule import Schedule
 from tercet.service import Addresses, SerialThread, until_first_ends
 from tercet.v1 import buffer_pb2, explorer_pb2, explorer_pb2_grpc, trainer_pb2, trainer_pb2_grpc
 from tercet_trainer.batches import BatchReader
 from tercet_trainer.learner import Learner
+from tercet_trainer.policy import load_base
 from tercet_trainer.snapshots import Snapshots
 
 if TYPE_CHECKING:
@@ -99,8 +101,10 @@ class Trainer(trainer_pb2_grpc.TrainerServiceServicer):
         torch.manual_seed(config.seed)
         started = run.HasField("version")
         chat = Chat(config, config.run_dir / folders.TOKENIZER if started else config.model.path)
-        self._learner = Learner(config, load_model(config, config.model.path, torch.float32))
-        self._snapshots = Snapshots(config.run_dir, run.epoch, self._learner, chat)
+        if (teacher := config.algorithm.teacher) and not chat.shares_tokens_with(Chat(config, teacher)):
+            raise TercetError(f"algorithm.teacher: {teacher} gives token ids other meanings than the model does.")
+        self._learner = Learner(config, load_base(config))
+        self._snapshots = Snapshots(config.run_dir, run.epoch, self._learner.policy, chat)
         return self._snapshots.restore(run.checkpoints)
 
     async def _record(self, step: int, metrics: dict[str, float], *, publish: bool) -> None:

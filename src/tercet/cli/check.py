@@ -1,17 +1,21 @@
 """`tercet check`: what a run would see, without loading weights."""
 
 import asyncio
+import itertools
 import statistics
 import textwrap
 from typing import TYPE_CHECKING
 
-from tercet.cli.preflight import prepared_rows
+from tercet import security
+from tercet.cli.preflight import check_models_and_code, located, rows_of
 from tercet.cli.progress import printable
 from tercet.config import Config
+from tercet.data.sets import TaskSet
 from tercet.errors import TercetError
-from tercet.models.source import check_model, model_limits
+from tercet.experience import Experience
+from tercet.models.source import model_limits
 from tercet.rewards.scoring import Sample, Scorer, Scores, TrainerState
-from tercet.tasks import Prompt, Row, TaskFile, TaskReader
+from tercet.tasks import Prompt, Row, TaskReader, gold_answer, lookup
 from tercet_buffer.tasksets import TaskSets
 
 if TYPE_CHECKING:
@@ -20,34 +24,36 @@ if TYPE_CHECKING:
 SHOWN = 2
 SCORED = 16
 MEASURED = 2000
+# A gold answer is not expected to do well on these.
+_NOT_ABOUT_THE_ANSWER = ("length_penalty", "regex")
 
 
 def check_project(config: Config) -> None:
-    tasks, reader, scorer = TaskSets(config), TaskReader(config), Scorer(config)
-    files = tasks.files
-    rows = [[row for index, row in enumerate(prepared_rows(reader, file)) if index < MEASURED] for file in files]
-    check_model(config.model)
-    if not files:
+    tasks, scorer = TaskSets(config), Scorer(config)
+    sets = [*tasks.train.sets, *tasks.held_out.sets]
+    prompts = {each: _read_all(config, each) for each in sets}
+    check_models_and_code(config)
+    if config.mode == "serve":
+        security.check_listening(config.serve.host)
+    if not sets:
         source = "what agents send" if config.mode == "serve" else "stored groups"
         _say(f"The project is valid. It trains on {source}, so there are no prompts to show.")
         return
     from tercet.chat import Chat
 
-    chat = Chat(config, config.model.path)
-    plan = f"{tasks.steps} steps of {config.tasks.per_step} tasks x {config.rollout.samples} samples"
-    _say(f"{config.model.path}: {'trains on stored groups' if config.mode == 'train' else plan}")
-    warnings = [warning for pair in zip(files, rows, strict=True) for warning in _measure(config, chat, *pair)]
-
-    scores = []
-    for index, (prompt, row) in enumerate(rows[0][:SCORED]):
-        gold = row.get(reader.answer_column)
-        reply = _as_reply(chat, "A reply." if gold is None else str(gold))
-        scores.append(score := asyncio.run(scorer.score(prompt, row, [reply, _as_reply(chat, "")], TrainerState())))
-        if index < SHOWN:
-            _show(chat, files[0].locate(index), prompt, reply, "a stand-in" if gold is None else "gold", score)
-    if all(score.error for score in scores):
-        raise TercetError(f"{files[0].locate(0)}: {scores[0].error}")
-    warnings += _judge(config, files[0], scores, has_gold=rows[0][0][1].get(reader.answer_column) is not None)
+    checker = _Checker(config, Chat(config, config.model.path), scorer)
+    samples = "" if config.algorithm.is_supervised else f" x {config.rollout.samples} samples"
+    plan = f"{tasks.steps} steps of {config.tasks.per_step} tasks{samples}"
+    _say(f"{config.model.path}, {config.algorithm.name}: {plan if tasks.train else 'trains on stored groups'}")
+    warnings = [warning for each in sets for warning in checker.measure(each)]
+    for each in tasks.train.sets or sets[:1]:
+        warnings += checker.show_demonstrations(each) if each.source.demonstrations else checker.show_and_score(each)
+    trained = set().union(*(prompts[each] for each in tasks.train.sets))
+    for each in tasks.held_out.sets:
+        if shared := len(prompts[each] & trained):
+            warnings.append(
+                f"{shared:,} prompts in {each.source.origin} are also training prompts, so they are not held out."
+            )
 
     print()
     for warning in warnings:
@@ -55,55 +61,120 @@ def check_project(config: Config) -> None:
     _say(f"The project is valid{', with the warnings above' if warnings else ''}. Nothing was trained.")
 
 
-def _measure(config: Config, chat: "Chat", file: TaskFile, rows: list[tuple[Prompt, Row]]) -> list[str]:
-    lengths = []
-    for index, (prompt, _) in enumerate(rows):
-        try:
-            lengths.append(len(chat.encode(prompt)))
-        except TercetError as error:
-            raise TercetError(f"{file.locate(index)}: {error}") from None
-    spread = f"{min(lengths)} to {max(lengths)} tokens, median {statistics.median_low(lengths)}"
-    measured = "prompts" if len(file) == len(rows) else "the first prompts"
-    _say(f"{file.path}: {len(file):,} tasks; {measured} have {spread}")
-    context = model_limits(config.model).context
-    if context and (tight := sum(length + config.rollout.max_new_tokens > context for length in lengths)):
-        return [
-            f"{tight} prompts in {file.path} leave less than `rollout.max_new_tokens` of the model's {context:,} "
-            "positions. Their replies will end early, and a prompt that leaves no room will be dropped."
-        ]
-    return []
+def _read_all(config: Config, tasks: TaskSet) -> set[int]:
+    """Returns the hashes of the prompts; none for a workflow, whose tasks may differ in other columns alone."""
+    reader, seen = TaskReader(config, tasks.source), set()
+    for index, row in rows_of(tasks, MEASURED if tasks.source.reasoning_gym else None):
+        with located(tasks, index):
+            prompt, _ = (reader.demonstrations if tasks.source.demonstrations else reader.prepare)(row)
+        seen.add(hash(str(prompt)))
+    return seen - {hash("")} if config.rollout.workflow in ("single_turn", "tools") else set()
 
 
-def _as_reply(chat: "Chat", text: str) -> Sample:
-    end = [] if chat.tokenizer.eos_token_id is None else [chat.tokenizer.eos_token_id]
-    return Sample(text, chat.tokenizer.encode(text, add_special_tokens=False) + end, "stop")
+class _Checker:
+    def __init__(self, config: Config, chat: "Chat", scorer: Scorer) -> None:
+        self._config, self._chat, self._scorer = config, chat, scorer
 
+    def measure(self, tasks: TaskSet) -> list[str]:
+        config, source, lengths = self._config, tasks.source, []
+        reader = TaskReader(config, source)
+        for index, row in rows_of(tasks, MEASURED):
+            with located(tasks, index):
+                if source.demonstrations:
+                    lengths.append(max(len(each.tokens) for each in self._demonstrations(reader, row)))
+                else:
+                    lengths.append(len(self._chat.encode(reader.prepare(row)[0], source.system)))
+        spread = f"{min(lengths)} to {max(lengths)} tokens, median {statistics.median_low(lengths)}"
+        what = "rows" if source.demonstrations else "prompts"
+        what = what if len(tasks) == len(lengths) else f"the first {what}"
+        _say(f"{source.origin}: {len(tasks):,} tasks; {what} have {spread}")
 
-def _show(chat: "Chat", where: str, prompt: Prompt, reply: Sample, kind: str, score: Scores) -> None:
-    _say(f"\n{where}")
-    for title, tokens, mask in (("prompt", chat.encode(prompt), 0), (f"reply ({kind})", reply.tokens, 1)):
-        _say(f"  {title}: {len(tokens)} tokens, mask {mask}")
-        _say(textwrap.indent(chat.decode(tokens, special=True).rstrip("\n"), "    | ", lambda _: True))
-    for label, total, parts in zip(("that reply", "an empty reply"), score.totals, score.by_function, strict=True):
-        _say(f"  reward for {label}: {total} ({', '.join(f'{name} {value}' for name, value in parts.items())})")
-
-
-def _judge(config: Config, file: TaskFile, scores: list[Scores], *, has_gold: bool) -> list[str]:
-    warnings = [f"{file.locate(index)}: {score.error}" for index, score in enumerate(scores) if score.error][:1]
-    if not has_gold:
-        return warnings
-    for reward in config.rewards:
-        pairs = [[each.get(reward.label) for each in score.by_function] for score in scores]
-        failing = [
-            index for index, (gold, empty) in enumerate(pairs) if _fails(gold, empty) and not scores[index].error
-        ]
-        if failing and reward.weight > 0:
+        warnings, context, limit = [], model_limits(config.model).context, config.tasks.max_prompt_tokens
+        if limit and not source.demonstrations and (long := sum(length > limit for length in lengths)):
             warnings.append(
-                f"the gold answer fails the reward '{reward.label}' in {len(failing)} of {len(scores)} tasks tried: "
-                f"at {file.locate(failing[0])} it gets {pairs[failing[0]][0]}, no more than an empty reply. "
-                "Check `tasks.answer` and the reward."
+                f"{long} prompts in {source.origin} are over `tasks.max_prompt_tokens`, and will be dropped."
             )
-    return warnings
+        if context and source.demonstrations and (long := sum(length > context for length in lengths)):
+            warnings.append(f"{long} rows in {source.origin} will be dropped: the model has {context:,} positions.")
+        elif (
+            context
+            and not source.demonstrations
+            and (tight := sum(n + config.rollout.max_new_tokens > context for n in lengths))
+        ):
+            warnings.append(
+                f"{tight} prompts in {source.origin} leave less than `rollout.max_new_tokens` of the model's "
+                f"{context:,} positions. Their replies will end early, and one that leaves no room will be dropped."
+            )
+        return warnings
+
+    def show_demonstrations(self, tasks: TaskSet) -> list[str]:
+        reader = TaskReader(self._config, tasks.source)
+        for index, row in rows_of(tasks, SHOWN):
+            _say(f"\n{tasks.locate(index)}")
+            for each in self._demonstrations(reader, row):
+                for mask, run in itertools.groupby(
+                    zip(each.tokens.tolist(), each.mask.tolist(), strict=True), lambda pair: pair[1]
+                ):
+                    self._show(str(each.role) if mask else "prompt", [token for token, _ in run], mask)
+        return []
+
+    def show_and_score(self, tasks: TaskSet) -> list[str]:
+        source, scores, has_gold = tasks.source, [], False
+        reader = TaskReader(self._config, source)
+        for index, given in rows_of(tasks, SCORED):
+            prompt, row = reader.prepare(given)
+            gold = gold_answer(row, source.answer)
+            has_gold |= (usable := isinstance(gold, str | int | float))
+            reply = self._as_reply(str(gold) if usable else "A reply.")
+            scores.append(score := self._score(prompt, row, reply, source.answer))
+            if index < SHOWN:
+                _say(f"\n{tasks.locate(index)}")
+                self._show("prompt", self._chat.encode(prompt, source.system), 0)
+                self._show(f"reply ({'gold' if usable else 'a stand-in'})", reply.tokens, 1)
+                for label, total, parts in zip(
+                    ("that reply", "an empty reply"), score.totals, score.by_function, strict=True
+                ):
+                    if listed := ", ".join(f"{name} {value}" for name, value in parts.items()):
+                        _say(f"  reward for {label}: {total} ({listed})")
+        if all(score.error for score in scores) and self._config.rollout.workflow == "single_turn":
+            raise TercetError(f"{tasks.locate(0)}: {scores[0].error}")
+        warnings = [f"{tasks.locate(index)}: {score.error}" for index, score in enumerate(scores) if score.error][:1]
+        return warnings + (self._judge(tasks, scores) if has_gold else [])
+
+    def _judge(self, tasks: TaskSet, scores: list[Scores]) -> list[str]:
+        warnings = []
+        for reward in self._config.rewards:
+            pairs = [[each.get(reward.label) for each in score.by_function] for score in scores]
+            failing = [
+                index for index, (gold, empty) in enumerate(pairs) if _fails(gold, empty) and not scores[index].error
+            ]
+            if failing and reward.weight > 0 and reward.fn not in _NOT_ABOUT_THE_ANSWER:
+                warnings.append(
+                    f"the gold answer fails the reward '{reward.label}' in {len(failing)} of {len(scores)} tasks "
+                    f"tried: at {tasks.locate(failing[0])} it gets {pairs[failing[0]][0]}, no more than an empty reply. "
+                    "Check `tasks.answer` and the reward."
+                )
+        return warnings
+
+    def _score(self, prompt: Prompt, row: Row, reply: Sample, column: str | None) -> Scores:
+        return asyncio.run(
+            self._scorer.score(prompt, row, [reply, self._as_reply("")], TrainerState(), answer_column=column)
+        )
+
+    def _demonstrations(self, reader: TaskReader, row: Row) -> list[Experience]:
+        from tercet import demonstrations
+
+        return demonstrations.encode(
+            self._chat, *reader.demonstrations(row), reader.source.system, lookup(row, "tools")
+        )
+
+    def _as_reply(self, text: str) -> Sample:
+        end = self._chat.tokenizer.eos_token_id
+        return Sample(text, self._chat.encode_rendered(text) + ([] if end is None else [end]), "stop")
+
+    def _show(self, title: str, tokens: list[int], mask: int) -> None:
+        _say(f"  {title}: {len(tokens)} tokens, mask {mask}")
+        _say(textwrap.indent(self._chat.decode(tokens, special=True).rstrip("\n"), "    | ", lambda _: True))
 
 
 def _fails(gold: float | None, empty: float | None) -> bool:

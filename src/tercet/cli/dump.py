@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tercet import wire
-from tercet.config import Config, load_saved_config
-from tercet.errors import TercetError
+from tercet.cli.export import run_config
 from tercet.experience import TRAIN_TABLE, Experience, Group
 from tercet_buffer import assignments, tables
 from tercet_buffer.status import read_status
@@ -21,9 +20,7 @@ if TYPE_CHECKING:
 
 def dump_run(run_dir: Path) -> None:
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # for `| head`
-    config = load_saved_config(run_dir)
-    if not isinstance(config, Config):
-        raise TercetError(f"{run_dir} belongs to a buffer without a run, so nothing was trained.")
+    config = run_config(run_dir)
     from tercet.chat import Chat
 
     chat = Chat.of_run(config)

@@ -4,7 +4,7 @@ import io
 import os
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -16,6 +16,8 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG", help="A YAML file.")]
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as optimizer.lr=1e-5.")]
 RunDir = Annotated[Path, typer.Argument(metavar="RUN_DIR", help="A run's folder.")]
+Step = Annotated[int | None, typer.Option(help="A kept checkpoint's step. Default: the newest weights.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Listen = Annotated[str, typer.Option(envvar="TERCET_LISTEN", help="The host:port to serve gRPC on.")]
 BufferAddress = Annotated[str, typer.Option(envvar="TERCET_BUFFER", help="The buffer's host:port.")]
 RedisUrl = Annotated[str, typer.Option(envvar="TERCET_REDIS", help="A Redis database that only this run uses.")]
@@ -86,8 +88,35 @@ def query(
     query(target, operation, body)
 
 
+@app.command("eval")
+def evaluate(
+    target: Annotated[Path, typer.Argument(metavar="TARGET", help="A run's folder, or a config for its model.path.")],
+    overrides: Overrides = None,
+    step: Step = None,
+    as_json: AsJson = False,
+) -> None:
+    """Score a checkpoint or a model on the held-out tasks."""
+    from tercet.cli.evaluate import evaluate
+
+    evaluate(target, overrides or (), step, as_json=as_json)
+
+
 @app.command()
-def status(run_dir: RunDir, as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False) -> None:
+def export(
+    run_dir: RunDir,
+    out: Annotated[Path, typer.Argument(metavar="OUT", help="The folder to write.")],
+    step: Step = None,
+    merge: Annotated[bool, typer.Option("--merge", help="Fold a LoRA adapter into the model.")] = False,
+    dtype: Annotated[Literal["float32", "bfloat16"], typer.Option(help="bfloat16 is smaller, and rounds.")] = "float32",
+) -> None:
+    """Write a kept checkpoint as a Hugging Face folder."""
+    from tercet.cli.export import export_run
+
+    export_run(run_dir, out, step, merge=merge, dtype=dtype)
+
+
+@app.command()
+def status(run_dir: RunDir, as_json: AsJson = False) -> None:
     """Show a run's services, step, version, queues and drops."""
     from tercet.cli.status import show_status
 
@@ -146,7 +175,7 @@ def explorer(
 
 @app.command()
 def worker(config: ConfigFile, overrides: Overrides = None, redis: RedisUrl = DEFAULT_REDIS) -> None:
-    """Run one service: your map and reward functions."""
+    """Run one service: your workflow, map and reward functions."""
     from tercet.cli import services
 
     services.worker(config, overrides or (), services.Addresses(redis))

@@ -1,28 +1,50 @@
 """Find mistakes in a project before any model loads."""
 
+import json
 import multiprocessing
 from collections.abc import Iterator
+from contextlib import contextmanager
 
 from tercet.cli.processes import Processes
 from tercet.config import Config
+from tercet.config.algorithm import PARTS
+from tercet.data.sets import TaskSet
 from tercet.errors import TercetError
 from tercet.models.source import check_model
 from tercet.rewards.scoring import Scorer
-from tercet.tasks import Prompt, Row, TaskFile, TaskReader
+from tercet.tasks import Row, TaskReader
+from tercet.usercode import load_function
+from tercet.workflows.loading import load_workflow
 from tercet_buffer.tasksets import TaskSets
 
 # A bad row further down is dropped with its reason when the run reaches it. `tercet check` reads them all.
 ROWS_BEFORE_A_RUN = 10_000
-MAPPED_ROWS_BEFORE_A_RUN = 1
+SLOW_ROWS_BEFORE_A_RUN = 1  # those that are mapped or generated
 IMPORT_TIMEOUT_S = 120.0
 
 
-def prepared_rows(reader: TaskReader, file: TaskFile, limit: int | None = None) -> Iterator[tuple[Prompt, Row]]:
-    for index in range(len(file))[:limit]:
-        try:
-            yield reader.prepare(file[index].row)
-        except TercetError as error:
-            raise TercetError(f"{file.locate(index)}: {error}") from None
+def rows_of(tasks: TaskSet, limit: int | None = None) -> Iterator[tuple[int, Row]]:
+    """As a worker gets them."""
+    for index in range(len(tasks))[:limit]:
+        yield index, json.loads(json.dumps(tasks.row(index), default=str))
+
+
+@contextmanager
+def located(tasks: TaskSet, index: int) -> Iterator[None]:
+    try:
+        yield
+    except TercetError as error:
+        raise TercetError(f"{tasks.locate(index)}: {error}") from None
+
+
+def check_models_and_code(config: Config) -> None:
+    load_workflow(config)
+    for key in PARTS:
+        if ":" in (reference := getattr(config.algorithm, key)):
+            load_function(reference, f"algorithm.{key}")
+    check_model(config.model)
+    if teacher := config.algorithm.teacher:
+        check_model(config.model.model_copy(update={"path": teacher}), "algorithm.teacher")
 
 
 def preflight(config: Config, tasks: TaskSets, processes: Processes) -> None:
@@ -54,11 +76,12 @@ def preflight(config: Config, tasks: TaskSets, processes: Processes) -> None:
 def _find_problem(config: Config, tasks: TaskSets) -> str | None:
     try:
         Scorer(config)
-        reader = TaskReader(config)
-        for file in tasks.files:
-            for _ in prepared_rows(reader, file, MAPPED_ROWS_BEFORE_A_RUN if config.tasks.map else ROWS_BEFORE_A_RUN):
-                pass
-        check_model(config.model)
+        for each in (*tasks.train.sets, *tasks.held_out.sets):
+            reader, is_slow = TaskReader(config, each.source), each.source.map or each.source.reasoning_gym
+            for index, row in rows_of(each, SLOW_ROWS_BEFORE_A_RUN if is_slow else ROWS_BEFORE_A_RUN):
+                with located(each, index):
+                    (reader.demonstrations if each.source.demonstrations else reader.prepare)(row)
+        check_models_and_code(config)
     except TercetError as error:
         return str(error)
     return None

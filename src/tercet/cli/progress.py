@@ -11,7 +11,7 @@ from rich.console import Console
 
 from tercet import folders
 from tercet.config import Config
-from tercet.config.schema import MAX_STEPS
+from tercet.config.base import MAX_STEPS
 from tercet.v1.buffer_pb2 import GetStatusResponse
 
 Figures = dict[str, Any]
@@ -50,7 +50,9 @@ class Progress:
     def __enter__(self) -> Self:
         model, run_dir = self._config.model.path, self._config.run_dir
         length = f"for {self._steps} steps" if self._steps < MAX_STEPS else "until the data ends"
-        if self._config.mode == "serve":
+        if self._config.mode == "eval":
+            self.say("Evaluating.")
+        elif self._config.mode == "serve":
             self.say(f"Serving {model} from {run_dir}, after {self._resumed_at} steps of training. Ctrl-C stops.")
         elif self._resumed_at:
             self.say(f"Resuming {run_dir} after step {self._resumed_at}{self._of_steps(' of ')}.")
@@ -88,7 +90,7 @@ class Progress:
             self.say(f"Held-out reward: {scores[0]:.3f} before, {scores[-1]:.3f} after.", style="bold")
         if self._config.mode == "explore":
             self.say(f"The groups are stored in {self._config.run_dir}. Run again with mode=train to learn from them.")
-        else:
+        elif self._config.trains:
             self.say(f"The trained model is in {self._config.run_dir / folders.FINAL}")
 
     def _of_steps(self, separator: str) -> str:
@@ -108,12 +110,13 @@ class Progress:
         if seconds := line.get("time/step"):
             self._step_seconds.append(seconds)
             left = statistics.median(self._step_seconds) * (self._steps - line["step"])
-            speed = f"{line.get('rollout/tokens', 0) / seconds:,.0f} tokens/s"
+            speed = f"{(line.get('rollout/tokens') or line.get('actor/tokens', 0)) / seconds:,.0f} tokens/s"
             ending = f"  {_duration(left)} left" if self._steps < MAX_STEPS else ""
             if self._config.mode == "serve":  # whose steps come when agents commit
-                speed, ending = f"{line.get('rollout/samples', 0)} episodes", ""
-            self.say(f"{step}  {_scores(line, 'rollout')}  {speed}{ending}")
-        if "eval/samples" in line:
+                speed, ending = f"episodes {line.get('rollout/samples', 0)}", ""
+            learned = _scores(line, "rollout") if self._config.algorithm.uses_rewards else _losses(line)
+            self.say(f"{step}  {learned}  {speed}{ending}")
+        if "eval/samples" in line and self._config.mode != "eval":
             self.say(f"{step}  held-out {_scores(line, 'eval')}", style="cyan")
 
 
@@ -121,6 +124,12 @@ def _scores(line: Figures, prefix: str) -> str:
     reward, truncated = line.get(f"{prefix}/reward"), line.get(f"{prefix}/truncated", 0)
     text = f"reward {'none' if reward is None else f'{reward:.3f}'}  cut short {truncated:4.0%}"
     return text + "".join(f"  {n} {what}" for what in ("unscored", "dropped") if (n := line.get(f"{prefix}/{what}")))
+
+
+def _losses(line: Figures) -> str:
+    names = {"actor/loss": "loss", "actor/accuracy": "accuracy", "rollout/reward": "reward"}
+    text = "  ".join(f"{name} {line[key]:.3f}" for key, name in names.items() if key in line)
+    return text + (f"  {dropped} dropped" if (dropped := line.get("rollout/dropped")) else "")
 
 
 def _duration(seconds: float) -> str:

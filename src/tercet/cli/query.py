@@ -43,7 +43,7 @@ def _address(target: str) -> str:
             return explorers[0]
     if not re.fullmatch(r"[^/]+:\d+", target):
         raise TercetError(
-            f"'{target}' is neither the folder of a run that is being served nor an explorer's host:port."
+            f"'{target}' is neither the folder of a run that is being served nor an explorer's gRPC host:port."
         )
     return target
 
@@ -70,7 +70,7 @@ def _results(address: str, operation: str, body: str) -> Iterator[Any]:
                 return
             case _:
                 if not rpc.is_serving(address, timeout_s=5):
-                    raise TercetError(f"The explorer at {address} is not ready.")
+                    raise TercetError(f"The explorer at {address} is not ready, or that is not its gRPC port.")
                 yield {"status": "ok"}
                 return
         yield rpc.as_json(answer)

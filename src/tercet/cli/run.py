@@ -98,7 +98,7 @@ def _children(config: Config, redis_server: str) -> tuple[str, list[Child]]:
     return buffer, [
         Child("redis", machine.redis_command(redis_server, redis_port, config.run_dir), redis, logs / "redis.log"),
         service("buffer", plain, buffer),
-        *([service("trainer", for_torch, f"127.0.0.1:{next(ports)}")] if config.mode != "explore" else []),
+        *([service("trainer", for_torch, f"127.0.0.1:{next(ports)}")] if config.trains else []),
         *(service("explorer", for_torch, f"127.0.0.1:{next(ports)}", n) for n in range(explorers)),
         *(service("worker", plain, None, n) for n in range(workers)),
     ]

@@ -13,7 +13,7 @@ import sqlalchemy as sa
 from tercet import folders, rpc, streams
 from tercet.cli.progress import printable
 from tercet.config import load_saved_config
-from tercet.config.schema import MAX_STEPS
+from tercet.config.base import MAX_STEPS
 from tercet.errors import TercetError
 from tercet.v1.buffer_pb2 import RunState
 from tercet_buffer import assignments, counters, schema, snapshots, tables
@@ -81,6 +81,8 @@ def _health(service: dict[str, Any], queues: dict[str, int]) -> str:
     client = streams.connect_blocking(f"redis://{service['address']}?socket_timeout={_PROBE_S}")
     try:
         queues |= {"jobs": open_queue(client).count, "experiences": client.xlen(streams.EXPERIENCES)}
+    except redis.AuthenticationError:
+        return "up, but wants TERCET_TOKEN"
     except redis.RedisError:
         return "not answering"
     return "up"

@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from tercet.config.schema import Config, Section, section_of
+from tercet.config.base import Section, section_of
+from tercet.config.schema import Config
 from tercet.errors import did_you_mean
 
 _TRUNCATED = (

@@ -9,8 +9,10 @@ import yaml
 from pydantic import ValidationError
 
 from tercet import folders
+from tercet.config.algorithm import PARTS
+from tercet.config.base import Section
 from tercet.config.explain import explain
-from tercet.config.schema import BufferOnlyConfig, Config, Section
+from tercet.config.schema import BufferOnlyConfig, Config
 from tercet.errors import TercetError
 from tercet.textfiles import read_text
 
@@ -47,11 +49,13 @@ def load_buffer_config(path: Path, overrides: Sequence[str] = ()) -> Config | Bu
     return _validate(Config, data, path)
 
 
-def load_saved_config(run_dir: Path) -> Config | BufferOnlyConfig:
+def load_saved_config(run_dir: Path, overrides: Sequence[str] = ()) -> Config | BufferOnlyConfig:
     """The settings that a run last started with, wherever its folder is now."""
     if not (run_dir / folders.RESOLVED_CONFIG).is_file():
         raise TercetError(f"{run_dir} is not a run folder: it has no {folders.RESOLVED_CONFIG}.")
-    return load_buffer_config(run_dir / folders.RESOLVED_CONFIG).model_copy(update={"run_dir": run_dir.absolute()})
+    return load_buffer_config(run_dir / folders.RESOLVED_CONFIG, overrides).model_copy(
+        update={"run_dir": run_dir.absolute()}
+    )
 
 
 def save_config(config: Config | BufferOnlyConfig) -> None:
@@ -151,13 +155,29 @@ def _anchor_paths(data: dict[str, Any], base: Path, fallback: Path | None = None
 
     update(data, "run_dir", output)
     update(data.get("model"), "path", model)
-    update(data.get("tasks"), "path", file)
-    update(data.get("tasks"), "map", code)
-    update(data.get("eval"), "path", file)
+    update(data.get("algorithm"), "teacher", model)
+    for part in PARTS:
+        update(data.get("algorithm"), part, code)
+    for section in (data.get("tasks"), data.get("eval")):
+        sets = section.get("sets") if isinstance(section, dict) else None
+        for source in (section, *(sets if isinstance(sets, list) else ())):
+            update(source, "path", file)
+            update(source, "dataset", model)
+            update(source, "map", code)
+    if isinstance(rollout := data.get("rollout"), dict):
+        update(rollout, "workflow", code)
+        arguments = rollout.get("workflow_args")
+        for key, value in arguments.items() if isinstance(arguments, dict) else ():
+            update(arguments, key, code)
+            if isinstance(value, list):
+                value[:] = [code(each) if isinstance(each, str) else each for each in value]
     update(data.get("buffer"), "source", file)
     update(data.get("serve"), "tls_cert", file)
     update(data.get("serve"), "tls_key", file)
-    if isinstance(rewards := data.get("rewards"), list):
-        rewards[:] = [{"fn": reward} if isinstance(reward, str) else reward for reward in rewards]
-        for reward in rewards:
-            update(reward, "fn", code)
+    for key in ("rewards", "filters", "shaping"):
+        if isinstance(functions := data.get(key), list):
+            functions[:] = [{"fn": function} if isinstance(function, str) else function for function in functions]
+            for function in functions:
+                update(function, "fn", code)
+                if isinstance(function, dict) and function.get("fn") == "reward_model":
+                    update(function.get("args"), "path", model)

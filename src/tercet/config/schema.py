@@ -1,35 +1,22 @@
-"""Every config key. The descriptions become docs/config.md."""
+"""The config as a whole. The descriptions here and in its sections become docs/config.md."""
 
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, get_args
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, JsonValue, ValidationInfo, field_validator, model_validator
-from pydantic.fields import FieldInfo
+from pydantic import Field, JsonValue, model_validator
 
-MAX_SAMPLES = 1024
-MAX_STEPS = 1 << 30
-MIN_TEMPERATURE = 0.01
-MAX_TEMPERATURE = 100.0
-SERVE_STALENESS = 8
-
-Device = Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")]
+from tercet.config.algorithm import AlgorithmConfig
+from tercet.config.base import MAX_SAMPLES, MAX_STEPS, MAX_TEMPERATURE, MIN_TEMPERATURE, Device, Section
+from tercet.config.data import EvalConfig, FunctionConfig, RewardConfig, Source, TasksConfig
+from tercet.config.serve import SERVE_STALENESS, ServeConfig
 
 
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
+class LoraConfig(Section):
+    """Optional: train [an adapter](lora.md) and leave the model frozen. `lora: {}` takes the defaults."""
 
-    @field_validator("*", mode="before")
-    @classmethod
-    def _booleans_are_not_numbers(cls, value: Any, info: ValidationInfo) -> Any:
-        if isinstance(value, bool) and cls.model_fields[str(info.field_name)].annotation is not bool:
-            raise ValueError("this is not a true-or-false setting")
-        return value
-
-
-def section_of(field: FieldInfo) -> type[Section] | None:
-    """The section that a field holds, whether alone, optional or in a list."""
-    kinds = (field.annotation, *get_args(field.annotation))
-    return next((kind for kind in kinds if isinstance(kind, type) and issubclass(kind, Section)), None)
+    rank: int = Field(16, ge=1, le=4096, description="Its rank.")
+    alpha: int = Field(32, ge=1, description="Its output is scaled by `alpha / rank`.")
+    targets: list[str] = Field(default_factory=list, description="Modules, such as `q_proj`. Empty: all linear layers.")
 
 
 class ModelConfig(Section):
@@ -46,62 +33,25 @@ class ModelConfig(Section):
     chat_template_kwargs: dict[str, JsonValue] = Field(
         default_factory=dict, description="Passed to the chat template, such as `{enable_thinking: false}` for Qwen3."
     )
-
-
-class TasksConfig(Section):
-    """The training tasks. [Tasks and rewards](tasks-and-rewards.md) describes the file."""
-
-    path: Path | None = Field(None, description="A JSONL file with one task a line. Required to sample tasks.")
-    prompt: str = Field("prompt", description="The column with the prompt: text, or a list of messages.")
-    answer: str | None = Field(None, description="The column with the gold answer. Unset: `answer`, if there is one.")
-    map: str | None = Field(None, description="`file.py:function` that takes a row and returns columns to add to it.")
-    chat: bool = Field(True, description="Send a text prompt as one user message. `false` sends the raw text.")
-    per_step: int = Field(4, ge=1, le=10_000, description="Tasks, and so groups, in one step.")
-    shuffle: bool = Field(True, description="Take the tasks in a new seeded order each epoch, not in file order.")
-
-
-class EvalConfig(Section):
-    """Optional held-out tasks, read like the training tasks and scored by the same rewards."""
-
-    path: Path = Field(description="A JSONL file with one task a line.")
-    every: int | None = Field(
-        None, ge=1, description="Steps between evaluations. The start and the end always get one."
-    )
-    limit: int | None = Field(None, ge=1, description="Use only this many tasks, from the top of the file.")
-    samples: int = Field(1, ge=1, le=MAX_SAMPLES, description="Replies to each task.")
-    temperature: float = Field(0.0, ge=0, le=MAX_TEMPERATURE, description="0 is greedy.")
-
-    @field_validator("temperature")
-    @classmethod
-    def _greedy_or_warm(cls, value: float) -> float:
-        if 0 < value < MIN_TEMPERATURE:
-            raise ValueError(f"it should be 0, or at least {MIN_TEMPERATURE}")
-        return value
-
-
-class RewardConfig(Section):
-    """A list. A sample's reward is the weighted sum over the functions that apply to it."""
-
-    fn: str = Field(description="`math`, `file.py:function` or `package.module:function`.")
-    weight: float = Field(1.0, ge=-1e6, le=1e6, description="Its factor in the sum.")
-    name: str | None = Field(None, min_length=1, description="Its name in metrics. Unset: the function's name.")
-
-    @property
-    def label(self) -> str:
-        return self.name or self.fn.rpartition(":")[2]
+    lora: LoraConfig | None = None
 
 
 class RolloutConfig(Section):
     """Sampling, and the processes that do it."""
 
     engine: Literal["torch"] = Field("torch", description="The sampling engine.")
-    samples: int = Field(8, ge=2, le=MAX_SAMPLES, description="Replies to each task, which are compared as a group.")
+    samples: int = Field(8, ge=1, le=MAX_SAMPLES, description="Replies to each task, which are compared as a group.")
     max_new_tokens: int = Field(256, ge=1, le=1 << 20, description="The most tokens in a reply.")
     temperature: float = Field(
         1.0, ge=MIN_TEMPERATURE, le=MAX_TEMPERATURE, description="The trainer scores at the same temperature."
     )
+    workflow: str = Field(
+        "single_turn",
+        description="`single_turn`, `tools`, `environment`, `gymnasium` or [`file.py:function`](workflows.md).",
+    )
+    workflow_args: dict[str, JsonValue] = Field(default_factory=dict, description="Its keywords.")
     timeout_s: float = Field(
-        600.0, gt=0, description="Seconds of your code (map and rewards) for one task. Sampling does not count."
+        600.0, gt=0, description="Seconds of your code (map, workflow, rewards) for one task. Sampling does not count."
     )
     max_sequences: int = Field(64, ge=1, description="Replies that an engine decodes at once. Lower it to save memory.")
     engines: int = Field(1, ge=1, le=64, description="Engines in each explorer, each with a copy of the weights.")
@@ -114,22 +64,19 @@ class RolloutConfig(Section):
     )
 
 
-class AlgorithmConfig(Section):
-    """The update rule. [Architecture](architecture.md#the-update) gives the formula."""
-
-    name: Literal["grpo"] = Field("grpo", description="The algorithm.")
-    importance_cap: float = Field(
-        2.0, ge=1, description="The largest weight that a token gets for being likelier now than when it was sampled."
-    )
-
-
 Beta = Annotated[float, Field(ge=0, lt=1)]
 
 
 class OptimizerConfig(Section):
-    """AdamW, with one update a step."""
+    """AdamW."""
 
     lr: float = Field(1e-6, ge=0, description="The learning rate.")
+    warmup_steps: int = Field(0, ge=0, description="Steps over which it rises in a line, to reach `lr` at the last.")
+    decay: Literal["none", "linear", "cosine"] = Field("none", description="`none`, `linear` or `cosine`, after that.")
+    min_lr: float = Field(0.0, ge=0, description="What it would decay to one step after the run's last.")
+    gradient_checkpointing: bool = Field(
+        False, description="Compute each layer twice, rather than keep its activations."
+    )
     betas: tuple[Beta, Beta] = Field((0.9, 0.999), description="Decay rates of Adam's two averages.")
     weight_decay: float = Field(0.0, ge=0, description="Applied to matrices, not to biases and norms.")
     max_grad_norm: float = Field(1.0, gt=0, description="Larger gradients are scaled down to this norm.")
@@ -200,53 +147,6 @@ class BufferConfig(Section):
     )
 
 
-class ServeSamplingConfig(Section):
-    """Each key that is set replaces what requests ask for. Training needs a temperature above 0, and no cut-off."""
-
-    temperature: float | None = Field(None, ge=MIN_TEMPERATURE, le=MAX_TEMPERATURE, description="Such as 1.")
-    top_p: float | None = Field(None, gt=0, le=1, description="1 switches the cut-off off.")
-    top_k: int | None = Field(None, ge=0, description="0 switches the cut-off off.")
-
-
-class AutoCommitConfig(Section):
-    """Commit without being asked, when either condition holds. Only complete groups count, and only they are taken."""
-
-    episodes: int | None = Field(None, ge=1, description="Once this many episodes are waiting.")
-    every_s: float | None = Field(None, gt=0, description="Once the oldest of them has waited this long.")
-
-    @model_validator(mode="after")
-    def _has_a_condition(self) -> Self:
-        if not (self.episodes or self.every_s):
-            raise ValueError("give `episodes`, `every_s` or both")
-        return self
-
-
-class ServeConfig(Section):
-    """The endpoint of `tercet serve`. [Serve mode](serve.md) explains it."""
-
-    host: str = Field("127.0.0.1", min_length=1, description="Anything but loopback needs a [token](security.md).")
-    port: int = Field(0, ge=0, le=65535, description="0 takes a free one, and keeps it over restarts if it can.")
-    tls_cert: Path | None = Field(None, description="A PEM certificate chain, to serve HTTPS.")
-    tls_key: Path | None = Field(None, description="Its key.")
-    model_name: str | None = Field(None, min_length=1, description="The name in replies. Unset: from `model.path`.")
-    max_pending: int = Field(1024, ge=1, description="Choices under way or queued, past which requests get 429.")
-    max_body_bytes: int = Field(8 << 20, ge=1024, le=64 << 20, description="A larger request gets 413.")
-    expire_s: float = Field(86400.0, gt=0, description="How long a completion waits for feedback.")
-    group_size: int = Field(1, ge=1, description="Episodes of one task that make a group complete for `auto_commit`.")
-    group_timeout_s: float = Field(300.0, gt=0, description="After this long, a smaller group counts as complete.")
-    baseline: float | None = Field(
-        None, ge=-1e15, le=1e15, description="What a lone episode's reward is compared with. Unset: recent rewards."
-    )
-    sampling: ServeSamplingConfig = ServeSamplingConfig()
-    auto_commit: AutoCommitConfig | None = None
-
-    @model_validator(mode="after")
-    def _whole_pair(self) -> Self:
-        if bool(self.tls_cert) != bool(self.tls_key):
-            raise ValueError("give both `tls_cert` and `tls_key`, or neither")
-        return self
-
-
 class BufferOnlyConfig(Section):
     """A buffer with no model and no run, for clients of its tables."""
 
@@ -258,10 +158,11 @@ class Config(Section):
     """The run as a whole."""
 
     run_dir: Path = Field(description="The folder for everything that the run writes.")
-    mode: Literal["both", "explore", "train", "serve"] = Field(
+    mode: Literal["both", "explore", "train", "serve", "eval"] = Field(
         "both",
         description="`explore` only collects groups, `train` only learns from stored ones, `both` does both. "
-        "`serve`, which `tercet serve` sets, learns from feedback and ignores `tasks`, `eval`, `rewards` and `epochs`.",
+        "`serve`, which `tercet serve` sets, learns from feedback and ignores `tasks`, `eval`, `rewards` and `epochs`. "
+        "`eval` is what `tercet eval` runs.",
     )
     seed: int = Field(0, ge=0, lt=1 << 32, description="Decides the order of tasks and every sample.")
     steps: int | None = Field(None, ge=1, le=MAX_STEPS, description="The length of the run. Give this or `epochs`.")
@@ -280,7 +181,9 @@ class Config(Section):
     model: ModelConfig
     tasks: TasksConfig = TasksConfig()
     eval: EvalConfig | None = None
-    rewards: list[RewardConfig] = []
+    rewards: list[RewardConfig] = Field(default_factory=list)
+    filters: list[FunctionConfig] = Field(default_factory=list)
+    shaping: list[FunctionConfig] = Field(default_factory=list)
     rollout: RolloutConfig = RolloutConfig()
     algorithm: AlgorithmConfig = AlgorithmConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
@@ -306,13 +209,14 @@ class Config(Section):
     def _consistent(self) -> Self:
         if self.steps and self.epochs:
             raise ValueError("give `steps` or `epochs`, not both")
-        if self.mode in ("both", "explore") and not self.tasks.path:
+        if self.mode in ("both", "explore") and not self.train_sources:
             raise ValueError("the key 'tasks.path' is missing")
         if self.mode == "serve" and self.rollout.explorers > 1:
             raise ValueError("serve mode has one explorer; set `rollout.engines` in place of `rollout.explorers`")
         if self.mode == "serve" and self.sync.max_staleness < self.sync.interval - 1:
             raise ValueError("`sync.max_staleness` must be at least `sync.interval - 1`")
-        if self.samples_tasks and not self.rewards:
+        scores_tasks = self.eval or (self.train_sources and self.algorithm.uses_rewards)
+        if scores_tasks and not self.rewards and self.rollout.workflow in ("single_turn", "tools"):
             raise ValueError("the key 'rewards' is missing; it should list at least one function")
         if self.mode == "train" and "eval" in self.buffer.tables:
             raise ValueError("`buffer.tables` names 'eval', which holds evaluation data and is never trained on")
@@ -328,15 +232,50 @@ class Config(Section):
             raise ValueError("`deterministic` needs a fixed schedule; in async mode, timing decides the batches")
         return self
 
+    @model_validator(mode="after")
+    def _fits_the_algorithm(self) -> Self:
+        algorithm = self.algorithm
+        if self.mode == "eval" and not self.eval:
+            raise ValueError("there are no held-out tasks; give some, as in eval.path=test.jsonl")
+        if self.mode == "serve" and algorithm.is_supervised:
+            raise ValueError(f"`{algorithm.name}` learns from files, not from feedback")
+        if self.train_sources and self.rollout.samples < 2 and (algorithm.compares or algorithm.dynamic_sampling):
+            raise ValueError(f"`{algorithm.name}` compares replies to a task, so `rollout.samples` must be at least 2")
+        imitates = any(source.demonstrations for source in self.train_sources)
+        if self.train_sources and not algorithm.is_supervised and imitates != bool(algorithm.sft_weight):
+            raise ValueError("`mix` needs one of `tasks.sets` with `demonstrations: true`, and such a set needs `mix`")
+        return self
+
+    @property
+    def train_sources(self) -> list[Source]:
+        if self.mode not in ("both", "explore"):
+            return []
+        sources = [each.under(self.tasks) for each in self.tasks.sets or [self.tasks] if each.origin]
+        if self.algorithm.is_supervised:
+            return [each.model_copy(update={"demonstrations": True}) for each in sources]
+        return sources
+
+    @property
+    def eval_sources(self) -> list[Source]:
+        if not self.eval:
+            return []
+        sources = [each.under(self.eval, self.tasks) for each in self.eval.sets or [self.eval]]
+        fixed = {"demonstrations": False}
+        return [each.model_copy(update=fixed | {"limit": each.limit or self.eval.limit}) for each in sources]
+
     @property
     def is_async(self) -> bool:
-        return self.mode == "both" and self.sync.mode == "async"
+        return self.mode == "both" and self.sync.mode == "async" and not self.algorithm.is_supervised
 
     @property
     def overlaps(self) -> bool:
         """Whether sampling and training go on at the same time, rather than take turns."""
         ahead = self.sync.max_staleness if self.is_async else self.sync.offset
         return self.mode == "serve" or (self.mode == "both" and (self.sync.interval > 1 or ahead > 0))
+
+    @property
+    def trains(self) -> bool:
+        return self.mode not in ("explore", "eval")
 
     @property
     def samples_tasks(self) -> bool:

@@ -140,7 +140,7 @@ class Assignment(_message.Message):
     table: _builtins.str
     """The table that the group belongs in: "train" or "eval"."""
     task_json: _builtins.str
-    """{"id": the task's id, "row": its columns}"""
+    """{"id": the task's id, "set": the number of its set, "row": its columns}"""
     step: _builtins.int
     """The step that the group is trained in, or that it evaluates."""
     steps: _builtins.int

@@ -8,6 +8,7 @@ from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
 from tercet.v1 import common_pb2 as _common_pb2
+from tercet.v1 import episodes_pb2 as _episodes_pb2
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -48,6 +49,8 @@ class GenerateRequest(_message.Message):
     MESSAGES_JSON_FIELD_NUMBER: _builtins.int
     SAMPLING_FIELD_NUMBER: _builtins.int
     VERSION_FIELD_NUMBER: _builtins.int
+    SYSTEM_FIELD_NUMBER: _builtins.int
+    MAX_PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     """One user message, or raw text if the run has `tasks.chat: false` or the model has no template."""
     messages_json: _builtins.str
@@ -56,6 +59,10 @@ class GenerateRequest(_message.Message):
     """The weights to sample with. Unset: those that the explorer holds. If it then loads others, the replies
     are continued under them from their token ids.
     """
+    system: _builtins.str
+    """Put before text or messages that have no system prompt."""
+    max_prompt_tokens: _builtins.int
+    """A longer prompt gets OUT_OF_RANGE."""
     @_builtins.property
     def tokens(self) -> Global___TokenIds:
         """Used as given."""
@@ -70,21 +77,141 @@ class GenerateRequest(_message.Message):
         messages_json: _builtins.str = ...,
         sampling: _common_pb2.Sampling | None = ...,
         version: _builtins.int | None = ...,
+        system: _builtins.str | None = ...,
+        max_prompt_tokens: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_version", b"_version", "messages_json", b"messages_json", "prompt", b"prompt", "sampling", b"sampling", "text", b"text", "tokens", b"tokens", "version", b"version"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_max_prompt_tokens", b"_max_prompt_tokens", "_system", b"_system", "_version", b"_version", "max_prompt_tokens", b"max_prompt_tokens", "messages_json", b"messages_json", "prompt", b"prompt", "sampling", b"sampling", "system", b"system", "text", b"text", "tokens", b"tokens", "version", b"version"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_version", b"_version", "messages_json", b"messages_json", "prompt", b"prompt", "sampling", b"sampling", "text", b"text", "tokens", b"tokens", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_prompt_tokens", b"_max_prompt_tokens", "_system", b"_system", "_version", b"_version", "max_prompt_tokens", b"max_prompt_tokens", "messages_json", b"messages_json", "prompt", b"prompt", "sampling", b"sampling", "system", b"system", "text", b"text", "tokens", b"tokens", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__max_prompt_tokens: _TypeAlias = _typing.Literal["max_prompt_tokens"]  # noqa: Y015
+    _WhichOneofArgType__max_prompt_tokens: _TypeAlias = _typing.Literal["_max_prompt_tokens", b"_max_prompt_tokens"]  # noqa: Y015
+    _WhichOneofReturnType__system: _TypeAlias = _typing.Literal["system"]  # noqa: Y015
+    _WhichOneofArgType__system: _TypeAlias = _typing.Literal["_system", b"_system"]  # noqa: Y015
     _WhichOneofReturnType__version: _TypeAlias = _typing.Literal["version"]  # noqa: Y015
     _WhichOneofArgType__version: _TypeAlias = _typing.Literal["_version", b"_version"]  # noqa: Y015
     _WhichOneofReturnType_prompt: _TypeAlias = _typing.Literal["tokens", "text", "messages_json"]  # noqa: Y015
     _WhichOneofArgType_prompt: _TypeAlias = _typing.Literal["prompt", b"prompt"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__max_prompt_tokens) -> _WhichOneofReturnType__max_prompt_tokens | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__system) -> _WhichOneofReturnType__system | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__version) -> _WhichOneofReturnType__version | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType_prompt) -> _WhichOneofReturnType_prompt | None: ...
 
 Global___GenerateRequest: _TypeAlias = GenerateRequest  # noqa: Y015
+
+@_typing.final
+class ConverseRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    BODY_JSON_FIELD_NUMBER: _builtins.int
+    EARLIER_FIELD_NUMBER: _builtins.int
+    SAMPLING_FIELD_NUMBER: _builtins.int
+    VERSION_FIELD_NUMBER: _builtins.int
+    MAX_PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
+    body_json: _builtins.str
+    """As in CompleteRequest. Its temperature, cut-offs and seed are replaced, and its length is capped, by `sampling`."""
+    version: _builtins.int
+    max_prompt_tokens: _builtins.int
+    """Applies if there is no earlier completion."""
+    @_builtins.property
+    def earlier(self) -> _containers.RepeatedCompositeFieldContainer[_episodes_pb2.Completion]: ...
+    @_builtins.property
+    def sampling(self) -> _common_pb2.Sampling: ...
+    def __init__(
+        self,
+        *,
+        body_json: _builtins.str = ...,
+        earlier: _abc.Iterable[_episodes_pb2.Completion] | None = ...,
+        sampling: _common_pb2.Sampling | None = ...,
+        version: _builtins.int | None = ...,
+        max_prompt_tokens: _builtins.int | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_max_prompt_tokens", b"_max_prompt_tokens", "_version", b"_version", "max_prompt_tokens", b"max_prompt_tokens", "sampling", b"sampling", "version", b"version"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_prompt_tokens", b"_max_prompt_tokens", "_version", b"_version", "body_json", b"body_json", "earlier", b"earlier", "max_prompt_tokens", b"max_prompt_tokens", "sampling", b"sampling", "version", b"version"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__max_prompt_tokens: _TypeAlias = _typing.Literal["max_prompt_tokens"]  # noqa: Y015
+    _WhichOneofArgType__max_prompt_tokens: _TypeAlias = _typing.Literal["_max_prompt_tokens", b"_max_prompt_tokens"]  # noqa: Y015
+    _WhichOneofReturnType__version: _TypeAlias = _typing.Literal["version"]  # noqa: Y015
+    _WhichOneofArgType__version: _TypeAlias = _typing.Literal["_version", b"_version"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__max_prompt_tokens) -> _WhichOneofReturnType__max_prompt_tokens | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__version) -> _WhichOneofReturnType__version | None: ...
+
+Global___ConverseRequest: _TypeAlias = ConverseRequest  # noqa: Y015
+
+@_typing.final
+class ConverseResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    COMPLETION_FIELD_NUMBER: _builtins.int
+    BODY_JSON_FIELD_NUMBER: _builtins.int
+    CHUNKS_JSON_FIELD_NUMBER: _builtins.int
+    body_json: _builtins.str
+    """OpenAI's response and, if the body asked for a stream, also its chunks."""
+    @_builtins.property
+    def completion(self) -> _episodes_pb2.Completion: ...
+    @_builtins.property
+    def chunks_json(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        completion: _episodes_pb2.Completion | None = ...,
+        body_json: _builtins.str = ...,
+        chunks_json: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["completion", b"completion"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["body_json", b"body_json", "chunks_json", b"chunks_json", "completion", b"completion"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ConverseResponse: _TypeAlias = ConverseResponse  # noqa: Y015
+
+@_typing.final
+class TokenizeRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ROW_JSON_FIELD_NUMBER: _builtins.int
+    row_json: _builtins.str
+    """{"prompt": text or messages, "replies": {role: text or messages}, "system": text or null, "tools": a list or null}"""
+    def __init__(
+        self,
+        *,
+        row_json: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["row_json", b"row_json"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TokenizeRequest: _TypeAlias = TokenizeRequest  # noqa: Y015
+
+@_typing.final
+class TokenizeResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    GROUP_FIELD_NUMBER: _builtins.int
+    group: _builtins.bytes
+    """In the wire format."""
+    def __init__(
+        self,
+        *,
+        group: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["group", b"group"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TokenizeResponse: _TypeAlias = TokenizeResponse  # noqa: Y015
 
 @_typing.final
 class Reply(_message.Message):

@@ -41,6 +41,16 @@ class ExplorerServiceStub:
                 request_serializer=tercet_dot_v1_dot_explorer__pb2.GenerateRequest.SerializeToString,
                 response_deserializer=tercet_dot_v1_dot_explorer__pb2.GenerateResponse.FromString,
                 _registered_method=True)
+        self.Converse = channel.unary_unary(
+                '/tercet.v1.ExplorerService/Converse',
+                request_serializer=tercet_dot_v1_dot_explorer__pb2.ConverseRequest.SerializeToString,
+                response_deserializer=tercet_dot_v1_dot_explorer__pb2.ConverseResponse.FromString,
+                _registered_method=True)
+        self.Tokenize = channel.unary_unary(
+                '/tercet.v1.ExplorerService/Tokenize',
+                request_serializer=tercet_dot_v1_dot_explorer__pb2.TokenizeRequest.SerializeToString,
+                response_deserializer=tercet_dot_v1_dot_explorer__pb2.TokenizeResponse.FromString,
+                _registered_method=True)
         self.Notify = channel.unary_unary(
                 '/tercet.v1.ExplorerService/Notify',
                 request_serializer=tercet_dot_v1_dot_explorer__pb2.NotifyRequest.SerializeToString,
@@ -89,6 +99,21 @@ class ExplorerServiceServicer:
         FAILED_PRECONDITION: the explorer does not hold the version asked for, or replaced it meanwhile.
         OUT_OF_RANGE: the prompt leaves no room for a reply in the model's context.
         INVALID_ARGUMENT: no prompt, an id outside the vocabulary, bad settings, or a template error.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Converse(self, request, context):
+        """One OpenAI request of a workflow's episode, sampled as an assignment says. Nothing is recorded: the caller keeps
+        the completions, and sends them along so that their ids are reused. Blocks and fails as Generate does.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Tokenize(self, request, context):
+        """Turns given replies into a group for SFT or DPO. Never blocks. OUT_OF_RANGE: they do not fit in the context.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -166,6 +191,16 @@ def add_ExplorerServiceServicer_to_server(servicer, server):
                     request_deserializer=tercet_dot_v1_dot_explorer__pb2.GenerateRequest.FromString,
                     response_serializer=tercet_dot_v1_dot_explorer__pb2.GenerateResponse.SerializeToString,
             ),
+            'Converse': grpc.unary_unary_rpc_method_handler(
+                    servicer.Converse,
+                    request_deserializer=tercet_dot_v1_dot_explorer__pb2.ConverseRequest.FromString,
+                    response_serializer=tercet_dot_v1_dot_explorer__pb2.ConverseResponse.SerializeToString,
+            ),
+            'Tokenize': grpc.unary_unary_rpc_method_handler(
+                    servicer.Tokenize,
+                    request_deserializer=tercet_dot_v1_dot_explorer__pb2.TokenizeRequest.FromString,
+                    response_serializer=tercet_dot_v1_dot_explorer__pb2.TokenizeResponse.SerializeToString,
+            ),
             'Notify': grpc.unary_unary_rpc_method_handler(
                     servicer.Notify,
                     request_deserializer=tercet_dot_v1_dot_explorer__pb2.NotifyRequest.FromString,
@@ -230,6 +265,60 @@ class ExplorerService:
             '/tercet.v1.ExplorerService/Generate',
             tercet_dot_v1_dot_explorer__pb2.GenerateRequest.SerializeToString,
             tercet_dot_v1_dot_explorer__pb2.GenerateResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Converse(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tercet.v1.ExplorerService/Converse',
+            tercet_dot_v1_dot_explorer__pb2.ConverseRequest.SerializeToString,
+            tercet_dot_v1_dot_explorer__pb2.ConverseResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Tokenize(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tercet.v1.ExplorerService/Tokenize',
+            tercet_dot_v1_dot_explorer__pb2.TokenizeRequest.SerializeToString,
+            tercet_dot_v1_dot_explorer__pb2.TokenizeResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -42,6 +42,12 @@ class ExplorerServiceStub:
     OUT_OF_RANGE: the prompt leaves no room for a reply in the model's context.
     INVALID_ARGUMENT: no prompt, an id outside the vocabulary, bad settings, or a template error.
     """
+    Converse: _grpc.UnaryUnaryMultiCallable[_explorer_pb2.ConverseRequest, _explorer_pb2.ConverseResponse]
+    """One OpenAI request of a workflow's episode, sampled as an assignment says. Nothing is recorded: the caller keeps
+    the completions, and sends them along so that their ids are reused. Blocks and fails as Generate does.
+    """
+    Tokenize: _grpc.UnaryUnaryMultiCallable[_explorer_pb2.TokenizeRequest, _explorer_pb2.TokenizeResponse]
+    """Turns given replies into a group for SFT or DPO. Never blocks. OUT_OF_RANGE: they do not fit in the context."""
     Notify: _grpc.UnaryUnaryMultiCallable[_explorer_pb2.NotifyRequest, _explorer_pb2.NotifyResponse]
     """Says that a version has been recorded, which makes the explorer ask the buffer for work at
     once. Never blocks. The explorer also polls, so a lost notice costs at most a second.
@@ -89,6 +95,12 @@ class ExplorerServiceAsyncStub(ExplorerServiceStub):
     OUT_OF_RANGE: the prompt leaves no room for a reply in the model's context.
     INVALID_ARGUMENT: no prompt, an id outside the vocabulary, bad settings, or a template error.
     """
+    Converse: _aio.UnaryUnaryMultiCallable[_explorer_pb2.ConverseRequest, _explorer_pb2.ConverseResponse]  # type: ignore[assignment]
+    """One OpenAI request of a workflow's episode, sampled as an assignment says. Nothing is recorded: the caller keeps
+    the completions, and sends them along so that their ids are reused. Blocks and fails as Generate does.
+    """
+    Tokenize: _aio.UnaryUnaryMultiCallable[_explorer_pb2.TokenizeRequest, _explorer_pb2.TokenizeResponse]  # type: ignore[assignment]
+    """Turns given replies into a group for SFT or DPO. Never blocks. OUT_OF_RANGE: they do not fit in the context."""
     Notify: _aio.UnaryUnaryMultiCallable[_explorer_pb2.NotifyRequest, _explorer_pb2.NotifyResponse]  # type: ignore[assignment]
     """Says that a version has been recorded, which makes the explorer ask the buffer for work at
     once. Never blocks. The explorer also polls, so a lost notice costs at most a second.
@@ -139,6 +151,24 @@ class ExplorerServiceServicer(metaclass=_abc_1.ABCMeta):
         OUT_OF_RANGE: the prompt leaves no room for a reply in the model's context.
         INVALID_ARGUMENT: no prompt, an id outside the vocabulary, bad settings, or a template error.
         """
+
+    @_abc_1.abstractmethod
+    def Converse(
+        self,
+        request: _explorer_pb2.ConverseRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_explorer_pb2.ConverseResponse, _abc.Awaitable[_explorer_pb2.ConverseResponse]]:
+        """One OpenAI request of a workflow's episode, sampled as an assignment says. Nothing is recorded: the caller keeps
+        the completions, and sends them along so that their ids are reused. Blocks and fails as Generate does.
+        """
+
+    @_abc_1.abstractmethod
+    def Tokenize(
+        self,
+        request: _explorer_pb2.TokenizeRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_explorer_pb2.TokenizeResponse, _abc.Awaitable[_explorer_pb2.TokenizeResponse]]:
+        """Turns given replies into a group for SFT or DPO. Never blocks. OUT_OF_RANGE: they do not fit in the context."""
 
     @_abc_1.abstractmethod
     def Notify(

@@ -9,17 +9,17 @@ from tercet_buffer import counters
 from tercet_buffer.schema import choices, commits, completions, episodes
 
 _EXPIRED_AT_A_TIME = 2000
-_OVERRIDE = "Send another value, or set `serve.sampling.{}` to override it."
+_OVERRIDE = "Use {1}, in the request or in `serve.sampling.{0}`, which overrides it."
 
 
 def why_untrainable(completion: Completion) -> str | None:
     """The trainer scores under the whole distribution at the sampler's temperature, so the sampler must have too."""
     if not completion.temperature:
-        return f"it was sampled at temperature 0, which explores nothing. {_OVERRIDE.format('temperature')}"
+        return f"it was sampled at temperature 0, which explores nothing. {_OVERRIDE.format('temperature', 1)}"
     for name, cuts in (("top_p", completion.top_p < 1), ("top_k", completion.top_k > 0)):
         if cuts:
             problem = f"it was sampled with {name} {getattr(completion, name):g}, not from the whole distribution"
-            return f"{problem}. {_OVERRIDE.format(name)}"
+            return f"{problem}. {_OVERRIDE.format(name, int(name == 'top_p'))}"
     return None
 
 
@@ -58,6 +58,7 @@ def find_turn(db: sa.Connection, turn_keys: Sequence[str]) -> Completion | None:
 def expired(db: sa.Connection, now: float) -> list[int]:
     """Never one that an episode still needs for its commit."""
     needed = sa.select(choices.c.completion).join(episodes).where(episodes.c.state == "waiting")
+    needed = needed.where(episodes.c.version.is_not(None))
     query = sa.select(completions.c.serial).where(completions.c.expires_at < now, completions.c.serial.not_in(needed))
     return list(db.scalars(query.limit(_EXPIRED_AT_A_TIME)))
 

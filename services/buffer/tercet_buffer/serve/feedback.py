@@ -41,7 +41,7 @@ def add(
 
     unusable = [f"{row.id} cannot be trained on: {row.untrainable}" for row in named if row.untrainable]
     reason = ""
-    if len(unusable) == len(named):
+    if episode.version is None:
         reason, unusable = unusable[0], []
     elif episode.state == "stale" or (episode.state == "waiting" and episode.version < oldest_version):
         reason = f"The episode is stale: version {episode.version} sampled it, too long ago for `sync.max_staleness`."
@@ -101,9 +101,8 @@ def _conflict(problem: str) -> RefusedError:
 def _attach(db: sa.Connection, request: FeedbackRequest, episode: Row | None, new: Sequence[Row], now: float) -> Row:
     versions = [row.version for row in new if not row.untrainable]
     if episode:
-        change: Any = (
-            episodes.update().filter_by(serial=episode.serial).values(version=min([episode.version, *versions]))
-        )
+        oldest = min([*versions, *([] if episode.version is None else [episode.version])], default=None)
+        change: Any = episodes.update().filter_by(serial=episode.serial).values(version=oldest)
     else:
         change = episodes.insert().values(
             task_id=request.task_id or None,
@@ -111,7 +110,7 @@ def _attach(db: sa.Connection, request: FeedbackRequest, episode: Row | None, ne
             reward=request.reward,
             opening=new[0].opening,
             version=min(versions, default=None),
-            state="waiting" if versions else "untrainable",
+            state="waiting",
             rewarded_at=now,
         )
     attached = db.execute(change.returning(episodes)).one()

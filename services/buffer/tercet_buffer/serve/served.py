@@ -10,6 +10,7 @@ import sqlalchemy as sa
 
 from tercet import wire
 from tercet.config import Config
+from tercet.config.base import MAX_STEPS
 from tercet.experience import TRAIN_TABLE, Experience, Group
 from tercet.rpc import RefusedError
 from tercet.v1.episodes_pb2 import CommitResponse, Completion, FeedbackRequest, FeedbackResponse
@@ -51,6 +52,8 @@ class ServedEpisodes:
         with self._store.writing() as db:
             oldest, ttl_s = self._oldest_version(db), self._config.serve.expire_s
             response = feedback.add(db, request, oldest_version=oldest, now=self._clock(), ttl_s=ttl_s)
+            if self._has_all_steps(db):
+                response.warnings.append("The run has all of its `steps`, so this waits until that key is raised.")
         for problem in filter(None, (response.reason, *response.warnings)):
             self._alarms.warn(problem[-30:], problem)  # the ending is the same for all of a kind
         self._commit_if_due()
@@ -92,7 +95,7 @@ class ServedEpisodes:
     def metrics(self) -> dict[str, float]:
         with self._store.reading() as db:
             totals = counters.read(db)
-            waiting = db.scalar(sa.select(sa.func.count()).select_from(episodes).filter_by(state="waiting"))
+            waiting = db.scalar(sa.select(sa.func.count(episodes.c.version)).filter_by(state="waiting"))
             return {
                 "explore_step_num": tables.last_batch(db, tables.TRAINER),
                 "train_step_num": metrics.last_step(db, metrics.TRAINER) or 0,
@@ -111,8 +114,7 @@ class ServedEpisodes:
         with self._store.reading() as db:
             if self._has_all_steps(db) or self._trainer_is_behind(db):
                 return
-            oldest = self._oldest_version(db)
-            tasks = _by_task([row for row in _waiting(db) if row.version >= oldest])
+            tasks = _by_task(_waiting(db), self._oldest_version(db))
         complete = [
             row
             for task in tasks
@@ -129,9 +131,10 @@ class ServedEpisodes:
     def _make_batch(self, db: sa.Connection, chosen: Sequence[Row]) -> CommitResponse:
         step, oldest = tables.last_batch(db, tables.TRAINER) + 1, self._oldest_version(db)
         stale = episodes.update().filter_by(state="waiting").where(episodes.c.version < oldest).values(state="stale")
+        db.execute(episodes.update().filter_by(state="waiting", version=None).values(state="untrainable"))
         outcomes = Counter(stale=db.execute(stale).rowcount)
         recent, serials = groups.recent_rewards(db), list[int]()
-        for task in _by_task([row for row in chosen if row.version >= oldest]):
+        for task in _by_task(chosen, oldest):
             for members in groups.split(_take(db, task, outcomes)):
                 group = Group(members, f"{step}.{len(serials)}", TRAIN_TABLE, task[0].task_id)
                 self._set_baseline(group, recent)
@@ -140,12 +143,18 @@ class ServedEpisodes:
         counters.add(db, "batched", batched := outcomes.pop("batched", 0))
         for reason, count in (dropped := +outcomes).items():
             counters.add(db, counters.DROPPED + reason, count)
-            self._alarms.warn(reason, f"A commit dropped {count} episodes as {reason}.")
+            self._alarms.warn(reason, f"A commit dropped episodes as {reason}: {count}.")
         if not serials:
             return CommitResponse(explore_step_num=step - 1, dropped=dropped)
-        tables.record_batch(db, tables.TRAINER, step, serials, plans.hyperparameters(self._config))
+        tables.record_batch(
+            db,
+            tables.TRAINER,
+            step,
+            serials,
+            plans.hyperparameters(self._config, step, self._config.steps or MAX_STEPS),
+        )
         figures = plans.record_figures(db, metrics.ROLLOUT, step, serials, (), list(dropped.elements()))
-        self._alarms.step_closed(has_signal=figures["rollout/no_signal"] < 1)
+        self._alarms.step_closed(has_signal=figures["rollout/no_signal"] < 1 or not self._config.algorithm.compares)
         return CommitResponse(explore_step_num=step, episodes=batched, groups=len(serials), dropped=dropped)
 
     def _set_baseline(self, group: Group, recent: dict[int, float]) -> None:
@@ -175,10 +184,12 @@ def _waiting(db: sa.Connection) -> Sequence[Row]:
     return db.execute(episodes.select().filter_by(state="waiting").order_by(episodes.c.serial)).all()
 
 
-def _by_task(rows: Sequence[Row]) -> list[list[Row]]:
+def _by_task(rows: Sequence[Row], oldest_version: int) -> list[list[Row]]:
+    """Those that can be trained on."""
     tasks = defaultdict(list)
     for row in rows:
-        tasks[row.task_id or row.serial].append(row)
+        if row.version is not None and row.version >= oldest_version:
+            tasks[row.task_id or row.serial].append(row)
     return list(tasks.values())
 
 

@@ -29,7 +29,7 @@ def prepack(model: Model) -> None:
     if not (on_x86 and torch.backends.mkldnn.is_available()):
         return
     dtypes = (torch.float32, torch.bfloat16) if has_bfloat16(model.device) else (torch.float32,)
-    for parent in list(model.modules()):
+    for path, parent in list(model.named_modules()):
         for name, child in parent.named_children():
-            if type(child) is nn.Linear and child.weight.dtype in dtypes:
+            if type(child) is nn.Linear and child.weight.dtype in dtypes and "lora_" not in path:  # those get replaced
                 setattr(parent, name, PackedLinear(child))

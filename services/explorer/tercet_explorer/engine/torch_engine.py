@@ -9,8 +9,9 @@ from pathlib import Path
 
 from tercet import folders
 from tercet.config import Config
+from tercet.models import lora
 from tercet.models.attention import IMPLEMENTATION, use_fast_path
-from tercet.models.loading import choose_dtype, load_model, share_threads, vocab_size
+from tercet.models.loading import Model, choose_dtype, load_model, share_threads, vocab_size
 from tercet.service import SerialThread
 from tercet_explorer.engine.decoders import FastDecoder, PlainDecoder
 from tercet_explorer.engine.prepack import prepack
@@ -25,6 +26,11 @@ class PromptTooLongError(ValueError):
     """The prompt leaves no room for a reply."""
 
 
+def check_prompt_length(prompt: Sequence[int], limit: int) -> None:
+    if limit and len(prompt) > limit:
+        raise PromptTooLongError(f"the prompt has {len(prompt):,} tokens; `tasks.max_prompt_tokens` is {limit:,}")
+
+
 class TorchEngine:
     """Only `run` touches the model, on its own thread. Callers hand it work through a queue."""
 
@@ -34,6 +40,7 @@ class TorchEngine:
         self._pending: dict[Request, tuple[asyncio.Event, int | None]] = {}
         self._scheduler = Scheduler(max_rows=1 if config.deterministic else config.rollout.max_sequences)
         self._fast: bool | None = None
+        self._adapter: Model | None = None
         self._vocab_size = self.context = 0
         self.version: int | None = None  # of the weights that were last loaded
         self.loading = False
@@ -128,16 +135,14 @@ class TorchEngine:
             self._pending[request][0].set()
 
     def _load(self, folder: Path | None, version: int, end_token: int | None) -> None:
-        config = self._config
         self._scheduler.use(None)  # so that two sets of weights are never in memory together
         if folder:
             folders.verify(folder)
-        model = load_model(config, folder or config.model.path, choose_dtype(config)).requires_grad_(False)
-        if self._fast is None:
-            self._fast = use_fast_path(model)
-        elif self._fast:
-            model.set_attn_implementation(IMPLEMENTATION)
-        prepack(model)
+        if folder and self._adapter:
+            lora.replace_adapter(self._adapter, folder)
+            model = self._adapter.get_base_model()
+        else:
+            model = self._load_model(folder)
         declared = model.generation_config.eos_token_id
         end_tokens = {end_token, *(declared if isinstance(declared, list) else [declared])}
         self._vocab_size = vocab_size(model)
@@ -145,3 +150,16 @@ class TorchEngine:
         decoder = FastDecoder(model) if self._fast else PlainDecoder(model)
         self.end_tokens = {token for token in end_tokens if token is not None}
         self._scheduler.use(Weights(version, decoder, self.end_tokens))
+
+    def _load_model(self, folder: Path | None) -> Model:
+        config, adapter = self._config, folder if folder and lora.is_adapter(folder) else None
+        source = folder if folder and not adapter else config.model.path
+        model = load_model(config, source, choose_dtype(config)).requires_grad_(False)
+        if self._fast is None:
+            self._fast = use_fast_path(model)
+        elif self._fast:
+            model.set_attn_implementation(IMPLEMENTATION)
+        if adapter:  # never merged: in bfloat16 that would round small updates away, which the trainer does not
+            self._adapter = lora.load_adapter(model, adapter)
+        prepack(model)
+        return model

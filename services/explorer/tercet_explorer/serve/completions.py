@@ -1,43 +1,60 @@
-"""One served request: its prompt, its sampling, and its record in the ledger."""
+"""One OpenAI request, from an agent or a workflow: its prompt, its sampling, and its record."""
 
 import secrets
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from typing import Any
+from functools import cached_property
+from typing import Protocol
 
 import grpc
 
 from tercet.config import Config
-from tercet.config.schema import MIN_TEMPERATURE
+from tercet.config.base import MIN_TEMPERATURE
 from tercet.errors import TercetError
 from tercet.rpc import RefusedError
-from tercet.v1.episodes_pb2 import Completion, FindTurnRequest, RecordCompletionRequest
+from tercet.v1.episodes_pb2 import Completion
 from tercet_explorer.engine.pool import Engines
 from tercet_explorer.engine.scheduler import Request
-from tercet_explorer.engine.torch_engine import PromptTooLongError
+from tercet_explorer.engine.torch_engine import PromptTooLongError, check_prompt_length
 from tercet_explorer.serve.choices import Choice
 from tercet_explorer.serve.conversations import Conversation, digest
 from tercet_explorer.serve.requests import ChatRequest, TextRequest
 from tercet_explorer.serve.responses import Json, Responses
 from tercet_explorer.serve.templates import Template
 
-AskBuffer = Callable[[str, Any], Awaitable[Any]]
+
+class Records(Protocol):
+    """Where completions are kept: the ledger in serve mode, and the caller for a workflow."""
+
+    wants_whole: bool  # after the chunks of a stream
+
+    async def find_turn(self, turn_keys: list[str]) -> Completion | None: ...
+
+    async def record(self, completion: Completion) -> None: ...
 
 
 class Completions:
-    def __init__(self, config: Config, engines: Engines, template: Template, ask_buffer: AskBuffer) -> None:
-        self._config, self._engines, self._template, self._ask_buffer = config, engines, template, ask_buffer
-        self._context = engines.all[0].context
-        self._pending = 0
+    def __init__(self, config: Config, engines: Engines) -> None:
+        self._config, self._engines = config, engines
 
-    async def complete(self, asked: ChatRequest | TextRequest) -> AsyncGenerator[Json, None]:
-        """Yields chunks if `asked.stream`, else the one response. A refusal comes before anything is yielded."""
-        if self._pending and self._pending + asked.n > self._config.serve.max_pending:
-            problem = f"{self._pending:,} choices are under way, which is the limit (`serve.max_pending`). Try again."
-            raise RefusedError(grpc.StatusCode.RESOURCE_EXHAUSTED, problem)
-        self._pending += asked.n
+    @cached_property
+    def _template(self) -> Template:
+        assert self._engines.chat
+        return Template(self._engines.chat, self._engines.all[0].end_tokens)
+
+    @property
+    def _context(self) -> int:
+        return self._engines.all[0].context
+
+    async def complete(
+        self, asked: ChatRequest | TextRequest, records: Records, version: int | None = None, max_prompt_tokens: int = 0
+    ) -> AsyncGenerator[Json, None]:
+        """Yields chunks if `asked.stream`, else the one response. A refusal comes before anything is yielded.
+
+        Call it only once an engine has weights.
+        """
         try:
-            async with aclosing(self._complete(asked)) as results:
+            async with aclosing(self._complete(asked, records, version, max_prompt_tokens)) as results:
                 async for result in results:
                     yield result
         except PromptTooLongError as error:
@@ -45,11 +62,12 @@ class Completions:
             raise RefusedError(grpc.StatusCode.OUT_OF_RANGE, f"The prompt is too long: {error}.", param) from None
         except (ValueError, TercetError) as error:
             raise RefusedError(grpc.StatusCode.INVALID_ARGUMENT, str(error)[:1000]) from None
-        finally:
-            self._pending -= asked.n
 
-    async def _complete(self, asked: ChatRequest | TextRequest) -> AsyncGenerator[Json, None]:
-        conversation, earlier, prompt = await self._prompt(asked)
+    async def _complete(
+        self, asked: ChatRequest | TextRequest, records: Records, version: int | None, max_prompt_tokens: int
+    ) -> AsyncGenerator[Json, None]:
+        conversation, earlier, prompt = await self._prompt(asked, records)
+        check_prompt_length(prompt, max_prompt_tokens)
         record = self._settings(asked)
         job = self._job(asked, prompt, record)
         one_call = isinstance(asked, ChatRequest) and not asked.parallel_tool_calls
@@ -64,7 +82,7 @@ class Completions:
 
         record.engine = self._engines.choose(earlier.engine if earlier else None)
         engine = self._engines.all[record.engine]
-        async with aclosing(engine.follow(job)) as steps:
+        async with aclosing(engine.follow(job, version)) as steps:
             async for _ in steps:
                 for index, choice in enumerate(choices):
                     if choice.finish_reason:
@@ -80,13 +98,14 @@ class Completions:
         record.id, record.version = responses.id, job.version
         record.prompt_tokens[:], record.opening = prompt, earlier.opening if earlier else digest(str(prompt))
         record.choices.extend(_recorded(choice, conversation) for choice in choices)
-        # Before any finish reason is sent: a client may answer that with feedback at once.
-        await self._ask_buffer("RecordCompletion", RecordCompletionRequest(completion=record))
-        for result in responses.closing_chunks() if asked.stream else [responses.whole()]:
+        await records.record(record)  # before any finish reason is sent: a client may answer that with feedback at once
+        for result in responses.closing_chunks() if asked.stream else ():
             yield result
+        if not asked.stream or records.wants_whole:
+            yield responses.whole()
 
     async def _prompt(
-        self, asked: ChatRequest | TextRequest
+        self, asked: ChatRequest | TextRequest, records: Records
     ) -> tuple[Conversation | None, Completion | None, list[int]]:
         """The conversation, the turn that it continues, and its token ids."""
         on_thread = self._engines.tokenizer_thread
@@ -98,8 +117,7 @@ class Completions:
         conversation, earlier = await on_thread(Conversation, self._template, asked), None
         self._check_length(conversation.text)
         if conversation.turn_keys:
-            found = await self._ask_buffer("FindTurn", FindTurnRequest(turn_keys=conversation.turn_keys))
-            earlier = found.completion if found.HasField("completion") else None
+            earlier = await records.find_turn(conversation.turn_keys)
         return conversation, earlier, await on_thread(conversation.prompt_tokens, earlier)
 
     def _check_length(self, text: str) -> None:
@@ -112,13 +130,10 @@ class Completions:
     def _settings(self, asked: ChatRequest | TextRequest) -> Completion:
         rollout = self._config.rollout
         temperature = rollout.temperature if asked.temperature is None else asked.temperature
-        wanted: dict[str, Any] = {
-            "temperature": temperature if temperature >= MIN_TEMPERATURE else 0,
-            "top_p": asked.top_p,
-            "top_k": max(0, asked.top_k),
-        }
         return Completion(
-            **wanted | self._config.serve.sampling.model_dump(exclude_none=True),
+            temperature=temperature if temperature >= MIN_TEMPERATURE else 0,
+            top_p=asked.top_p,
+            top_k=max(0, asked.top_k),
             seed=secrets.randbits(64) if asked.seed is None else asked.seed % (1 << 64),
             max_tokens=min(asked.max_completion_tokens or asked.max_tokens or rollout.max_new_tokens, self._context),
             stop=asked.stop,

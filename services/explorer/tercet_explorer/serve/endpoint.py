@@ -4,6 +4,7 @@ import asyncio
 import logging
 import uuid
 from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import aclosing
 from typing import TYPE_CHECKING, Any
 
 import grpc
@@ -19,7 +20,6 @@ from tercet_explorer.engine.pool import Engines
 from tercet_explorer.serve.completions import Completions, model_name
 from tercet_explorer.serve.requests import ChatRequest, TextRequest
 from tercet_explorer.serve.responses import Json
-from tercet_explorer.serve.templates import Template
 
 if TYPE_CHECKING:
     from tercet.v1.buffer_pb2_grpc import BufferServiceAsyncStub
@@ -33,6 +33,8 @@ _HEALTH_TIMEOUT_S = 2
 class Endpoint:
     """Every operation raises RefusedError for a request that cannot be granted."""
 
+    wants_whole = False
+
     def __init__(
         self,
         config: Config,
@@ -43,7 +45,7 @@ class Endpoint:
     ) -> None:
         self._config, self._engines, self._buffer, self._episodes = config, engines, buffer, episodes
         self._address, self.model = address, model_name(config)
-        self._completions: Completions | None = None
+        self._completions, self._pending = Completions(config, engines), 0
         self._wake = asyncio.Event()
 
     def wake(self) -> None:
@@ -64,13 +66,9 @@ class Endpoint:
                 if await self._newest() == newest:
                     raise
                 log.info("Version %d was pruned while it loaded", newest.step)  # its requests wait for the next
-                continue
-            if not self._completions and self._engines.chat:
-                template = await self._engines.tokenizer_thread(Template, self._engines.chat, engine.end_tokens)
-                self._completions = Completions(self._config, self._engines, template, self._ask_buffer)
 
     async def why_not_ready(self) -> str | None:
-        if not self._completions or any(engine.version is None for engine in self._engines.all):
+        if any(engine.version is None for engine in self._engines.all):
             return "The model is still loading."
         try:
             await self._buffer.GetStatus(GetStatusRequest(), timeout=_HEALTH_TIMEOUT_S)
@@ -83,10 +81,28 @@ class Endpoint:
             await set_health(ready := not await self.why_not_ready())
             await asyncio.sleep(POLL_S if ready else POLL_S / 10)
 
-    def complete(self, request: ChatRequest | TextRequest) -> AsyncGenerator[Json, None]:
-        if not self._completions:
+    async def complete(self, request: ChatRequest | TextRequest) -> AsyncGenerator[Json, None]:
+        """Yields chunks if `request.stream`, else the one response."""
+        if self._engines.all[0].version is None:
             raise rpc.RefusedError(grpc.StatusCode.UNAVAILABLE, "The model is still loading.")
-        return self._completions.complete(request)
+        if self._pending and self._pending + request.n > self._config.serve.max_pending:
+            problem = f"{self._pending:,} choices are under way, which is the limit (`serve.max_pending`). Try again."
+            raise rpc.RefusedError(grpc.StatusCode.RESOURCE_EXHAUSTED, problem)
+        request = request.model_copy(update=self._config.serve.sampling.model_dump(exclude_none=True))
+        self._pending += request.n
+        try:
+            async with aclosing(self._completions.complete(request, self)) as results:
+                async for result in results:
+                    yield result
+        finally:
+            self._pending -= request.n
+
+    async def find_turn(self, turn_keys: list[str]) -> pb.Completion | None:
+        found: pb.FindTurnResponse = await self._ask_buffer("FindTurn", pb.FindTurnRequest(turn_keys=turn_keys))
+        return found.completion if found.HasField("completion") else None
+
+    async def record(self, completion: pb.Completion) -> None:
+        await self._ask_buffer("RecordCompletion", pb.RecordCompletionRequest(completion=completion))
 
     async def feedback(self, request: pb.FeedbackRequest) -> pb.FeedbackResponse:
         response: pb.FeedbackResponse = await self._ask_buffer("Feedback", request)

@@ -65,8 +65,7 @@ class ServeCalls:
             raise rpc.RefusedError(
                 grpc.StatusCode.OUT_OF_RANGE, f"The body is over {limit:,} bytes (`serve.max_body_bytes`)."
             )
-        is_chat = requests.parse(requests.AnyRequest, body).prompt is None
-        asked = requests.parse(requests.ChatRequest, body) if is_chat else requests.parse(requests.TextRequest, body)
+        asked = requests.parse_either(body)
         asked.stream = stream
         return endpoint.complete(asked)
 

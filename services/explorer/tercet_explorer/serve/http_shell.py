@@ -20,7 +20,7 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tercet import rpc, security
-from tercet.config.schema import ServeConfig
+from tercet.config.serve import ServeConfig
 from tercet.service import listen, until_first_ends
 from tercet.v1.episodes_pb2 import FeedbackRequest
 from tercet_explorer.serve import prometheus, requests
@@ -207,6 +207,8 @@ async def serve_http(config: ServeConfig, endpoint: Endpoint) -> None:
     if config.tls_cert and config.tls_key:
         security.check_certificate(config.tls_cert, config.tls_key)
     listener = listen(config.host, config.port)
+    # Each client that leaves in mid-stream would otherwise be a warning.
+    logging.getLogger("asyncio").addFilter(lambda record: "socket.send()" not in record.getMessage())
     settings = uvicorn.Config(
         Routes(config, endpoint).app(),
         lifespan="off",

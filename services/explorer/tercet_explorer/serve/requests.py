@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal, TypeVar
 import grpc
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
-from tercet.config.schema import MAX_TEMPERATURE
+from tercet.config.base import MAX_TEMPERATURE
 from tercet.rpc import RefusedError
 
 MAX_CHOICES = 128
@@ -100,6 +100,14 @@ class CompletionRequest(_Json):
         "response_format": (({"type": "text"},), _UNCONSTRAINED),
         "tool_choice": (("auto", "none"), f"Use 'auto' or 'none'. {_UNCONSTRAINED}"),
         "functions": (([],), "Use `tools`."),
+        "function_call": (("none", "auto"), "Use `tools`."),
+        **dict.fromkeys(
+            ("guided_json", "guided_choice", "guided_regex", "guided_grammar", "structured_outputs"),
+            ((), _UNCONSTRAINED),
+        ),
+        "stop_token_ids": (([],), "Use `stop`."),
+        "continue_final_message": ((False,), "Send the whole text to /v1/completions."),
+        "add_generation_prompt": ((True,), "Send the whole text to /v1/completions."),
         "modalities": ((["text"],), "Replies are text."),
         "chat_template_kwargs": (({},), "Set `model.chat_template_kwargs` in the config."),
         "echo": ((False,), "Replies hold only what was sampled."),
@@ -174,6 +182,10 @@ class AnyRequest(_Json):
     stream: bool = False
 
 
+def parse_either(body: str) -> ChatRequest | TextRequest:
+    return parse(ChatRequest, body) if parse(AnyRequest, body).prompt is None else parse(TextRequest, body)
+
+
 class Feedback(_Json):
     model_config = ConfigDict(extra="forbid")  # a mistyped task_id would silently leave episodes ungrouped
 
@@ -184,4 +196,6 @@ class Feedback(_Json):
 
 
 class Commit(_Json):
+    model_config = ConfigDict(extra="forbid")
+
     commit_id: Annotated[str, BeforeValidator(_as_text)] = ""

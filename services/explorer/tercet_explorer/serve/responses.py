@@ -107,7 +107,7 @@ class Responses:
 
     def _entry(self, token: int, logprob: float) -> Json:
         text = self._template.decode([token])
-        return {"token": text, "logprob": logprob, "bytes": None if "\ufffd" in text else list(text.encode())}
+        return {"token": text, "logprob": logprob, "bytes": list(self._template.bytes_of(token, text))}
 
 
 def _call(call_id: str, name: str, arguments: Json) -> Json:

@@ -5,6 +5,8 @@ import re
 from collections.abc import Collection, Sequence
 from typing import Any
 
+from transformers.convert_slow_tokenizer import bytes_to_unicode
+
 from tercet.chat import Chat
 from tercet.errors import TercetError
 from tercet_explorer.serve.requests import Message, ToolCall
@@ -15,6 +17,7 @@ Turn = dict[str, Any]
 # Put inside a special token that a message spells out, which is then encoded in two pieces, as the text that it is.
 BREAK = "\ufdd0"
 
+_BYTES = {character: byte for byte, character in bytes_to_unicode().items()}
 _TOOLS_PROMPT = (
     "You can call these functions, each described by a line of JSON:\n{}\n"
     'To call one, write <tool_call>{{"name": NAME, "arguments": OBJECT}}</tool_call> and end your turn.'
@@ -87,6 +90,15 @@ class Template:
 
     def decode(self, tokens: Sequence[int]) -> str:
         return str(self.chat.tokenizer.decode(tokens, clean_up_tokenization_spaces=False))
+
+    def bytes_of(self, token: int, text: str) -> bytes:
+        """`text` is the token decoded, which hides a part of a character."""
+        if "\ufffd" not in text:
+            return text.encode()
+        piece = self.chat.tokenizer.convert_ids_to_tokens(token)
+        if re.fullmatch(r"<0x[0-9A-F]{2}>", piece):
+            return bytes.fromhex(piece[3:5])
+        return bytes(_BYTES[each] for each in piece) if set(piece) <= _BYTES.keys() else text.encode()
 
     def _render(self, turns: list[Turn], tools: Tools) -> str:
         return self.chat.render(turns, tools=tools or None, add_generation_prompt=True, continue_final_message=False)

@@ -4,118 +4,165 @@ import asyncio
 import json
 import math
 from collections.abc import AsyncIterator, Callable
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
+from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING
-
-import grpc
+from typing import Any
 
 from tercet import rpc, streams, wire
 from tercet.config import Config
 from tercet.errors import TercetError
-from tercet.experience import TRAIN_TABLE, Experience, Group
-from tercet.rewards.scoring import Sample, Scorer, TrainerState
+from tercet.experience import EVAL_TABLE, TRAIN_TABLE, Experience, Group, join_turns
+from tercet.rewards.scoring import Sample, Scorer, TrainerState, as_plain_data, as_score
 from tercet.streams import Setback
-from tercet.tasks import TaskReader
+from tercet.tasks import TaskReader, as_messages, gold_answer, lookup
+from tercet.usercode import USER_ERRORS, describe_failure
 from tercet.v1.buffer_pb2 import Assignment
-from tercet.v1.explorer_pb2 import GenerateRequest
 from tercet.v1.explorer_pb2_grpc import ExplorerServiceStub
+from tercet.workflows.episodes import Episode, Model, PromptTooLongError, Task
+from tercet.workflows.loading import load_workflow
 from tercet_explorer.jobs import Work
 from tercet_explorer.worker.board import Board
+from tercet_explorer.worker.episode_urls import EpisodeUrls
+from tercet_explorer.worker.policy import BadPromptError, ExplorerPolicy
 
-if TYPE_CHECKING:
-    from tercet.v1.explorer_pb2_grpc import ExplorerServiceAsyncStub
+_REFUSALS: dict[type, str] = {PromptTooLongError: "prompt_too_long", BadPromptError: "bad_prompt"}
 
-_REFUSALS = {grpc.StatusCode.OUT_OF_RANGE: "prompt_too_long", grpc.StatusCode.INVALID_ARGUMENT: "bad_prompt"}
 
-UserCode = Callable[[], AbstractAsyncContextManager[None]]
+class _WorkflowError(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class _Rollout:
+    assignment: Assignment
+    task: dict[str, Any]
+    reader: TaskReader
+    policy: ExplorerPolicy
+    user_code: Callable[[], AbstractAsyncContextManager[None]]  # runs the assignment's clock
 
 
 class Rollouts:
     """Created before the fork, so that the user's code is imported once."""
 
     def __init__(self, config: Config, redis_url: str) -> None:
-        self._reader, self._scorer = TaskReader(config), Scorer(config)
-        self._redis_url = redis_url
+        self._config, self._redis_url = config, redis_url
+        sources = {TRAIN_TABLE: config.train_sources, EVAL_TABLE: config.eval_sources}
+        self._readers = {table: [TaskReader(config, source) for source in each] for table, each in sources.items()}
+        self._scorer, self._workflow = Scorer(config), load_workflow(config)
 
     async def run(self, work: Work, board: Board) -> None:
         # Channels do not survive a fork, so they are opened here.
-        async with rpc.channel(work.explorer) as channel, streams.connect(self._redis_url) as client:
-            explorer = ExplorerServiceStub(channel)
-            sending: set[asyncio.Task[None]] = set()
+        explorer, urls = ExplorerServiceStub(rpc.blocking_channel(work.explorer)), EpisodeUrls()
+        sending: set[asyncio.Task[None]] = set()
 
-            @asynccontextmanager
-            async def user_code(index: int) -> AsyncIterator[None]:
-                while sending:  # this code may never yield, and would take finished groups down with it
-                    await asyncio.wait(sending)
-                with board.user_code(index):
-                    yield
+        @asynccontextmanager
+        async def user_code(index: int, policy: ExplorerPolicy) -> AsyncIterator[None]:
+            while sending:  # this code may never yield, and would take finished groups down with it
+                await asyncio.wait(sending)
+            with board.user_code(index, paused=lambda: policy.waiting):
+                yield
 
-            async def send(index: int, fields: streams.Fields) -> None:
-                await streams.add(
-                    client, streams.EXPERIENCES, fields, streams.EXPERIENCE_WINDOW, streams.FULL_STREAM_TIMEOUT_S
-                )
-                board.mark_sent(index)
+        async def send(index: int, fields: streams.Fields) -> None:
+            window, timeout_s = streams.EXPERIENCE_WINDOW, streams.FULL_STREAM_TIMEOUT_S
+            await streams.add(client, streams.EXPERIENCES, fields, window, timeout_s)
+            board.mark_sent(index)
 
-            async def deliver(index: int, assignment: Assignment) -> None:
-                fields = await self._outcome(explorer, work.version, assignment, partial(user_code, index))
-                sending.add(task := asyncio.create_task(send(index, fields)))
-                task.add_done_callback(sending.discard)
-                await task
+        async def deliver(index: int, assignment: Assignment) -> None:
+            task = json.loads(assignment.task_json)
+            reader, version = (
+                self._readers[assignment.table][task["set"]],
+                None if assignment.any_version else work.version,
+            )
+            limit = self._config.tasks.max_prompt_tokens
+            policy = ExplorerPolicy(explorer, urls, assignment.sampling, version, reader.source.system, limit)
+            fields = await self._outcome(_Rollout(assignment, task, reader, policy, partial(user_code, index, policy)))
+            sending.add(sent := asyncio.create_task(send(index, fields)))
+            sent.add_done_callback(sending.discard)
+            await sent
 
+        async with streams.connect(self._redis_url) as client:
             await asyncio.gather(*(deliver(*numbered) for numbered in enumerate(work.assignments)))
 
-    async def _outcome(
-        self, explorer: "ExplorerServiceAsyncStub", version: int, assignment: Assignment, user_code: UserCode
-    ) -> streams.Fields:
-        lease = assignment.lease
+    async def _outcome(self, rollout: _Rollout) -> streams.Fields:
+        lease, setback, payload = rollout.assignment.lease, None, b""
         try:
-            payload = wire.encode_group(await self._roll_out(explorer, version, assignment, user_code))
+            group = await (self._demonstrate if rollout.reader.source.demonstrations else self._sample)(rollout)
+            group.id, group.table, group.task_id = rollout.assignment.id, rollout.assignment.table, rollout.task["id"]
+            payload = wire.encode_group(group)
         except TercetError as error:
-            return Setback(lease, "refused", "bad_task", str(error)).fields()
-        except grpc.aio.AioRpcError as error:
-            if reason := _REFUSALS.get(error.code()):
-                return Setback(lease, "refused", reason, error.details() or "").fields()
+            setback = Setback(lease, "refused", _REFUSALS.get(type(error), "bad_task"), str(error))
+        except (_WorkflowError, ConnectionError) as error:
+            setback = Setback(lease, "failed", "workflow_error", str(error))
+        if rollout.policy.lost:
             await asyncio.sleep(1)  # or an explorer that cannot be reached would use up a task's chances at once
-            return Setback(lease, "lost", "lost", f"its explorer did not answer: {error.details()}").fields()
-        if len(payload) > wire.MAX_GROUP_BYTES:
-            return Setback(lease, "refused", "too_large", f"the group has {len(payload):,} bytes").fields()
-        return {b"group": payload, b"lease": lease.encode()}
+            setback = Setback(lease, "lost", "lost", rollout.policy.lost)
+        elif len(payload) > wire.MAX_GROUP_BYTES:
+            setback = Setback(lease, "refused", "too_large", f"the group has {len(payload):,} bytes")
+        return setback.fields() if setback else {b"group": payload, b"lease": lease.encode()}
 
-    async def _roll_out(
-        self, explorer: "ExplorerServiceAsyncStub", version: int, assignment: Assignment, user_code: UserCode
-    ) -> Group:
-        task = json.loads(assignment.task_json)
-        async with user_code():
-            prompt, row = self._reader.prepare(task["row"])
-        request = GenerateRequest(sampling=assignment.sampling, version=None if assignment.any_version else version)
-        if isinstance(prompt, str):
-            request.text = prompt
-        else:
-            request.messages_json = json.dumps(prompt, default=str)
-        sampled = await explorer.Generate(request)
+    async def _demonstrate(self, rollout: _Rollout) -> Group:
+        async with rollout.user_code():
+            prompt, replies = rollout.reader.demonstrations(rollout.task["row"])
+        given = {"prompt": prompt, "replies": replies, "tools": lookup(rollout.task["row"], "tools")}
+        return wire.decode_group(await asyncio.wrap_future(rollout.policy.tokenize(given)))
 
-        samples = [Sample(reply.text, list(reply.tokens), reply.finish_reason) for reply in sampled.replies]
+    async def _sample(self, rollout: _Rollout) -> Group:
+        assignment, source = rollout.assignment, rollout.reader.source
+        async with rollout.user_code():
+            prompt, row = rollout.reader.prepare(rollout.task["row"])
+        messages = as_messages(prompt or [], source.system)
+        held_out, seed = assignment.table == EVAL_TABLE, assignment.sampling.seed
+        task = Task(rollout.task["id"], prompt, messages, row, gold_answer(row, source.answer), seed, held_out)
+        episodes, samples = await self._play(rollout, task)
+
         # Synchronous rewards run right here, on the main thread, where their own signal-based time-outs work.
-        async with user_code():
-            scores = await self._scorer.score(prompt, row, samples, _trainer_state(assignment))
-
-        experiences = [
-            Experience(
-                [*sampled.prompt_tokens, *reply.tokens],
-                prompt_length=len(sampled.prompt_tokens),
-                logprobs=list(reply.logprobs),
-                reward=scores.totals[index],
-                rewards=scores.by_function[index],
-                version=sampled.version,
-                temperature=assignment.sampling.temperature,
-                finish_reason=reply.finish_reason,
-                episode=index,
-                info=scores.extras[index],
+        async with rollout.user_code():
+            state = _trainer_state(assignment)
+            scores = await self._scorer.score(
+                prompt, row, samples, state, answer_column=source.answer, training=not held_out
             )
-            for index, reply in enumerate(sampled.replies)
-        ]
-        return Group(experiences, assignment.id, assignment.table, task["id"], scores.metrics, scores.error)
+
+        experiences: list[Experience] = []
+        for index, episode in enumerate(episodes):
+            for experience in join_turns(wire.experience_of(*turn) for turn in episode._turns):
+                experience.reward, experience.rewards = scores.totals[index], scores.by_function[index]
+                experience.episode, experience.info = index, episode.info | scores.extras[index]
+                experiences.append(experience)
+        return Group(experiences, metrics=scores.metrics, error=scores.error, filtered=scores.filtered)
+
+    async def _play(self, rollout: _Rollout, task: Task) -> tuple[list[Episode], list[Sample]]:
+        is_ours = self._config.rollout.workflow == "single_turn"
+        async with nullcontext() if is_ours else rollout.user_code():
+            try:
+                returned = await self._workflow(task, Model(rollout.policy, task.seed))
+                episodes = [returned] if isinstance(returned, Episode) else returned
+                if not (isinstance(episodes, list | tuple) and all(isinstance(each, Episode) for each in episodes)):
+                    raise TypeError(f"it should return a list of episodes, not {returned!r:.80}")
+                if not (episodes := [episode for episode in dict.fromkeys(episodes) if episode._turns]):
+                    raise ValueError("it returned no episode in which the model said anything")
+                return episodes, [_as_sample(episode, task) for episode in episodes]
+            except (PromptTooLongError, BadPromptError):
+                raise
+            except USER_ERRORS as error:
+                raise _WorkflowError(f"The workflow failed:\n{describe_failure(error)}") from None
+
+
+def _as_sample(episode: Episode, task: Task) -> Sample:
+    choices = [completion.choices[position] for completion, position in episode._turns]
+    said = [
+        place
+        for place, each in enumerate(episode.messages)
+        if each.get("role") == "assistant" and each not in task.messages
+    ]
+    episode.info = as_plain_data(dict(episode.info))
+    return Sample(
+        episode.text,
+        [token for choice in choices for token in choice.tokens],
+        "length" if choices[-1].finish_reason == "length" else "stop",
+        episode.messages[said[0] :] if said else None,
+        as_score(episode.reward),
+    )
 
 
 def _trainer_state(assignment: Assignment) -> TrainerState:

@@ -1,0 +1,108 @@
+"""The explorer, as one assignment's workflow reaches it."""
+
+import json
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
+from typing import Any, TypeVar
+
+import grpc
+
+from tercet.errors import TercetError
+from tercet.tasks import Prompt
+from tercet.v1.common_pb2 import Sampling
+from tercet.v1.episodes_pb2 import Completion
+from tercet.v1.explorer_pb2 import ConverseRequest, GenerateRequest, TokenizeRequest
+from tercet.v1.explorer_pb2_grpc import ExplorerServiceStub
+from tercet.workflows.episodes import Episode, PromptTooLongError
+from tercet_explorer.worker.episode_urls import EpisodeUrls
+
+T = TypeVar("T")
+Answer = tuple[Completion, list[str]]
+
+
+class BadPromptError(TercetError):
+    """The explorer refused a request as malformed."""
+
+
+class ExplorerPolicy:
+    """Calls end on gRPC's own thread, so `waiting` is right even while user code blocks the event loop."""
+
+    def __init__(
+        self,
+        explorer: ExplorerServiceStub,
+        urls: EpisodeUrls,
+        sampling: Sampling,
+        version: int | None,
+        system: str | None,
+        max_prompt_tokens: int | None,
+    ) -> None:
+        self._explorer, self._urls, self._sampling, self._system = explorer, urls, sampling, system
+        self._shared: dict[str, Any] = {"version": version, "max_prompt_tokens": max_prompt_tokens}
+        self._calls: set[grpc.Future[Any]] = set()
+        self.samples = sampling.samples
+        self.lost: str | None = None  # remembered here, because a workflow may catch any error and go on
+
+    @property
+    def waiting(self) -> bool:
+        return bool(self._calls)
+
+    def url_of(self, episode: Episode) -> str:
+        return self._urls.of(episode)
+
+    def generate(self, prompt: Prompt, seed: int) -> Future[Answer]:
+        request = GenerateRequest(sampling=self._seeded(seed), system=self._system, **self._shared)
+        if isinstance(prompt, str):
+            request.text = prompt
+        else:
+            request.messages_json = json.dumps(prompt, default=str)
+
+        def read(response: Any) -> Answer:
+            completion = Completion(
+                prompt_tokens=response.prompt_tokens, version=response.version, temperature=self._sampling.temperature
+            )
+            for reply in response.replies:
+                completion.choices.add(tokens=reply.tokens, logprobs=reply.logprobs, finish_reason=reply.finish_reason)
+            return completion, [reply.text for reply in response.replies]
+
+        return self._call(self._explorer.Generate, request, read)
+
+    def converse(self, body_json: str, earlier: Sequence[Completion], seed: int) -> Future[Answer]:
+        request = ConverseRequest(body_json=body_json, earlier=earlier, sampling=self._seeded(seed), **self._shared)
+        return self._call(
+            self._explorer.Converse, request, lambda each: (each.completion, [*each.chunks_json, each.body_json])
+        )
+
+    def tokenize(self, given: dict[str, Any]) -> Future[bytes]:
+        request = TokenizeRequest(row_json=json.dumps(given | {"system": self._system}, default=str))
+        return self._call(self._explorer.Tokenize, request, lambda response: response.group)
+
+    def _seeded(self, seed: int) -> Sampling:
+        given = self._sampling
+        return Sampling(
+            samples=given.samples, max_new_tokens=given.max_new_tokens, temperature=given.temperature, seed=seed
+        )
+
+    def _call(self, method: Any, request: Any, read: Callable[[Any], T]) -> Future[T]:
+        answer: Future[T] = Future()
+
+        def settle(call: "grpc.Future[Any]") -> None:
+            self._calls.discard(call)
+            with suppress(InvalidStateError, grpc.FutureCancelledError):  # its caller has left
+                try:
+                    answer.set_result(read(call.result()))
+                except grpc.RpcError as error:
+                    answer.set_exception(self._translate(error))
+
+        self._calls.add(call := method.future(request))
+        call.add_done_callback(settle)
+        answer.add_done_callback(lambda _: call.cancel())
+        return answer
+
+    def _translate(self, error: grpc.RpcError) -> Exception:
+        if error.code() == grpc.StatusCode.OUT_OF_RANGE:
+            return PromptTooLongError(error.details())
+        if error.code() == grpc.StatusCode.INVALID_ARGUMENT:
+            return BadPromptError(error.details())
+        self.lost = f"its explorer did not answer: {error.details()}"
+        return ConnectionError(self.lost)

@@ -1,0 +1,50 @@
+"""Batches for the trainer, and ways to look at what it makes of them."""
+
+import random
+
+import numpy as np
+import torch
+
+from support.groups import experience
+from support.models import plain_logprobs
+from tercet.config.algorithm import AlgorithmConfig
+from tercet.experience import Batch, Group
+from tercet_buffer.plans import hyperparameters
+from tercet_trainer.algorithms.parts import Parts
+from tercet_trainer.episodes import set_advantages, tasks_of
+
+
+def sampled_group(model, rewards, seed=0, temperature=1.0, lengths=(1, 3, 50, 200)):
+    """As if the model had sampled it."""
+    numbers, members = random.Random(seed), []
+    prompt = [numbers.randrange(2, 40) for _ in range(7 + seed)]
+    for episode, (reward, length) in enumerate(zip(rewards, lengths, strict=True)):
+        reply = [numbers.randrange(2, 40) for _ in range(length)]
+        member = experience(prompt, reply, reward=reward, episode=episode, temperature=temperature)
+        if length == 50:
+            member.mask[20:30] = 0  # a tool's output: attended to, with no loss
+        with torch.no_grad():
+            member.logprobs = np.pad(plain_logprobs(model, member.tokens, temperature).numpy(), (1, 0)) * member.mask
+        members.append(member)
+    return Group(members)
+
+
+def batch_of(config, groups):
+    return Batch(1, groups, hyperparameters(config))
+
+
+def weights(model):
+    return torch.cat([parameter.detach().flatten() for parameter in model.parameters()])
+
+
+def backward(learner, batch):
+    """Accumulate the gradients, with no update. Returns the metrics."""
+    list(learner.gradients(batch, metrics := {}))
+    return metrics
+
+
+def advantages_of(group, **algorithm):
+    """Of each scored episode."""
+    settings = AlgorithmConfig(**algorithm)
+    set_advantages(tasks := list(tasks_of([group], settings)), settings, Parts(settings), torch.device("cpu"))
+    return [episode.turns[0].advantages[0].item() for episode in tasks[0].episodes]

@@ -1,0 +1,291 @@
+"""The parts against their papers' formulas, and each preset on a tiny model. tests/slow/test_trl.py has TRL's."""
+
+import math
+import random
+
+import pytest
+import torch
+
+from support.groups import experience, group_of
+from support.learning import advantages_of, backward, batch_of, sampled_group, weights
+from support.models import EOS, plain_logprobs, save_tiny, tiny_model
+from tercet.config.algorithm import PRESETS, AlgorithmConfig
+from tercet.errors import TercetError
+from tercet.experience import Batch, Group
+from tercet.schedule import learning_rate
+from tercet_buffer.plans import hyperparameters
+from tercet_explorer.engine.decoders import FastDecoder
+from tercet_explorer.engine.scheduler import Request, Scheduler, Weights
+from tercet_trainer.algorithms import advantages, kl
+from tercet_trainer.learner import Learner
+from tercet_trainer.snapshots import Snapshots
+
+DIGITS = range(6, 16)
+
+
+def assert_same_gradients(ours, expected):
+    for found, wanted in zip(ours.parameters(), expected.parameters(), strict=True):
+        torch.testing.assert_close(found.grad, wanted.grad, atol=3e-5, rtol=2e-3)
+    assert expected.lm_head.weight.grad.norm() > 1e-2
+
+
+def chosen(model, member):
+    return plain_logprobs(model, member.tokens, member.temperature)[member.mask[1:] == 1]
+
+
+def whiten(parts):
+    everything = torch.cat(parts)
+    return [(part - everything.mean()) / (everything.std() + 1e-4) for part in parts]
+
+
+def learner_for(project, algorithm, *overrides):
+    """The policy differs from the reference, which is the project's model."""
+    config = project.config(f"algorithm={algorithm}", "optimizer.micro_batch_tokens=60", *overrides)
+    return config, Learner(config, tiny_model(seed=1)), tiny_model(seed=1)
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "expected"),
+    [
+        ({"name": "dr_grpo"}, [2, -1, -1]),
+        ({"name": "rloo", "kl_penalty": 0}, [3, -1.5, -1.5]),
+        ({"name": "raft"}, [1, 0, 0]),
+        ({"advantage": "soft_value", "tau": 2}, [r - 2 * math.log((math.exp(1.5) + 2) / 3) for r in (3, 0, 0)]),
+    ],
+)
+def test_group_advantages(algorithm, expected):
+    assert advantages_of(group_of([3, 0, None, 0]), **algorithm) == pytest.approx(expected)
+    assert advantages_of(group_of([0.1] * 3), **algorithm) == [0, 0, 0]
+
+
+def test_gae_and_returns():
+    rewards, values = torch.tensor([0.0, -0.1, 1.0]), torch.tensor([0.5, 0.2, 0.4])
+    surprises = [0.9 * 0.2 - 0.5, -0.1 + 0.9 * 0.4 - 0.2, 1 - 0.4]
+    expected = [sum(0.72**n * each for n, each in enumerate(surprises[start:])) for start in range(3)]
+    assert advantages.gae(rewards, values, 0.9, 0.8).tolist() == pytest.approx(expected)
+    assert advantages.discounted(rewards, 0.5).tolist() == pytest.approx([0.2, 0.4, 1])
+
+
+def test_kl_estimators():
+    policy, reference = torch.tensor([0.5]).log(), torch.tensor([0.25]).log()
+    found = [each(policy, reference).item() for each in (kl.k1, kl.k2, kl.k3)]
+    assert found == pytest.approx([math.log(2), math.log(2) ** 2 / 2, 0.5 - 1 + math.log(2)])
+
+
+def test_warm_up_and_decay(project):
+    def rates(decay):
+        settings = project.config(f"optimizer={{lr: 1, min_lr: 0.2, warmup_steps: 2, decay: {decay}}}").optimizer
+        return [learning_rate(settings, step, 6) for step in range(1, 7)]
+
+    assert rates("none") == [0.5, 1, 1, 1, 1, 1] and rates("linear") == pytest.approx([0.5, 1, 1, 0.8, 0.6, 0.4])
+    assert rates("cosine")[2:] == pytest.approx([0.6 + 0.4 * math.cos(math.pi * n / 4) for n in range(4)])
+
+
+def test_a_preset_gives_way_to_what_is_set():
+    settings = AlgorithmConfig(name="dapo", refills=1)
+    assert (settings.clip_low, settings.clip_high, settings.refills) == (0.2, 0.28, 1)
+
+
+@pytest.mark.parametrize("name", ["opmd", "raft", "multi_step_grpo", "reinforce_pp", "distill", "mix"])
+def test_gradients_are_those_of_the_formula(project, tmp_path, name):
+    if name == "distill":
+        tiny_model(seed=2).save_pretrained(tmp_path / "teacher")
+    algorithm = f"{{name: {name}, teacher: {tmp_path / 'teacher' if name == 'distill' else 'null'}}}"
+    config, learner, model = learner_for(project, algorithm, "mode=train")
+    group, shown = sampled_group(model, [1, 0, 0.5, 1]), experience([2, 3], [4, 5, 6], role="demonstration")
+    if name == "multi_step_grpo":  # the first two are turns of one episode, whose last reward counts
+        group.experiences[0].episode, group.experiences[1].reward = 1, 0.25
+    backward(learner, batch_of(config, [group, Group([shown])] if name == "mix" else [group]))
+
+    logprobs, rewards = [chosen(model, each) for each in group.experiences], torch.tensor([1, 0, 0.5, 1])
+    tokens = sum(map(len, logprobs))
+    if name == "multi_step_grpo":
+        logprobs, rewards = [torch.cat(logprobs[:2]), *logprobs[2:]], torch.tensor([0.25, 0.5, 1])
+    standard = (rewards - rewards.mean()) / (rewards.std() + 1e-4)
+    with torch.no_grad():
+        penalties = [0.01 * (chosen(model, each) - chosen(tiny_model(), each)) for each in group.experiences]
+        credit = {
+            "opmd": lambda: (rewards - rewards.mean()) / 2,
+            "raft": lambda: [1, 0, 0, 1],
+            "multi_step_grpo": lambda: [
+                a * tokens / (3 * len(each)) for a, each in zip(standard, logprobs, strict=True)
+            ],
+            "reinforce_pp": lambda: whiten(
+                [r - p.flip(0).cumsum(0).flip(0) for r, p in zip(rewards, penalties, strict=True)]
+            ),
+            "distill": lambda: [chosen(tiny_model(seed=2), each) - chosen(model, each) for each in group.experiences],
+            "mix": lambda: 0.9 * standard,
+        }[name]()
+    loss = -sum((weight * each).sum() for weight, each in zip(credit, logprobs, strict=True)) / tokens
+    (loss - (0.1 * chosen(model, shown).mean() if name == "mix" else 0)).backward()
+    assert_same_gradients(learner.policy.model, model)
+
+
+@pytest.mark.parametrize("kind", ["llama", "sliding window"])
+def test_ppo_has_the_formulas_gradient_for_the_policy_and_the_value_head(project, kind):
+    config = project.config("algorithm={name: ppo, kl_penalty: 0, gamma: 0.9, gae_lambda: 0.8}")
+    learner, model, head = Learner(config, tiny_model(kind)), tiny_model(kind), torch.nn.Linear(32, 1)
+    learner.policy.scorer.value_head.load_state_dict(head.state_dict())
+    group = sampled_group(model, [1, 0, 0.5], lengths=(1, 3, 50))
+    metrics = backward(learner, batch_of(config, [group]))
+
+    values, found = [], []
+    for each in group.experiences:
+        hidden = model.model(torch.tensor(each.tokens[None, :-1]).long()).last_hidden_state[0]
+        values.append(value := head(hidden[each.mask[1:] == 1])[:, 0])
+        following = [*value.tolist()[1:], each.reward / 0.9]
+        surprises = [0.9 * later - now for now, later in zip(value.tolist(), following, strict=True)]
+        found.append(torch.tensor([sum(0.72**n * s for n, s in enumerate(surprises[t:])) for t in range(len(value))]))
+    errors = 0.5 * (torch.cat(values) - (torch.cat(values) + torch.cat(found)).detach()) ** 2
+    logprobs = torch.cat([chosen(model, each) for each in group.experiences])
+    (-torch.cat(whiten(found)) * logprobs + 0.1 * errors).mean().backward()
+    assert_same_gradients(learner.policy.model, model)
+    torch.testing.assert_close(learner.policy.scorer.value_head.weight.grad, head.weight.grad, atol=1e-5, rtol=1e-3)
+    assert metrics["critic/loss"] == pytest.approx(errors.mean().item(), rel=1e-3)
+
+
+@pytest.mark.parametrize("estimator", ["k1", "k2", "k3"])
+def test_a_group_without_signal_still_has_its_kl_and_entropy_losses(project, estimator):
+    algorithm = f"{{kl_loss: 0.5, kl_loss_estimator: {estimator}, kl_loss_weighted: false, entropy_bonus: 0.3}}"
+    config, learner, model = learner_for(project, algorithm)
+    metrics = backward(learner, batch_of(config, [group := sampled_group(model, [1, 1, 1, 1])]))
+
+    gaps = torch.cat([chosen(model, each) - chosen(tiny_model(), each).detach() for each in group.experiences])
+    divergence = {"k1": gaps, "k2": gaps**2 / 2, "k3": (-gaps).exp() - 1 + gaps}[estimator].mean()
+    logits = [
+        model(torch.tensor(each.tokens[None, :-1]).long()).logits[0, each.mask[1:] == 1] for each in group.experiences
+    ]
+    (0.5 * divergence - 0.3 * torch.distributions.Categorical(logits=torch.cat(logits)).entropy().mean()).backward()
+    assert_same_gradients(learner.policy.model, model)
+    assert metrics["actor/skipped_groups"] == 0 and metrics["actor/kl"] == pytest.approx(divergence.item(), rel=1e-3)
+
+
+@pytest.mark.parametrize("name", [name for name in PRESETS if name not in ("distill", "dpo")])
+def test_no_presets_gradient_depends_on_micro_batches_or_recomputing(project, name):
+    groups, found = (
+        [sampled_group(tiny_model(), rewards, seed) for seed, rewards in enumerate([[1, 0, 0, 2], [1] * 4])],
+        [],
+    )
+    for overrides in (
+        ["optimizer.micro_batch_tokens=1", "optimizer.gradient_checkpointing=true"],
+        ["optimizer.micro_batch_tokens=9999"],
+    ):
+        config, learner, _ = learner_for(project, f"{{name: {name}}}", "mode=train", *overrides)
+        backward(learner, batch_of(config, groups))
+        found.append(learner.policy.model)
+    assert_same_gradients(*found)
+
+
+def test_gradient_checkpointing_keeps_fewer_activations(project):
+    def kept(on):
+        config, learner, model = learner_for(project, "grpo", f"optimizer.gradient_checkpointing={on}")
+        batch, sizes = batch_of(config, [sampled_group(model, [1, 0, 0, 1])]), []
+        with torch.autograd.graph.saved_tensors_hooks(
+            lambda each: sizes.append(each.numel()) or each, lambda each: each
+        ):
+            backward(learner, batch)
+        return sum(sizes)
+
+    assert kept(True) < kept(False) / 3
+
+
+def test_the_sampler_correction_applies_unless_it_is_off(project):
+    def gradient(correction, shift):
+        config, learner, model = learner_for(project, f"{{sampler_correction: {correction}}}")
+        for each in (group := sampled_group(model, [1, 0, 0, 1])).experiences:
+            each.logprobs = each.logprobs + shift
+        backward(learner, batch_of(config, [group]))
+        return learner.policy.model.lm_head.weight.grad
+
+    for correction, shift, factor in ((True, math.log(2), 0.5), (True, -5, 2), (False, -5, 1)):
+        torch.testing.assert_close(gradient(correction, shift), factor * gradient(True, 0), atol=1e-4, rtol=1e-3)
+
+
+def test_several_updates_use_the_settings_that_the_batch_recorded(project):
+    _, learner, model = learner_for(project, "grpo")
+    groups = [sampled_group(model, [1, 0, 0, 1], seed) for seed in range(3)]
+    metrics = learner.step(Batch(1, groups, hyperparameters(project.config("algorithm={passes: 2, minibatches: 3}"))))
+    assert learner.policy.optimizer.state()["optimizer.model.norm.weight.step"] == 6
+    assert metrics["actor/outside_clip"] > 0 and metrics["actor/logprob_gap"] < 1e-4
+
+
+def test_every_part_can_be_the_users_own(project):
+    project.write(
+        "parts.py",
+        """
+        def advantage(rewards, settings): return [reward - settings.tau for reward in rewards]
+        def loss(logprobs, old, advantages, settings): return -advantages * logprobs
+        def aggregation(lengths, max_new_tokens): return [0.01] * len(lengths)
+        def kl(logprobs, reference): return logprobs.exp()
+        def short(rewards, settings): return [0]
+        """,
+    )
+    parts = {name: f"{project.folder}/parts.py:{name}" for name in ("advantage", "loss", "aggregation")}
+    kl_parts = {"kl_loss_estimator": f"{project.folder}/parts.py:kl", "kl_loss": 2, "kl_loss_weighted": False}
+    config, learner, model = learner_for(project, parts | kl_parts)
+    backward(learner, batch := batch_of(config, [sampled_group(model, [1, 0, 3, 1])]))
+    terms = [(each.reward - 1, chosen(model, each)) for each in batch.groups[0].experiences]
+    sum(0.01 * (2 * each.exp() - advantage * each).sum() for advantage, each in terms).backward()
+    assert_same_gradients(learner.policy.model, model)
+    with pytest.raises(TercetError, match=r"(?s)algorithm.advantage failed.*1 values for 4"):
+        backward(learner_for(project, {"advantage": f"{project.folder}/parts.py:short"})[1], batch)
+
+
+def test_a_checkpoint_holds_the_value_head_and_a_version_does_not(project):
+    config, first, model = learner_for(project, "ppo")
+    second, batch = learner_for(project, "ppo")[1], batch_of(config, [sampled_group(model, [1, 0, 0, 1])])
+    first.step(batch)
+    Snapshots(config.run_dir, 2, second.policy, None).restore(
+        [Snapshots(config.run_dir, 1, first.policy, None).checkpoint(1)]
+    )
+    assert first.step(batch) == second.step(batch) and second.policy.scorer.value_head.weight.any()
+    assert torch.equal(weights(first.policy.model), weights(second.policy.model))
+
+
+def sample(learner, seed):
+    scheduler, request = Scheduler(64), Request([0, 20 + seed % 3], 16, 4, 1.0, seed)
+    scheduler.use(Weights(0, FastDecoder(learner.policy.model), [EOS]))
+    scheduler.add(request)
+    while not scheduler.idle:
+        scheduler.step()
+    return [
+        experience(
+            request.prompt, reply.tokens, logprobs=reply.logprobs, reward=sum(t in DIGITS for t in reply.tokens) / 4
+        )
+        for reply in request.replies
+    ]
+
+
+def given(seed, tokens, role):
+    return experience([0, 20 + seed % 3], random.Random(seed).choices(tokens, k=4), role=role, logprobs=None)
+
+
+@pytest.fixture(scope="module")
+def teacher(tmp_path_factory):
+    """It likes digits."""
+    model, adam = (model := tiny_model(seed=3)), torch.optim.Adam(model.parameters(), 0.02)
+    for seed in range(40):
+        (-chosen(model, given(seed, DIGITS, None)).sum()).backward()
+        adam.step(), adam.zero_grad()
+    model.save_pretrained(folder := save_tiny(tmp_path_factory.mktemp("teacher")))
+    return folder
+
+
+@pytest.mark.parametrize("name", PRESETS)
+def test_each_preset_teaches_a_tiny_model_to_say_digits(project, teacher, name):
+    algorithm = f"algorithm={{name: {name}, teacher: {teacher if name == 'distill' else 'null'}}}"
+    config = project.config(algorithm, "mode=train", "rollout.max_new_tokens=4")
+    learner = Learner(config, tiny_model())
+
+    def reward():
+        return sum(each.reward for seed in range(6) for each in sample(learner, 1000 + seed)) / 96
+
+    before = reward()
+    for seed in range(15):
+        shown = [Group([given(seed + n, DIGITS, "demonstration")]) for n in range(4)]
+        pairs = [
+            Group([given(seed + n, DIGITS, "chosen"), given(seed + n, range(16, 46), "rejected")]) for n in range(4)
+        ]
+        sampled = [Group(sample(learner, 2 * seed + n)) for n in range(2)] if name not in ("sft", "dpo") else []
+        learner.step(batch_of(config, {"sft": shown, "dpo": pairs, "mix": sampled + shown}.get(name, sampled)))
+    assert before < 0.35 and reward() > before + 0.3
