@@ -14,6 +14,7 @@ from tercet.config.base import Section, section_of
 from tercet.config.schema import Config
 
 ROOT = Path(__file__).resolve().parent.parent
+ONLY_IN_SETS = ("name", "weight", "demonstrations")
 REFERENCE_START = "<!-- The rest of this page is written by `make generate`. -->\n"
 
 
@@ -39,7 +40,7 @@ def tables(section: type[Section], prefix: str = "") -> Iterator[str]:
     yield f"\n## {f'`{prefix[:-1]}`' if prefix else 'Top level'}\n\n{section.__doc__}\n"
     yield "\n| Key | Default | Meaning |\n|---|---|---|\n"
     for name, field in section.model_fields.items():
-        if not section_of(field):
+        if not section_of(field) and not (prefix in ("tasks.", "eval.") and name in ONLY_IN_SETS):
             yield f"| `{prefix}{name}` | {default_of(field)} | {field.description} |\n"
     for name, field in section.model_fields.items():
         if inner := section_of(field):

@@ -151,8 +151,8 @@ class _Checker:
             if failing and reward.weight > 0 and reward.fn not in _NOT_ABOUT_THE_ANSWER:
                 warnings.append(
                     f"the gold answer fails the reward '{reward.label}' in {len(failing)} of {len(scores)} tasks "
-                    f"tried: at {tasks.locate(failing[0])} it gets {pairs[failing[0]][0]}, no more than an empty reply. "
-                    "Check `tasks.answer` and the reward."
+                    f"tried: at {tasks.locate(failing[0])} it gets {pairs[failing[0]][0]}, no more than an empty "
+                    "reply. Check `tasks.answer` and the reward."
                 )
         return warnings
 
