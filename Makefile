@@ -4,7 +4,7 @@ PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 export PATH := $(CURDIR)/$(BIN):$(PATH):$(CURDIR)/.tools/bin
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: setup demo test test-full lint generate benchmark chaos constraints
+.PHONY: setup demo test test-full lint generate contract benchmark chaos constraints
 
 setup: .venv/.runtime
 	@scripts/install-programs.sh redis jemalloc
@@ -17,7 +17,7 @@ test: lint setup
 	$(BIN)/pytest
 
 test-full: setup .venv/.dev
-	@scripts/install-programs.sh compose node postgresql
+	@scripts/install-programs.sh compose node postgresql vllm grpcurl iproute
 	$(BIN)/pytest -m slow
 
 lint: .venv/.dev
@@ -26,11 +26,15 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 	$(BIN)/buf lint
+	$(BIN)/buf breaking --against tests/golden/contract.binpb
 	$(BIN)/buf format --diff --exit-code
 	$(BIN)/python scripts/generate.py --check
 
 generate: .venv/.dev
 	$(BIN)/python scripts/generate.py
+
+contract: lint
+	$(BIN)/buf build --exclude-source-info --output tests/golden/contract.binpb
 
 benchmark: setup .venv/.dev
 	$(BIN)/python benchmarks/step.py

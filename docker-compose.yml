@@ -74,10 +74,40 @@ services:
 
   buffer:
     <<: *service
-    command: [tercet, buffer, "${CONFIG:-config.yaml}", --listen, "0.0.0.0:50051", --stop-redis]
+    command:
+      - tercet
+      - buffer
+      - ${CONFIG:-config.yaml}
+      - ${POSTGRES:+buffer.url=postgresql://postgres@/postgres?host=/run/postgresql}
+      - --listen
+      - 0.0.0.0:50051
+      - --stop-redis
+    volumes:
+      - ${PROJECT:-./examples/addition}:/project
+      - cache:/cache
+      - secrets:/secrets:ro
+      - postgres-socket:/run/postgresql
+    depends_on:
+      redis: {condition: service_healthy}
+      postgres: {condition: service_healthy, required: false}
     healthcheck: &buffer-health
       <<: *health
       test: [CMD, python, -m, tercet.cli.health, "127.0.0.1:50051"]
+
+  # POSTGRES=1 docker compose --profile postgres up
+  postgres:
+    image: postgres:17-alpine
+    profiles: [postgres]
+    # It has no network and no password: only the buffer has its socket.
+    network_mode: none
+    environment: {POSTGRES_HOST_AUTH_METHOD: trust}
+    volumes: [postgres:/var/lib/postgresql/data, postgres-socket:/var/run/postgresql]
+    restart: on-failure:5
+    healthcheck:
+      # The server that sets a new database up listens on the socket only.
+      test: [CMD, pg_isready, --host=127.0.0.1]
+      interval: 2s
+      retries: 60
 
   trainer:
     <<: *service
@@ -134,5 +164,7 @@ networks:
 
 volumes:
   cache:
+  postgres:
+  postgres-socket:
   secrets:
   serve-secrets:

@@ -20,8 +20,8 @@ import psutil
 import redis
 
 from chaos_audit import audit, fingerprint
-from chaos_project import write_project
 from tercet import rpc, streams
+from tiny_project import write_project
 
 TARGET_RESUME_S = 10.0
 PATIENCE_S = 120.0

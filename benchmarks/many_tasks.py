@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet
 
-from chaos_project import write_project
+from tiny_project import write_project
 
 
 def write_tasks(path: Path, count: int) -> None:

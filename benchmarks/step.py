@@ -23,6 +23,7 @@ import torch
 import transformers
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from running import resident_bytes
 from tercet.cli.machine import allocator_environment
 
 HERE = Path(__file__).resolve().parent
@@ -90,13 +91,6 @@ def measure(command: list[str], metrics: Path, environment: dict[str, str]) -> R
     if any(line["rollout/length"] < 0.99 * NEW_TOKENS or line["rollout/no_signal"] for line in recorded):
         sys.exit(f"{' '.join(command)} did less work than the benchmark asks for: {recorded}")
     return Round([end - start for start, end in pairwise(stamps)], peak / 1e9, recorded[1:])
-
-
-def resident_bytes(process: psutil.Process) -> int:
-    try:
-        return sum(each.memory_info().rss for each in (process, *process.children(recursive=True)))
-    except psutil.Error:  # one of them has just exited
-        return 0
 
 
 def run_round(side: str, folder: Path, options: list[str]) -> Round:

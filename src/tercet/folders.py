@@ -29,6 +29,7 @@ CHECKPOINTS = "checkpoints"
 EVALUATED = "evaluated"  # the weights of a run in `eval` mode, if they are not `model.path`
 LOGS = "logs"
 
+DELTA = ".delta"  # ends the name of a version that is stored as its difference from the one before
 MANIFEST = "manifest.json"
 MANIFEST_FORMAT = 1
 
@@ -43,16 +44,16 @@ def snapshot_name(kind: str, step: int, epoch: int) -> str:
 
 
 @contextmanager
-def writing(folder: Path) -> Iterator[Path]:
-    """Yields a temporary folder, which is then checksummed, synced and renamed to `folder`."""
+def writing(folder: Path, *, durable: bool = True) -> Iterator[Path]:
+    """Yields a temporary folder, which is then checksummed, synced if `durable`, and renamed to `folder`."""
     temporary = folder.with_name(f".{folder.name}.{uuid.uuid4().hex[:8]}.tmp")
     temporary.mkdir(parents=True)
     try:
         yield temporary
         files = sorted(path for path in temporary.rglob("*") if path.is_file())
-        checksums = {str(path.relative_to(temporary)): _checksum(path) for path in files}
-        (temporary / MANIFEST).write_text(json.dumps({"format": MANIFEST_FORMAT, "xxh3_128": checksums}, indent=1))
-        for path in (*files, temporary / MANIFEST, temporary):
+        found = {str(path.relative_to(temporary)): _checksum(path) for path in files}
+        (temporary / MANIFEST).write_text(json.dumps({"format": MANIFEST_FORMAT, "xxh3_128": found}, indent=1))
+        for path in (*files, temporary / MANIFEST, temporary) if durable else ():
             _sync(path)
         move(temporary, folder)
     finally:
@@ -71,14 +72,45 @@ def move(source: Path, target: Path) -> None:
     _sync(target.parent)
 
 
-def verify(folder: Path) -> None:
+def copy_files(source: Path, target: Path) -> None:
+    """Into a folder that is being written, and will get a manifest of its own."""
+    shutil.copytree(source, target, ignore=shutil.ignore_patterns(MANIFEST), dirs_exist_ok=True)
+
+
+def checksums(folder: Path) -> dict[str, str]:
+    """Of each file, as its manifest has them."""
     try:
         manifest = json.loads((folder / MANIFEST).read_text())
         if manifest["format"] != MANIFEST_FORMAT:
             raise TercetError(f"{folder} has format {manifest['format']}, which needs a newer Tercet.")
-        changed = [name for name, expected in manifest["xxh3_128"].items() if _checksum(folder / name) != expected]
+        return dict(manifest["xxh3_128"])
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise DamagedError(f"{folder} is damaged: {error}") from None
+
+
+def checksum_of(folder: Path) -> str:
+    """Of its manifest, and so of all of it. Empty if it has none."""
+    return _checksum(folder / MANIFEST) if (folder / MANIFEST).is_file() else ""
+
+
+def sizes(folder: Path) -> dict[str, int]:
+    return {name: (folder / name).stat().st_size for name in checksums(folder)}
+
+
+def checked_name(name: str) -> str:
+    """A file's name that came from another host."""
+    if Path(name).is_absolute() or ".." in Path(name).parts:
+        raise DamagedError(f"A manifest names {name!r:.200}, which is outside its folder")
+    return name
+
+
+def verify(folder: Path, checksum: str = "") -> None:
+    try:
+        changed = [name for name, expected in checksums(folder).items() if _checksum(folder / name) != expected]
+    except OSError as error:
+        raise DamagedError(f"{folder} is damaged: {error}") from None
+    if checksum and checksum_of(folder) != checksum:
+        changed.append(MANIFEST)
     if changed:
         raise DamagedError(f"{folder} is damaged: the checksum of {changed[0]} is wrong")
 

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import errno
 import logging
+import re
 import socket
 from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
@@ -14,7 +15,7 @@ from typing import Any, ParamSpec, TypeVar
 import grpc
 
 from tercet import rpc
-from tercet.errors import DISK_FULL, LocalError, TercetError
+from tercet.errors import DISK_FULL, OUT_OF_MEMORY, LocalError, TercetError
 from tercet.v1 import buffer_pb2, buffer_pb2_grpc
 
 log = logging.getLogger(__name__)
@@ -28,11 +29,14 @@ class Addresses:
     redis: str
     buffer: str = ""
     listen: str = ""
+    advertise: str = ""
 
     @property
     def reachable(self) -> str:
         """Where others find this service. One that listens on every interface is reached by its host's name."""
         host, _, port = self.listen.rpartition(":")
+        if self.advertise:
+            return self.advertise if re.search(r":\d+$", self.advertise) else f"{self.advertise}:{port}"
         return f"{socket.gethostname()}:{port}" if host in ("0.0.0.0", "[::]") else self.listen
 
 
@@ -70,8 +74,8 @@ async def until_first_ends(*coroutines: Coroutine[Any, Any, None]) -> None:
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         done.pop().result()
     finally:
-        for task in tasks:
-            task.cancel()
+        while unfinished := [task for task in tasks if task.cancel()]:  # a library may swallow a cancellation
+            await asyncio.wait(unfinished, timeout=1)
         await asyncio.gather(*tasks, return_exceptions=True)
 
 
@@ -118,6 +122,6 @@ def lasting_cause(error: BaseException) -> str | None:
         or "disk is full" in text
     ):
         return DISK_FULL
-    if "out of memory" in text or "can't allocate memory" in text:
-        return "Out of memory. Lower `optimizer.micro_batch_tokens` (trainer) or `rollout.max_sequences` (explorer)."
+    if "out of memory" in text or "can't allocate memory" in text or isinstance(error, MemoryError):
+        return OUT_OF_MEMORY
     return None

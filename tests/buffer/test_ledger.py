@@ -131,6 +131,14 @@ def test_a_version_in_use_is_kept_whatever_is_published_after_it(project):
     assert sorted(bench.record(3).keep) == ["checkpoints/3", "versions/3"]
 
 
+def test_a_delta_keeps_every_version_back_to_the_last_full_one(project):
+    bench, kept = started(project, "steps=9"), []
+    for step, suffix in enumerate((".delta", ".delta", "", ".delta"), start=1):
+        bench.explore()
+        kept.append(sorted(name.removeprefix("versions/") for name in bench.record(step, suffix=suffix).keep))
+    assert kept == [["0", "1.delta"], ["0", "1.delta", "2.delta"], ["3"], ["3", "4.delta"]]
+
+
 def test_a_replaced_trainer_or_buffer_is_fenced_off(project):
     bench = started(project)
     bench.explore()

@@ -10,7 +10,7 @@ from support.projects import Project
 from tercet.chat import Chat
 from tercet.rpc import RefusedError
 from tercet.v1.episodes_pb2 import Completion
-from tercet_explorer.engine.scheduler import Reply
+from tercet_explorer.engine.base import Reply
 from tercet_explorer.serve import requests
 from tercet_explorer.serve.choices import Choice
 from tercet_explorer.serve.conversations import Conversation

@@ -1,9 +1,13 @@
 import asyncio
+import contextlib
+from types import SimpleNamespace
 
 import pytest
 
 from tercet import folders, streams
 from tercet.errors import TercetError
+from tercet.service import until_first_ends
+from tercet_buffer.store import Store
 
 
 def test_a_folder_appears_whole_or_not_at_all(tmp_path):
@@ -49,3 +53,29 @@ def test_a_full_stream_makes_writers_wait_and_trims_nothing(redis_url):
             assert [fields for _, fields in await client.xrange("s")] == [{b"n": b"3"}]
 
     asyncio.run(scenario())
+
+
+def test_sqlite_is_refused_on_a_network_file_system(project, monkeypatch):
+    project.run_dir.mkdir()
+    mounts = [
+        SimpleNamespace(mountpoint="/", fstype="ext4"),
+        SimpleNamespace(mountpoint=str(project.folder), fstype="nfs4"),
+    ]
+    monkeypatch.setattr("psutil.disk_partitions", lambda all: mounts)
+    with pytest.raises(TercetError, match=r"network file system \(nfs4\).*buffer\.url"):
+        Store(project.config())
+    mounts.append(SimpleNamespace(mountpoint=str(project.run_dir), fstype="xfs"))
+    Store(project.config()).close()
+
+
+def test_loops_end_together_even_if_one_swallows_its_cancellation():
+    async def stubborn():
+        with contextlib.suppress(asyncio.CancelledError):
+            await asyncio.Event().wait()
+        await asyncio.Event().wait()
+
+    async def scenario():
+        task = asyncio.create_task(until_first_ends(stubborn(), asyncio.sleep(0)))
+        return (await asyncio.wait([task], timeout=30))[0]
+
+    assert asyncio.run(scenario())

@@ -12,7 +12,8 @@ import pytest
 import redis
 
 import tercet
-from support.projects import ROOT, wait_for
+from support import vllm
+from support.projects import ROOT, free_address, wait_for
 from tercet.cli import machine
 
 pytestmark = pytest.mark.slow
@@ -27,9 +28,9 @@ REWARD = """
 """
 
 
-def resolved(*names, **variables):
+def resolved(*names, flags=(), **variables):
     """The services that `docker compose up NAMES` would start."""
-    command = ["docker-compose", "--file", ROOT / "docker-compose.yml", "config", "--format", "json", *names]
+    command = ["docker-compose", "--file", ROOT / "docker-compose.yml", *flags, "config", "--format", "json", *names]
     done = subprocess.run(command, env={"PATH": os.environ["PATH"]} | variables, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout.replace("$$", "$"))["services"]
@@ -112,6 +113,39 @@ def test_a_users_project_trains_then_everything_exits_and_a_second_up_does_nothi
         containers.up()
         assert containers.exit_codes() == [0] * 6
         assert project.metrics() == lines and weights.stat().st_mtime_ns == written
+    finally:
+        for process in containers.processes:
+            process.kill()
+
+
+def test_the_gpu_override_gives_the_explorer_a_private_vllm_that_sees_its_files(project):
+    services = resolved(flags=["--file", ROOT / "docker-compose.gpu.yml"], VLLM_GPU="1")
+    server, explorer = services["vllm"], services["explorer"]
+    assert [name for name, service in services.items() if "vllm" in service["networks"]] == ["explorer", "vllm"]
+    assert "ports" not in server and server["deploy"]["resources"]["reservations"]["devices"][0]["device_ids"] == ["1"]
+    assert project.config(*explorer["command"][3:-2]).rollout.vllm.urls == ["http://vllm:8000"]
+    mounts = [{(each["source"], each["target"]) for each in service["volumes"][:2]} for service in (server, explorer)]
+    assert mounts[0] == mounts[1]
+    parse = (
+        "import sys; from vllm.entrypoints.openai.api_server import *; "
+        "make_arg_parser(FlexibleArgumentParser()).parse_args(sys.argv[1:])"
+    )
+    subprocess.run([vllm.PYTHON, "-c", parse, *server["command"]], check=True)
+
+
+def test_the_postgres_profile_and_scaled_explorers_train(project, tmp_path, new_database):
+    services = resolved(flags=["--profile=postgres"], POSTGRES="1", PROJECT=str(project.folder))
+    assert services.pop("postgres")["network_mode"] == "none" and "container_name" not in services["explorer"]
+    command = services["buffer"]["command"]
+    assert project.config(command[3]).buffer.url.endswith("host=/run/postgresql")
+    command[3] = f"buffer.url={new_database()}"
+    second = [part.replace("0.0.0.0:50053", free_address()) for part in services["explorer"]["command"]]
+    services["second explorer"] = services["explorer"] | {"command": second}
+    containers = Containers(services, tmp_path)
+    try:
+        containers.up()
+        assert containers.exit_codes() == [0] * 7
+        assert len(project.dump()) == 16 and not (project.run_dir / "ledger.db").exists()
     finally:
         for process in containers.processes:
             process.kill()

@@ -33,8 +33,8 @@ class Bench:
         self.ledger = Ledger(self.config, self.store, admission, lambda: self.now)
         OPEN_STORES.append(self.store)
 
-    def record(self, step, publish=True):
-        folder = f"versions/{step}" if publish else ""
+    def record(self, step, publish=True, suffix=""):
+        folder = f"versions/{step}{suffix}" if publish else ""
         figures = {"actor/loss": 0.5} if step else {}
         request = RecordStepRequest(epoch=self.epoch, step=step, metrics=figures, version_folder=folder)
         return self.ledger.record_step(request)

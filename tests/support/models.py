@@ -33,6 +33,8 @@ FAST = {
     "qwen3": ("qwen3", _HEADS | {"head_dim": 16}),
     "gpt2": ("gpt2", {"n_head": 4, "n_positions": 512, "scale_attn_by_inverse_layer_idx": True}),
 }
+# vLLM has no kernel for narrower heads.
+WIDE = {"wide": ("llama", _HEADS | {"tie_word_embeddings": True, "head_dim": 32})}
 PLAIN = {
     "sliding window": ("mistral", _HEADS | {"sliding_window": 20}),
     "recurrent": ("mamba", {"state_size": 4}),
@@ -41,7 +43,7 @@ PLAIN = {
 
 
 def tiny_model(name="llama", seed=0):
-    kind, settings = (FAST | PLAIN)[name]
+    kind, settings = (FAST | PLAIN | WIDE)[name]
     torch.manual_seed(seed)
     config = transformers.AutoConfig.for_model(kind, **_SMALL, **settings)
     return transformers.AutoModelForCausalLM.from_config(config).eval()

@@ -1,6 +1,10 @@
 import pytest
+import torch
+import transformers
 
 from support.projects import ROOT
+from tercet.cli import estimate
+from tercet.service import lasting_cause
 
 
 @pytest.mark.parametrize(
@@ -39,6 +43,22 @@ def test_check_warns_of_a_failing_gold_answer_and_of_long_prompts(project):
     output = project.tercet("check", "config.yaml", "rewards=[math]")
     assert "warning: the gold answer fails the reward 'math'" in output
     assert "of the model's 512 positions" in output
+
+
+def test_check_estimates_memory_and_disk_and_says_what_to_change(project, tmp_path):
+    def needs(*overrides):
+        config = project.config(f"model.path={tmp_path}", "model.dtype=bfloat16", "steps=100", *overrides)
+        return estimate.needs_of(config, estimate.shape_of(config, config.model.path), 100, 100)
+
+    transformers.LlamaConfig().save_pretrained(tmp_path)  # 6.7 billion parameters
+    assert 120e9 < needs().rank < 135e9 and 3 * 80e9 < needs().disk < 4 * 80e9
+    assert 13e9 < needs("model.lora={}", "optimizer.gradient_checkpointing=true").rank < 17e9
+    assert needs("trainer.ranks=8").rank < 25e9 and needs("algorithm.kl_loss=0.1").rank > needs().rank + 13e9
+    lines, warnings = estimate.describe(project.config(f"model.path={tmp_path}", "rollout.engines=64"), 100, 1)
+    assert "6,738.4 million" in lines[0] and "`model.lora`" in warnings[0]
+    with pytest.raises(RuntimeError) as failure:
+        torch.empty(1 << 60, dtype=torch.uint8)
+    assert "`optimizer.micro_batch_tokens`" in lasting_cause(failure.value)
 
 
 def test_init_writes_the_starter_and_never_overwrites(project):

@@ -14,11 +14,12 @@ from tercet.errors import TercetError
 from tercet.experience import Batch, Group
 from tercet.schedule import learning_rate
 from tercet_buffer.plans import hyperparameters
+from tercet_explorer.engine.base import Request
 from tercet_explorer.engine.decoders import FastDecoder
-from tercet_explorer.engine.scheduler import Request, Scheduler, Weights
+from tercet_explorer.engine.scheduler import Scheduler, Weights
+from tercet_trainer import checkpoints
 from tercet_trainer.algorithms import advantages, kl
 from tercet_trainer.learner import Learner
-from tercet_trainer.snapshots import Snapshots
 
 DIGITS = range(6, 16)
 
@@ -235,9 +236,7 @@ def test_a_checkpoint_holds_the_value_head_and_a_version_does_not(project):
     config, first, model = learner_for(project, "ppo")
     second, batch = learner_for(project, "ppo")[1], batch_of(config, [sampled_group(model, [1, 0, 0, 1])])
     first.step(batch)
-    Snapshots(config.run_dir, 2, second.policy, None).restore(
-        [Snapshots(config.run_dir, 1, first.policy, None).checkpoint(1)]
-    )
+    checkpoints.restore(second.policy, config.run_dir, [checkpoints.write(first.policy, config.run_dir, 1, 1)])
     assert first.step(batch) == second.step(batch) and second.policy.scorer.value_head.weight.any()
     assert torch.equal(weights(first.policy.model), weights(second.policy.model))
 

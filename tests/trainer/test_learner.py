@@ -8,12 +8,12 @@ from tercet.errors import TercetError
 from tercet.experience import Group
 from tercet.models.loading import load_model
 from tercet_buffer.plans import hyperparameters
-from tercet_trainer import logprobs
+from tercet_trainer import checkpoints, logprobs
 from tercet_trainer.algorithms import losses
 from tercet_trainer.learner import Learner
 from tercet_trainer.optimizer import MasterOptimizer
 from tercet_trainer.packing import pack
-from tercet_trainer.snapshots import Snapshots
+from tercet_trainer.publishing import Publisher
 
 
 def mixed_groups(model):
@@ -153,7 +153,8 @@ def test_in_bfloat16_the_published_model_is_the_one_that_the_trainer_scores_with
     config = project.config("model.dtype=bfloat16")
     learner = Learner(config, tiny_model())
     learner.step(batch_of(config, mixed_groups(tiny_model())))
-    folder = config.run_dir / Snapshots(config.run_dir, 1, learner.policy, chat=None).publish(1)
+    learner.policy.stage()
+    folder = config.run_dir / Publisher(config, 1, learner.policy.staged, chat=None).publish(1)[0].folder
     published = load_model(config, folder, torch.bfloat16)
     assert backward(learner, batch_of(config, mixed_groups(published)))["actor/logprob_gap"] < 0.02
     assert not torch.equal(weights(published), weights(tiny_model()).bfloat16())
@@ -165,12 +166,9 @@ def test_a_checkpoint_continues_exactly(project, dtype):
     batch = batch_of(config, mixed_groups(tiny_model()))
     first, second = Learner(config, tiny_model()), Learner(config, tiny_model(seed=1))
     first.step(batch)
-    checkpoint, random_state = (
-        Snapshots(config.run_dir, 1, first.policy, chat=None).checkpoint(1),
-        torch.get_rng_state(),
-    )
+    checkpoint, random_state = checkpoints.write(first.policy, config.run_dir, 1, 1), torch.get_rng_state()
     torch.rand(1)
-    assert Snapshots(config.run_dir, 2, second.policy, chat=None).restore([checkpoint]) == 1
+    assert checkpoints.restore(second.policy, config.run_dir, [checkpoint]) == 1
     assert torch.equal(torch.get_rng_state(), random_state)
     first.step(batch)
     second.step(batch)
@@ -179,11 +177,11 @@ def test_a_checkpoint_continues_exactly(project, dtype):
 
 def test_a_damaged_checkpoint_gives_way_to_the_one_before(project, caplog):
     config = project.config()
-    snapshots = Snapshots(config.run_dir, 1, Learner(config, tiny_model()).policy, chat=None)
-    older, newer = snapshots.checkpoint(1), snapshots.checkpoint(2)
+    policy = Learner(config, tiny_model()).policy
+    older, newer = (checkpoints.write(policy, config.run_dir, step, 1) for step in (1, 2))
     file = next((config.run_dir / newer.folder).glob("*.distcp"))
     file.write_bytes(file.read_bytes()[:-1] + b"?")
-    assert snapshots.restore([newer, older]) == 1
+    assert checkpoints.restore(policy, config.run_dir, [newer, older]) == 1
     assert "is damaged" in caplog.text
     with pytest.raises(TercetError, match="No earlier checkpoint is kept"):
-        snapshots.restore([newer])
+        checkpoints.restore(policy, config.run_dir, [newer])

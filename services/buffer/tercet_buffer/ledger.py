@@ -58,6 +58,9 @@ class Ledger:
                 self._status, self._status_at = read_status(db), self._store.commits
         return self._status
 
+    def explorers(self) -> list[str]:
+        return self._explorers.live()
+
     def claim(self, explorer: str, limit: int) -> buffer_pb2.ClaimResponse:
         if not explorer.isprintable():
             raise ValueError("the explorer's address should be host:port")
@@ -120,11 +123,12 @@ class Ledger:
         if self._clock() - self._last_progress > limit:
             self.fail(f"Nothing has happened for {limit:g} s (`stall_timeout_s`) while {self.status().detail}.")
 
-    def attach_trainer(self) -> buffer_pb2.AttachTrainerResponse:
+    def attach_trainer(self, address: str = "") -> buffer_pb2.AttachTrainerResponse:
         with self._writing() as (db, run):
             # The new trainer writes `final/` again, and the run must not end while it does.
             final_step = None if run.state == "running" else run.final_step
-            db.execute(schema.run.update().values(trainer_epoch=run.trainer_epoch + 1, final_step=final_step))
+            trainer = {"trainer_epoch": run.trainer_epoch + 1, "trainer_address": address.replace("\0", "")}
+            db.execute(schema.run.update().values(final_step=final_step, **trainer))
             return buffer_pb2.AttachTrainerResponse(
                 epoch=run.trainer_epoch + 1,
                 steps=run.steps,
@@ -143,7 +147,7 @@ class Ledger:
                 raise ValueError(f"there is no batch {step.step} yet")
             metrics.record(db, metrics.TRAINER, step.step, step.metrics)
             if step.version_folder:
-                snapshots.record_version(db, step.step, step.version_folder)
+                snapshots.record_version(db, step.step, step.version_folder, step.version_checksum)
         self._last_progress = self._clock()
         return buffer_pb2.RecordStepResponse(explorers=self._explorers.live(), keep=self._needed_folders())
 

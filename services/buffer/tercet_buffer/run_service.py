@@ -16,7 +16,9 @@ class RunService(buffer_pb2_grpc.BufferServiceServicer):
         self._ledger, self._calls, self._sender = ledger, calls, sender
 
     async def GetStatus(self, request: pb.GetStatusRequest, context: rpc.Context) -> pb.GetStatusResponse:
-        return await self._calls.run(self._ledger.status)
+        status = pb.GetStatusResponse(explorers=await self._calls.run(self._ledger.explorers))
+        status.MergeFrom(await self._calls.run(self._ledger.status))
+        return status
 
     async def Claim(self, request: pb.ClaimRequest, context: rpc.Context) -> pb.ClaimResponse:
         async with as_status(context):
@@ -34,7 +36,7 @@ class RunService(buffer_pb2_grpc.BufferServiceServicer):
             await wait(change, deadline - time.monotonic())
 
     async def AttachTrainer(self, request: pb.AttachTrainerRequest, context: rpc.Context) -> pb.AttachTrainerResponse:
-        return await self._calls.run(self._ledger.attach_trainer)
+        return await self._calls.run(self._ledger.attach_trainer, request.address)
 
     async def SendBatches(self, request: pb.SendBatchesRequest, context: rpc.Context) -> pb.SendBatchesResponse:
         async with as_status(context):

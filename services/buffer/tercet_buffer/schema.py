@@ -39,6 +39,7 @@ run = Table(  # one row
     Column("trainer_epoch", Integer, nullable=False),
     Column("scored", Boolean, nullable=False),  # whether any training sample has had a reward
     Column("final_step", Integer),
+    Column("trainer_address", Text),
 )
 
 assignments = Table(
@@ -127,6 +128,7 @@ snapshots = Table(
     Column("kind", Text, primary_key=True),  # versions or checkpoints
     Column("step", Integer, primary_key=True),
     Column("folder", Text, nullable=False),
+    Column("checksum", Text),
 )
 
 metrics = Table(

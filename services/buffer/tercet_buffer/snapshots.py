@@ -2,7 +2,7 @@
 
 import sqlalchemy as sa
 
-from tercet.folders import CHECKPOINTS, VERSIONS
+from tercet.folders import CHECKPOINTS, DELTA, VERSIONS
 from tercet.v1.common_pb2 import Snapshot
 from tercet_buffer.schema import snapshots
 
@@ -14,13 +14,13 @@ def newest_version(db: sa.Connection) -> int | None:
 
 
 def version(db: sa.Connection, step: int) -> Snapshot | None:
-    folder = db.scalar(sa.select(snapshots.c.folder).filter_by(kind=VERSIONS, step=step))
-    return Snapshot(step=step, folder=folder) if folder is not None else None
+    row = db.execute(snapshots.select().filter_by(kind=VERSIONS, step=step)).first()
+    return Snapshot(step=step, folder=row.folder, checksum=row.checksum) if row else None
 
 
-def record_version(db: sa.Connection, step: int, folder: str) -> None:
+def record_version(db: sa.Connection, step: int, folder: str, checksum: str = "") -> None:
     if not version(db, step):
-        db.execute(snapshots.insert(), {"kind": VERSIONS, "step": step, "folder": folder})
+        db.execute(snapshots.insert(), {"kind": VERSIONS, "step": step, "folder": folder, "checksum": checksum})
 
 
 def versions(db: sa.Connection) -> list[Snapshot]:
@@ -48,5 +48,8 @@ def record_checkpoint(db: sa.Connection, checkpoint: Snapshot, keep: int) -> int
 
 
 def needed_folders(db: sa.Connection, oldest_version: int) -> list[str]:
-    versions = db.scalars(sa.select(snapshots.c.folder).filter_by(kind=VERSIONS).where(_step >= oldest_version))
+    """A delta needs every version back to the last full one."""
+    full = sa.select(_step).filter_by(kind=VERSIONS).where(_step <= oldest_version, ~snapshots.c.folder.endswith(DELTA))
+    first = db.scalar(full.order_by(_step.desc()).limit(1)) or 0
+    versions = db.scalars(sa.select(snapshots.c.folder).filter_by(kind=VERSIONS).where(_step >= first))
     return [*versions, *(checkpoint.folder for checkpoint in checkpoints(db))]

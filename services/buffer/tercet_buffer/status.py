@@ -28,6 +28,7 @@ def read_status(db: sa.Connection) -> buffer_pb2.GetStatusResponse:
         step=trained or 0,
         steps=run.steps,
         version=snapshots.newest_version(db),
+        trainer=run.trainer_address,
         drops=assignments.drops(db) | counters.read(db, counters.DROPPED),
     )
 

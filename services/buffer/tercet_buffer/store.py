@@ -1,6 +1,7 @@
 """Open the database, bring its schema up to date, and hand out transactions."""
 
 import logging
+import re
 import time
 import uuid
 from collections.abc import Iterator
@@ -8,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import psutil
 import sqlalchemy as sa
 from alembic import command
 from alembic.config import Config as AlembicConfig
@@ -22,6 +24,10 @@ log = logging.getLogger(__name__)
 
 # A buffer that freezes in a transaction must not keep its successor from taking over.
 _FROZEN_TRANSACTION_MS = 5000
+_NETWORK_FILE_SYSTEMS = re.compile(
+    r"(fuse\.)?(nfs\d?|cifs|smb.*|afpfs|afs|webdav|lustre|gpfs|ceph.*|glusterfs|beegfs|wekafs|sshfs|s3fs|gcsfuse|rclone"
+    r"|juicefs|mfs|blobfuse2?|mountpoint-s3)"
+)
 
 
 class Store:
@@ -111,7 +117,19 @@ def _postgresql(url: str) -> sa.Engine:
         raise TercetError("`buffer.url` should be like postgresql://user@host:5432/database.") from None
 
 
+def _refuse_network_storage(path: Path) -> None:
+    """SQLite's locks and its write-ahead log do not hold there, and the file gets corrupted."""
+    mounts = [each for each in psutil.disk_partitions(all=True) if path.resolve().is_relative_to(each.mountpoint)]
+    mount = max(reversed(mounts), key=lambda each: len(each.mountpoint), default=None)
+    if mount and _NETWORK_FILE_SYSTEMS.fullmatch(mount.fstype):
+        raise TercetError(
+            f"{path.parent} is on a network file system ({mount.fstype}), where SQLite is not safe. "
+            "Set `buffer.url` to a PostgreSQL database, or give the buffer a `run_dir` on a local disk."
+        )
+
+
 def _sqlite(path: Path) -> sa.Engine:
+    _refuse_network_storage(path)
     engine = sa.create_engine(sa.URL.create("sqlite", database=str(path)), connect_args={"timeout": 30})
 
     @sa.event.listens_for(engine, "connect")

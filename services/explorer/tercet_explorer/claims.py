@@ -45,6 +45,10 @@ class Claims:
         self._weights: Snapshot | None = None
         self._wake, self._holding = asyncio.Event(), asyncio.Event()
 
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._held)
+
     def wake(self) -> None:
         self._wake.set()
 
@@ -61,7 +65,10 @@ class Claims:
                 self._held |= dict.fromkeys(assignment.lease for assignment in claimed.assignments)
                 self._holding.set()
             if claimed.HasField("weights") and await self._switch_to(claimed.weights):
-                await self._dispatch(claimed.weights.step, claimed.assignments)
+                # Leases may have run out meanwhile, if the weights came over a link that broke.
+                await self._dispatch(
+                    claimed.weights.step, [each for each in claimed.assignments if each.lease in self._held]
+                )
             await wait(self._wake, POLL_S)
 
     async def _switch_to(self, weights: Snapshot) -> bool:

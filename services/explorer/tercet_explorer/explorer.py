@@ -1,8 +1,10 @@
 """The explorer service: a gRPC shell over the engines, and the loop that feeds them."""
 
+import asyncio
 import json
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
+from functools import partial
 
 import grpc
 
@@ -19,10 +21,11 @@ from tercet.v1.buffer_pb2_grpc import BufferServiceStub
 from tercet.v1.common_pb2 import Sampling
 from tercet.v1.episodes_pb2 import Completion
 from tercet.v1.episodes_pb2_grpc import EpisodeServiceStub
+from tercet.versions import Versions
 from tercet_explorer.claims import Claims
+from tercet_explorer.engine.base import PromptTooLongError, Request, WrongVersionError, check_prompt_length
 from tercet_explorer.engine.pool import Engines
-from tercet_explorer.engine.scheduler import Request
-from tercet_explorer.engine.torch_engine import PromptTooLongError, WrongVersionError, check_prompt_length
+from tercet_explorer.fetching import fetch
 from tercet_explorer.serve.completions import Completions
 from tercet_explorer.serve.endpoint import Endpoint
 from tercet_explorer.serve.grpc_shell import ServeCalls
@@ -32,7 +35,10 @@ from tercet_explorer.serve.requests import parse_either
 class Explorer(ServeCalls, explorer_pb2_grpc.ExplorerServiceServicer):
     def __init__(self, config: Config, addresses: Addresses, buffer: grpc.aio.Channel) -> None:
         self._config, self._listen = config, addresses.listen
-        self._engines, self._endpoint = Engines(config), None
+        self._engines, self._endpoint = (
+            Engines(config, Versions(config.run_dir, partial(fetch, addresses.buffer))),
+            None,
+        )
         self._completions = Completions(config, self._engines)
         self._main: Claims | Endpoint
         ledger, address = BufferServiceStub(buffer), addresses.reachable
@@ -54,6 +60,12 @@ class Explorer(ServeCalls, explorer_pb2_grpc.ExplorerServiceServicer):
     async def Notify(self, request: explorer_pb2.NotifyRequest, context: rpc.Context) -> explorer_pb2.NotifyResponse:
         self._main.wake()
         return explorer_pb2.NotifyResponse()
+
+    async def Sleep(self, request: explorer_pb2.SleepRequest, context: rpc.Context) -> explorer_pb2.SleepResponse:
+        while isinstance(self._main, Claims) and self._main.is_busy:
+            await asyncio.sleep(0.02)
+        await asyncio.gather(*(engine.sleep() for engine in self._engines.all))
+        return explorer_pb2.SleepResponse()
 
     async def Generate(
         self, request: explorer_pb2.GenerateRequest, context: rpc.Context

@@ -10,14 +10,13 @@ from tercet.chat import Chat
 from tercet.config import Config
 from tercet.models import lora
 from tercet.models.loading import Model, load_model
+from tercet.v1.common_pb2 import Snapshot
+from tercet.versions import Versions
 
 
-def export(config: Config, snapshot: str, out: Path, *, merge: bool, dtype: torch.dtype) -> None:
-    config = config.model_copy(update={"model": config.model.model_copy(update={"device": "cpu"})})
-    folders.verify(source := config.run_dir / snapshot)
-    model = (
-        _from_checkpoint(config, source) if snapshot.startswith(folders.CHECKPOINTS) else _from_version(config, source)
-    )
+def export(config: Config, snapshot: Snapshot, out: Path, *, merge: bool, dtype: torch.dtype) -> None:
+    read = _from_checkpoint if snapshot.folder.startswith(folders.CHECKPOINTS) else _from_version
+    model = read(config.on_device("cpu"), Versions(config.run_dir).whole(snapshot))
     if merge and config.model.lora:
         model = model.merge_and_unload()
     with folders.writing(out) as folder:

@@ -5,7 +5,7 @@ import math
 import random
 import statistics
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 
 import torch
@@ -13,11 +13,12 @@ import torch
 from tercet.config import Config
 from tercet.experience import Batch
 from tercet.models.loading import Model
+from tercet_trainer import ranks
 from tercet_trainer.algorithms.parts import Parts
 from tercet_trainer.episodes import Task, Turn, set_advantages, tasks_of
 from tercet_trainer.logprobs import Scored, Scorer
 from tercet_trainer.objective import Objective
-from tercet_trainer.packing import pack
+from tercet_trainer.packing import MicroBatch, pack, pack_evenly
 from tercet_trainer.policy import Policy
 
 log = logging.getLogger(__name__)
@@ -85,34 +86,45 @@ class Learner:
             self._keep(tasks, "teacher", nullcontext(policy.teacher))
 
     def _keep(self, tasks: Sequence[Task], name: str, model: AbstractContextManager[Scorer]) -> None:
+        """Each rank scores its share, and all get the whole."""
+        turns = {turn.experience: turn for task in tasks for turn in task.turns}
+        lengths = [turn.length for turn in turns.values()]
+        table = torch.zeros(2, sum(lengths), device=self.policy.model.device)  # log-probabilities and values
+        places = dict(zip(turns, table.split(lengths, dim=1), strict=True))
         with model as scorer:
-            for micro_batch in self._scored(tasks, scorer):
-                for turn, scored in (pair for turns in micro_batch.values() for pair in turns.items()):
-                    setattr(turn, name, scored.logprobs)
-                    if name == "old" and scored.values is not None:
-                        turn.values = scored.values
+            for micro in self._micro_batches(tasks):
+                for experience, scored in zip(micro.experiences, scorer(micro), strict=True):
+                    if experience in places:
+                        places[experience][0] = scored.logprobs
+                        places[experience][1] = 0 if scored.values is None else scored.values
+        ranks.add_up(table)
+        for experience, (logprobs, values) in places.items():
+            setattr(turns[experience], name, logprobs)
+            if name == "old":
+                turns[experience].values = values
 
     def _backward(self, tasks: Sequence[Task], objective: Objective) -> float:
-        total = torch.zeros((), device=self.policy.model.device)
-        for micro_batch in self._scored(
-            tasks, self.policy.scorer, entropy_gradient=objective.settings.entropy_bonus > 0
-        ):
-            loss = torch.stack([objective.loss(task, scored) for task, scored in micro_batch.items()]).sum()
-            if loss.requires_grad:
-                loss.backward()
-            total += loss.detach()
-        return total.item()
-
-    def _scored(
-        self, tasks: Sequence[Task], scorer: Scorer, *, entropy_gradient: bool = False
-    ) -> Iterator[dict[Task, dict[Turn, Scored]]]:
-        """A micro-batch at a time."""
         owners = {turn.experience: (task, turn) for task in tasks for turn in task.turns}
-        groups = [[turn.experience for turn in task.turns] for task in tasks]
-        in_pairs = self._config.algorithm.advantage == "preference"
-        for micro in pack(groups, self._config.optimizer.micro_batch_tokens, whole_groups=in_pairs):
+        total = torch.zeros((), device=self.policy.model.device)
+        for micro in self._micro_batches(tasks):
+            scores = self.policy.scorer(micro, entropy_gradient=objective.settings.entropy_bonus > 0)
             found: defaultdict[Task, dict[Turn, Scored]] = defaultdict(dict)
-            for experience, scored in zip(micro.experiences, scorer(micro, entropy_gradient), strict=True):
-                task, turn = owners[experience]
-                found[task][turn] = scored
-            yield found
+            for experience, scored in zip(micro.experiences, scores, strict=True):
+                if experience in owners:
+                    task, turn = owners[experience]
+                    found[task][turn] = scored
+            # Even a filler goes backward through every output, since ranks must exchange the same gradients.
+            unused = [0 * each.sum() for each in (scores[0].logprobs, scores[0].values) if each is not None]
+            loss = torch.stack([*(objective.loss(task, scored) for task, scored in found.items()), *unused]).sum()
+            if loss.requires_grad:
+                (loss * ranks.count()).backward()  # FSDP takes the mean over ranks
+            total += loss.detach()
+        return ranks.add_up(total).item()
+
+    def _micro_batches(self, tasks: Sequence[Task]) -> Iterable[MicroBatch]:
+        """This rank's."""
+        groups = [[turn.experience for turn in task.turns] for task in tasks]
+        limit, in_pairs = self._config.optimizer.micro_batch_tokens, self._config.algorithm.advantage == "preference"
+        if ranks.count() == 1:
+            return pack(groups, limit, whole_groups=in_pairs)
+        return pack_evenly(groups, limit, ranks.count(), whole_groups=in_pairs)[ranks.rank()]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -10,7 +11,8 @@ from torch.utils.checkpoint import checkpoint
 
 from tercet.models.attention import PackedAttention
 from tercet.models.loading import Model, vocab_size
-from tercet_trainer.packing import MicroBatch
+from tercet_trainer import ranks
+from tercet_trainer.packing import MicroBatch, filler
 
 # Logits dwarf every other activation. They are made a chunk at a time, and those past the budget are not kept
 # for the backward pass but made again, so their memory does not grow with vocabulary x length.
@@ -32,8 +34,13 @@ class Scorer:
     model: Model
     fast: bool
     value_head: torch.nn.Module | None = None
+    sharded: torch.nn.Module | None = None
 
     def __call__(self, batch: MicroBatch, entropy_gradient: bool = False) -> list[Scored]:
+        work = partial(self._score, batch, entropy_gradient)
+        return [Scored(*each) for each in (self.sharded(work) if self.sharded else work())]
+
+    def _score(self, batch: MicroBatch, entropy_gradient: bool) -> list[tuple[Tensor, Tensor, Tensor | None]]:
         model = self.model
         sampled = [experience.tokens[experience.mask == 1] for experience in batch.experiences]
         lengths = [len(each) for each in sampled]
@@ -47,7 +54,7 @@ class Scorer:
             logits, hidden = self._plain(batch)
             logprobs, entropies = _from_logits(lambda same: same, logits, targets, divisors, entropy_gradient)
         values = self.value_head(hidden.float())[:, 0].split(lengths) if self.value_head else [None] * len(lengths)
-        return [Scored(*each) for each in zip(logprobs.split(lengths), entropies.split(lengths), values, strict=True)]
+        return list(zip(logprobs.split(lengths), entropies.split(lengths), values, strict=True))
 
     def _in_chunks(
         self, hidden: Tensor, targets: Tensor, divisors: Tensor, entropy_gradient: bool
@@ -66,7 +73,9 @@ class Scorer:
     def _plain(self, batch: MicroBatch) -> tuple[Tensor, Tensor]:
         """Logits and, for a value head, hidden states, from the model's own forward pass over each whole sequence."""
         logits, hidden = [], []
-        for experience in batch.experiences:
+        # Sharded weights are gathered for each pass, so every rank must make as many.
+        spare = max(ranks.gather(len(batch.experiences))) - len(batch.experiences)
+        for experience in batch.experiences + spare * filler().experiences:
             predictors = (np.flatnonzero(experience.mask) - 1).tolist()
             ids = torch.tensor(
                 experience.tokens[None, : predictors[-1] + 1], dtype=torch.long, device=self.model.device
@@ -74,7 +83,8 @@ class Scorer:
             output = self.model(input_ids=ids, use_cache=False, output_hidden_states=bool(self.value_head))
             logits.append(output.logits[0, predictors])
             hidden.append(output.hidden_states[-1][0, predictors] if self.value_head else torch.empty(0))
-        return torch.cat(logits), torch.cat(hidden)
+        used = len(batch.predictors)
+        return torch.cat(logits)[:used], torch.cat(hidden)[:used]
 
 
 def _from_logits(

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from tercet.config.algorithm import AlgorithmConfig
+from tercet_trainer import ranks
 from tercet_trainer.algorithms import losses
 from tercet_trainer.algorithms.parts import Parts
 from tercet_trainer.episodes import Task, Turn
@@ -52,7 +53,12 @@ class Objective:
         return torch.stack([turn.weight * token_losses(turn, each).sum() for turn, each in scored.items()]).sum()
 
     def means(self) -> dict[str, float]:
-        return {name: torch.cat(values).mean().item() for name, values in self._seen.items()}
+        """Over all ranks."""
+        own = {name: (torch.cat(values).sum().item(), sum(map(len, values))) for name, values in self._seen.items()}
+        totals: defaultdict[str, list[float]] = defaultdict(lambda: [0.0, 0.0])
+        for name, (total, count) in (pair for each in ranks.gather(own) for pair in each.items()):
+            totals[name] = [totals[name][0] + total, totals[name][1] + count]
+        return {name: total / count for name, (total, count) in totals.items()}
 
     def _sampled(self, turn: Turn, scored: Scored) -> Tensor:
         settings, logprobs = self.settings, scored.logprobs

@@ -10,6 +10,11 @@ from torch import Tensor
 from tercet.models.loading import Model
 
 
+def computing_dtype(model: Model, parameter: str, dtype: torch.dtype) -> torch.dtype:
+    precise = getattr(model, "_keep_in_fp32_modules_strict", None) or ()
+    return torch.float32 if any(part in parameter for part in precise) else dtype
+
+
 class MasterOptimizer:
     """Takes a float32 model and casts it to `dtype`. In bfloat16 alone, a step of 1e-6 would round to nothing."""
 
@@ -17,12 +22,11 @@ class MasterOptimizer:
         self._masters: dict[str, Tensor] = {}
         self._copies: list[tuple[Tensor, Tensor]] = []
         # Parameters only: buffers such as rotary frequencies must stay float32, as from_pretrained leaves them.
-        precise = getattr(model, "_keep_in_fp32_modules_strict", None) or ()
         for name, parameter in model.named_parameters():
             if not parameter.requires_grad:
                 continue
             master = parameter
-            if dtype != torch.float32 and not any(part in name for part in precise):
+            if computing_dtype(model, name, dtype) != torch.float32:
                 master = parameter.data
                 parameter.data = master.to(dtype)
                 parameter.register_post_accumulate_grad_hook(partial(_accumulate_into, master))
@@ -49,6 +53,7 @@ class MasterOptimizer:
         for group in self._adam.param_groups[2:]:
             group["lr"] = hyperparameters["value_lr"]
         norm = torch.nn.utils.clip_grad_norm_(self._masters.values(), hyperparameters["max_grad_norm"])
+        norm = norm.full_tensor() if hasattr(norm, "full_tensor") else norm  # over all ranks
         if norm.isfinite():
             self._adam.step()
             self.refresh_model()

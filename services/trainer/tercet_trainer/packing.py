@@ -1,5 +1,8 @@
 """Lay experiences out in micro-batches, with no padding and each prompt once."""
 
+import heapq
+import itertools
+import math
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -36,6 +39,36 @@ def pack(
             _add(batch, piece, shared)
     if batch.size:
         yield batch
+
+
+def pack_evenly(
+    groups: Sequence[Sequence[Experience]], max_tokens: int, ranks: int, *, whole_groups: bool = False
+) -> list[list[MicroBatch]]:
+    """For each rank, equally many micro-batches of about equally many tokens. A rank with too little gets fillers."""
+    share = math.ceil(sum(size for group in groups for *_, size in _pieces(group, sys.maxsize)) / ranks)
+    limit = sys.maxsize if whole_groups else min(max_tokens, share)
+    pieces = sorted((piece for group in groups for piece in _pieces(group, limit)), key=lambda piece: -piece[2])
+    for rounds in itertools.count(math.ceil(sum(min(size, max_tokens) for *_, size in pieces) / max_tokens / ranks)):
+        # The largest piece that is left goes to the emptiest micro-batch.
+        loads, places = [(0, place) for place in range(rounds * ranks)], []
+        for *_, size in pieces:
+            load, place = loads[0]
+            if load and load + size > max_tokens:
+                break
+            heapq.heapreplace(loads, (load + size, place))
+            places.append(place)
+        else:
+            break
+    batches = [MicroBatch() for _ in loads]
+    for place, (shared, piece, _) in zip(places, pieces, strict=True):
+        _add(batches[place], piece, shared)
+    batches.sort(key=lambda batch: -batch.size)  # ranks wait for each other in every pass
+    return [[batch if batch.size else filler() for batch in batches[rank::ranks]] for rank in range(ranks)]
+
+
+def filler() -> MicroBatch:
+    """The least that can be scored."""
+    return next(pack([[Experience([0, 0], prompt_length=1)]], 1))
 
 
 def _pieces(group: Sequence[Experience], max_tokens: int) -> Iterator[tuple[int, list[Experience], int]]:

@@ -1,20 +1,23 @@
 """The model that is trained, with its optimiser, and the frozen models that it is compared with."""
 
+import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 
 import torch
 from torch.utils.checkpoint import checkpoint
-from transformers.modeling_layers import GradientCheckpointingLayer
 
 from tercet.config import Config
 from tercet.errors import TercetError
 from tercet.models import lora
 from tercet.models.attention import use_fast_path
 from tercet.models.loading import Model, choose_dtype, load_model
+from tercet_trainer import ranks
 from tercet_trainer.logprobs import Scorer
-from tercet_trainer.optimizer import MasterOptimizer
+from tercet_trainer.optimizer import MasterOptimizer, computing_dtype
+from tercet_trainer.packing import filler
+from tercet_trainer.sharding import layers_of, shard
 
 
 def load_base(config: Config) -> Model:
@@ -26,31 +29,57 @@ class Policy:
     def __init__(self, config: Config, model: Model) -> None:
         self._config, self.model = config, model
         fast = use_fast_path(model)
-        # What `save_pretrained` is called on. An adapter changes the layers of `model` in place.
-        self.published: Model = lora.add_adapter(model, config.model.lora) if config.model.lora else model
+        # An adapter changes the layers of `model` in place.
+        self._adapted: Model = lora.add_adapter(model, config.model.lora) if config.model.lora else model
+        dtype = torch.float32 if config.model.lora else choose_dtype(config)
+        self.staged: Model = None if ranks.rank() else _blank_copy(self._adapted, dtype)
         value_head = _value_head(model) if config.algorithm.advantage == "gae" else None
-        self.optimizer = MasterOptimizer(
-            model, torch.float32 if config.model.lora else choose_dtype(config), value_head
-        )
-        self.scorer = Scorer(model, fast, value_head)
+        sharded = shard(model, None if config.model.lora else dtype, value_head) if ranks.count() > 1 else None
+        self.optimizer = MasterOptimizer(model, torch.float32 if sharded else dtype, value_head)
+        self.scorer = Scorer(model, fast, value_head, sharded)
+        if sharded:  # FSDP learns what is trained in its first pass, which must not be one with the adapter off
+            with torch.no_grad():
+                self.scorer(filler())
         self.teacher = self._frozen(config.algorithm.teacher) if config.algorithm.teacher else None
         self._reference: Scorer | None = None
         if config.optimizer.gradient_checkpointing:
             _recompute_layers(model)
 
+    @torch.no_grad()
+    def stage(self) -> None:
+        """Copy the trained weights to `staged`, which is on rank 0's CPU. Every rank calls this."""
+        copies = dict(self.staged.named_parameters()) if self.staged else {}
+        for name, parameter in self._adapted.named_parameters():
+            if parameter.requires_grad:
+                whole = parameter.full_tensor() if ranks.count() > 1 else parameter
+                if copies:
+                    copies[name].copy_(whole)
+        if self._config.takes_turns_on_gpu:
+            torch.cuda.empty_cache()
+
     @contextmanager
     def reference(self) -> Iterator[Scorer]:
         """The untrained model."""
         if self._config.model.lora:
-            with self.published.disable_adapter():
-                yield Scorer(self.model, self.scorer.fast)
+            with self._adapted.disable_adapter():
+                yield Scorer(self.model, self.scorer.fast, sharded=self.scorer.sharded)
         else:
             self._reference = self._reference or self._frozen(self._config.model.path)
             yield self._reference
 
     def _frozen(self, source: str) -> Scorer:
         model = load_model(self._config, source, choose_dtype(self._config)).requires_grad_(False)
-        return Scorer(model, use_fast_path(model))
+        return Scorer(model, use_fast_path(model), sharded=shard(model) if ranks.count() > 1 else None)
+
+
+def _blank_copy(model: Model, dtype: torch.dtype) -> Model:
+    """Frozen weights are never published, so they get no memory."""
+    blanks = {}
+    for name, parameter in model.named_parameters():
+        place = "cpu" if parameter.requires_grad else "meta"
+        blank = torch.empty(parameter.shape, dtype=computing_dtype(model, name, dtype), device=place)
+        blanks[id(parameter)] = torch.nn.Parameter(blank, requires_grad=False)
+    return copy.deepcopy(model, blanks)
 
 
 def _value_head(model: Model) -> torch.nn.Linear:
@@ -62,8 +91,7 @@ def _value_head(model: Model) -> torch.nn.Linear:
 
 def _recompute_layers(model: Model) -> None:
     """transformers' own switch works only in training mode, which would also turn dropout on."""
-    layers = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
-    if not layers:
+    if not (layers := layers_of(model)):
         raise TercetError(f"optimizer.gradient_checkpointing: {type(model).__name__} does not mark its layers for it.")
     for layer in layers:
         layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)

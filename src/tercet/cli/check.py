@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 SHOWN = 2
 SCORED = 16
 MEASURED = 2000
+_TYPICAL_PROMPT = 1000  # tokens, where there are no tasks to measure
 # A gold answer is not expected to do well on these.
 _NOT_ABOUT_THE_ANSWER = ("length_penalty", "regex")
 
@@ -38,6 +39,8 @@ def check_project(config: Config) -> None:
     if not sets:
         source = "what agents send" if config.mode == "serve" else "stored groups"
         _say(f"The project is valid. It trains on {source}, so there are no prompts to show.")
+        for warning in _estimate(config, _TYPICAL_PROMPT, tasks.steps):
+            _say(f"warning: {warning}")
         return
     from tercet.chat import Chat
 
@@ -54,11 +57,20 @@ def check_project(config: Config) -> None:
             warnings.append(
                 f"{shared:,} prompts in {each.source.origin} are also training prompts, so they are not held out."
             )
+    warnings += _estimate(config, checker.longest, tasks.steps)
 
     print()
     for warning in warnings:
         _say(f"warning: {warning}")
     _say(f"The project is valid{', with the warnings above' if warnings else ''}. Nothing was trained.")
+
+
+def _estimate(config: Config, longest_prompt: int, steps: int) -> list[str]:
+    from tercet.cli.estimate import describe
+
+    lines, warnings = describe(config, longest_prompt, steps)
+    _say("\n".join(lines))
+    return warnings
 
 
 def _read_all(config: Config, tasks: TaskSet) -> set[int]:
@@ -74,6 +86,7 @@ def _read_all(config: Config, tasks: TaskSet) -> set[int]:
 class _Checker:
     def __init__(self, config: Config, chat: "Chat", scorer: Scorer) -> None:
         self._config, self._chat, self._scorer = config, chat, scorer
+        self.longest = 0
 
     def measure(self, tasks: TaskSet) -> list[str]:
         config, source, lengths = self._config, tasks.source, []
@@ -84,6 +97,7 @@ class _Checker:
                     lengths.append(max(len(each.tokens) for each in self._demonstrations(reader, row)))
                 else:
                     lengths.append(len(self._chat.encode(reader.prepare(row)[0], source.system)))
+        self.longest = max(self.longest, *lengths)
         spread = f"{min(lengths)} to {max(lengths)} tokens, median {statistics.median_low(lengths)}"
         what = "rows" if source.demonstrations else "prompts"
         what = what if len(tasks) == len(lengths) else f"the first {what}"

@@ -42,7 +42,7 @@ def export_run(run_dir: Path, out: Path, step: int | None, *, merge: bool, dtype
     from tercet_trainer.export import export
 
     try:
-        export(config, snapshot.folder, out.absolute(), merge=merge, dtype=getattr(torch, dtype))
+        export(config, snapshot, out.absolute(), merge=merge, dtype=getattr(torch, dtype))
     except OSError as error:
         raise TercetError(lasting_cause(error) or f"{out} cannot be written: {error.strerror}.") from None
     print(f"Wrote the {'adapter' if config.model.lora and not merge else 'model'} of step {snapshot.step} to {out}")

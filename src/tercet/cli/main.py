@@ -19,6 +19,9 @@ RunDir = Annotated[Path, typer.Argument(metavar="RUN_DIR", help="A run's folder.
 Step = Annotated[int | None, typer.Option(help="A kept checkpoint's step. Default: the newest weights.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Listen = Annotated[str, typer.Option(envvar="TERCET_LISTEN", help="The host:port to serve gRPC on.")]
+Advertise = Annotated[
+    str, typer.Option(envvar="TERCET_ADVERTISE", help="The host, or host:port, by which others reach this service.")
+]
 BufferAddress = Annotated[str, typer.Option(envvar="TERCET_BUFFER", help="The buffer's host:port.")]
 RedisUrl = Annotated[str, typer.Option(envvar="TERCET_REDIS", help="A Redis database that only this run uses.")]
 
@@ -152,11 +155,12 @@ def trainer(
     listen: Listen = "127.0.0.1:50052",
     buffer: BufferAddress = DEFAULT_BUFFER,
     redis: RedisUrl = DEFAULT_REDIS,
+    advertise: Advertise = "",
 ) -> None:
     """Run one service: learn from batches and publish weights."""
     from tercet.cli import services
 
-    services.trainer(config, overrides or (), services.Addresses(redis, buffer, listen))
+    services.trainer(config, overrides or (), services.Addresses(redis, buffer, listen, advertise))
 
 
 @app.command()
@@ -166,11 +170,12 @@ def explorer(
     listen: Listen = "127.0.0.1:50053",
     buffer: BufferAddress = DEFAULT_BUFFER,
     redis: RedisUrl = DEFAULT_REDIS,
+    advertise: Advertise = "",
 ) -> None:
     """Run one service: claim tasks and sample replies."""
     from tercet.cli import services
 
-    services.explorer(config, overrides or (), services.Addresses(redis, buffer, listen))
+    services.explorer(config, overrides or (), services.Addresses(redis, buffer, listen, advertise))
 
 
 @app.command()

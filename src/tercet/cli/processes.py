@@ -13,9 +13,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO
 
-from tercet import folders
+from tercet import folders, scratch
 from tercet.cli.reaper import kill_sessions
-from tercet.errors import DISK_FULL, EXIT_DISK_FULL, EXIT_ERROR, EXIT_REPLACED, TercetError
+from tercet.errors import DISK_FULL, EXIT_DISK_FULL, EXIT_ERROR, EXIT_REPLACED, TO_SAVE_MEMORY, TercetError
 
 # A process that dies this many times with no step trained in between ends the run. SIGKILL comes from outside
 # and says less about the process, so it is tolerated for longer.
@@ -91,6 +91,7 @@ class Processes:
             child.process.wait()
         self._registry.close()
         self._reaper.wait()
+        scratch.sweep(self._services_file.parent)
 
     def note_progress(self) -> None:
         for child in self._children:
@@ -153,6 +154,6 @@ def _check_revivable(child: Child, code: int, how: str) -> None:
         raise TercetError(stated[-1].strip())
     child.deaths = child.deaths + 1 if time.monotonic() - child.started_at < SETTLED_S else 1
     if child.deaths >= (MAX_KILLS if code == -signal.SIGKILL else MAX_CRASHES):
-        hint = " The machine may be out of memory." if code == -signal.SIGKILL else ""
+        hint = f" The machine may be out of memory. {TO_SAVE_MEMORY}" if code == -signal.SIGKILL else ""
         ending = "\n".join(output.strip().splitlines()[-15:])
         raise TercetError(f"The {child.name} {how}, {child.deaths} times in a row.{hint} {child.log} ends:\n{ending}")

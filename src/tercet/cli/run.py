@@ -8,7 +8,7 @@ from contextlib import closing
 
 import grpc
 
-from tercet import folders, rpc
+from tercet import folders, rpc, scratch
 from tercet.cli import machine, serve
 from tercet.cli.preflight import preflight
 from tercet.cli.processes import Child, Processes
@@ -84,6 +84,8 @@ def _children(config: Config, redis_server: str) -> tuple[str, list[Child]]:
     redis_port, buffer = next(ports), f"127.0.0.1:{next(ports)}"
     redis = f"127.0.0.1:{redis_port}"
     plain = os.environ | {"TERCET_REDIS": f"redis://{redis}", "TERCET_BUFFER": buffer}
+    plain.setdefault(scratch.VARIABLE, str(config.run_dir))
+    plain.pop("TERCET_ADVERTISE", None)
     is_serving = config.mode == "serve"
     for_torch = plain | machine.allocator_environment()
 

@@ -1,6 +1,5 @@
 """What `tercet serve` does beyond `tercet run`: it picks the endpoint's port, and leaves `final/` when it stops."""
 
-import shutil
 from contextlib import closing, suppress
 
 from tercet import folders, security
@@ -8,6 +7,7 @@ from tercet.cli import machine
 from tercet.config import Config, load_saved_config
 from tercet.errors import TercetError
 from tercet.service import listen
+from tercet.versions import Versions
 from tercet_buffer import snapshots
 from tercet_buffer.store import Store
 
@@ -46,7 +46,6 @@ def leave_final(config: Config) -> None:
         if not (step := snapshots.newest_version(db)) or not (version := snapshots.version(db, step)):
             return
         with folders.writing(config.run_dir / folders.FINAL) as final:
-            for source in (version.folder, folders.TOKENIZER):
-                skipped = shutil.ignore_patterns(folders.MANIFEST)
-                shutil.copytree(config.run_dir / source, final, ignore=skipped, dirs_exist_ok=True)
+            for source in (Versions(config.run_dir).whole(version), config.run_dir / folders.TOKENIZER):
+                folders.copy_files(source, final)
     print(f"Version {step} of the model is in {config.run_dir / folders.FINAL}")

@@ -13,10 +13,11 @@ from typing import Any
 
 import grpc
 
-from tercet import security, streams
+from tercet import scratch, security, streams
+from tercet.cli.ranks import start_ranks
 from tercet.config import load_buffer_config, load_config
 from tercet.errors import DISK_FULL, EXIT_DISK_FULL, EXIT_ERROR, EXIT_REPLACED, ReplacedError
-from tercet.service import Addresses, lasting_cause, take_part
+from tercet.service import Addresses, SerialThread, lasting_cause, take_part
 from tercet.v1.buffer_pb2_grpc import BufferServiceStub
 
 __all__ = ["Addresses", "buffer", "explorer", "trainer", "worker"]
@@ -44,8 +45,13 @@ def trainer(path: Path, overrides: Sequence[str], addresses: Addresses) -> None:
 
         await Trainer(config, addresses, BufferServiceStub(buffer)).run()
 
+    async def follow(_: grpc.aio.Channel) -> None:
+        from tercet_trainer.follower import follow
+
+        await SerialThread("learner")(follow, config)
+
     with _process(addresses):
-        _run(take_part(addresses.buffer, work))
+        _run(take_part(addresses.buffer, follow if start_ranks(config) else work))
 
 
 def explorer(path: Path, overrides: Sequence[str], addresses: Addresses) -> None:
@@ -84,8 +90,7 @@ def _process(addresses: Addresses) -> Iterator[None]:
     for package in ("tercet", "tercet_buffer", "tercet_explorer", "tercet_trainer"):
         logging.getLogger(package).setLevel(logging.INFO)
     for stop in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(stop, lambda number, _: os._exit(128 + number))
-    # os._exit, because a thread may be in the middle of a training step.
+        signal.signal(stop, lambda number, _: _exit(128 + number))
     try:
         yield
     except Exception as error:
@@ -93,9 +98,14 @@ def _process(addresses: Addresses) -> Iterator[None]:
         with suppress(OSError):  # the log may be on the disk that is full
             print(f"error: {cause}" if cause else traceback.format_exc(), file=sys.stderr)
         if isinstance(error, ReplacedError):
-            os._exit(EXIT_REPLACED)
-        os._exit(EXIT_DISK_FULL if cause == DISK_FULL else EXIT_ERROR if cause else 1)
-    os._exit(0)
+            _exit(EXIT_REPLACED)
+        _exit(EXIT_DISK_FULL if cause == DISK_FULL else EXIT_ERROR if cause else 1)
+    _exit(0)
+
+
+def _exit(code: int) -> None:
+    scratch.remove()
+    os._exit(code)  # a thread may be in the middle of a training step
 
 
 class _Indented(logging.Formatter):

@@ -69,7 +69,7 @@ def _read(path: Path, overrides: Sequence[str]) -> dict[str, Any]:
     if not isinstance(data, dict):
         raise TercetError(f"{path} should hold `key: value` settings. `tercet init DIR` writes an example.")
     _anchor_paths(data, path.absolute().parent)
-    for override in overrides:
+    for override in filter(None, overrides):  # a script's optional argument may be empty
         _apply(data, override)
     _anchor_paths(data, Path.cwd(), fallback=path.absolute().parent)
     return data
@@ -166,6 +166,7 @@ def _anchor_paths(data: dict[str, Any], base: Path, fallback: Path | None = None
             update(source, "map", code)
     if isinstance(rollout := data.get("rollout"), dict):
         update(rollout, "workflow", code)
+        update(rollout.get("vllm"), "python", file)
         arguments = rollout.get("workflow_args")
         for key, value in arguments.items() if isinstance(arguments, dict) else ():
             update(arguments, key, code)

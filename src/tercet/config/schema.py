@@ -9,6 +9,7 @@ from tercet.config.algorithm import AlgorithmConfig
 from tercet.config.base import MAX_SAMPLES, MAX_STEPS, MAX_TEMPERATURE, MIN_TEMPERATURE, Device, Section
 from tercet.config.data import EvalConfig, FunctionConfig, RewardConfig, Source, TasksConfig
 from tercet.config.serve import SERVE_STALENESS, ServeConfig
+from tercet.config.vllm import VllmConfig
 
 
 class LoraConfig(Section):
@@ -39,7 +40,7 @@ class ModelConfig(Section):
 class RolloutConfig(Section):
     """Sampling, and the processes that do it."""
 
-    engine: Literal["torch"] = Field("torch", description="The sampling engine.")
+    engine: Literal["torch", "vllm"] = Field("torch", description="`torch`, or [`vllm`](vllm.md).")
     samples: int = Field(8, ge=1, le=MAX_SAMPLES, description="Replies to each task, which are compared as a group.")
     max_new_tokens: int = Field(256, ge=1, le=1 << 20, description="The most tokens in a reply.")
     temperature: float = Field(
@@ -62,6 +63,37 @@ class RolloutConfig(Section):
     workers: int | None = Field(
         None, ge=1, le=256, description="Worker processes that `tercet run` starts. Unset: one more than explorers."
     )
+    vllm: VllmConfig = VllmConfig()
+
+    @model_validator(mode="after")
+    def _one_owner(self) -> Self:
+        if self.engine == "vllm" and self.devices:
+            raise ValueError("with vLLM, name the GPUs in `vllm.devices` in place of `devices`")
+        if self.engine == "vllm" and self.explorers > 1 and (self.vllm.urls or self.vllm.devices):
+            raise ValueError("a vLLM server belongs to one explorer, which can have several; leave `explorers` at 1")
+        return self
+
+    @property
+    def engine_count(self) -> int:
+        listed = len(self.vllm.urls or self.vllm.devices) if self.engine == "vllm" else 0
+        return listed or self.engines
+
+
+class TrainerConfig(Section):
+    """The trainer on [several devices](scaling.md#the-trainer-on-several-devices), with FSDP2."""
+
+    ranks: int | None = Field(
+        None, ge=1, le=64, description="Processes to start on this host. Unset: one for each of `devices`, or 1."
+    )
+    devices: list[Device] = Field(
+        default_factory=list,
+        max_length=64,
+        description="The ranks' devices, taken in turn. Empty: `model.device`; for several ranks, the first GPUs.",
+    )
+
+    @property
+    def count(self) -> int:
+        return self.ranks or len(self.devices) or 1
 
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
@@ -102,6 +134,10 @@ class SyncConfig(Section):
         description="Async and serve mode: the most updates between sampling a group and training on it. "
         f"In serve mode the default is {SERVE_STALENESS}.",
     )
+    delta: bool = Field(
+        False, description="Publish a version as [its difference](scaling.md#delta-weight-sync) from the one before."
+    )
+    full_every: int = Field(20, ge=1, le=200, description="With `delta`: every so many versions, one is whole.")
 
     @model_validator(mode="after")
     def _can_advance(self) -> Self:
@@ -187,6 +223,7 @@ class Config(Section):
     rollout: RolloutConfig = RolloutConfig()
     algorithm: AlgorithmConfig = AlgorithmConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
+    trainer: TrainerConfig = TrainerConfig()
     sync: SyncConfig = SyncConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     buffer: BufferConfig = BufferConfig()
@@ -225,9 +262,19 @@ class Config(Section):
         labels = [reward.label for reward in self.rewards]
         if twice := next((label for label in labels if labels.count(label) > 1), None):
             raise ValueError(f"two rewards are called '{twice}'; give one a `name`")
-        devices = {self.model.device, *self.rollout.devices}
+        devices = {self.model.device, *self.rollout.devices, *self.trainer.devices}
         if self.deterministic and (self.model.dtype == "bfloat16" or devices - {"auto", "cpu"}):
             raise ValueError("`deterministic` needs `model.device: cpu` and `model.dtype: float32`")
+        if self.deterministic and self.rollout.engine != "torch":
+            raise ValueError("`deterministic` needs `rollout.engine: torch`")
+        hottest = max(self.rollout.temperature, self.eval.temperature if self.eval else 0)
+        if self.rollout.engine == "vllm" and hottest > 2:
+            raise ValueError("vLLM takes no temperature above 2")
+        if self.takes_turns_on_gpu and self.overlaps:
+            raise ValueError(
+                "with `rollout.vllm.sleep`, sampling and training take turns. That rules out serve mode, "
+                "async mode, `sync.offset` and a `sync.interval` above 1"
+            )
         if self.deterministic and self.is_async:
             raise ValueError("`deterministic` needs a fixed schedule; in async mode, timing decides the batches")
         return self
@@ -245,6 +292,13 @@ class Config(Section):
         if self.train_sources and not algorithm.is_supervised and imitates != bool(algorithm.sft_weight):
             raise ValueError("`mix` needs one of `tasks.sets` with `demonstrations: true`, and such a set needs `mix`")
         return self
+
+    def on_device(self, device: str) -> Self:
+        return self.model_copy(update={"model": self.model.model_copy(update={"device": device})})
+
+    @property
+    def takes_turns_on_gpu(self) -> bool:
+        return self.rollout.engine == "vllm" and self.rollout.vllm.sleep
 
     @property
     def train_sources(self) -> list[Source]:

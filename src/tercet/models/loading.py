@@ -51,8 +51,8 @@ def share_threads(config: Config, role: Literal["trainer", "explorer"]) -> None:
     if config.deterministic:
         torch.set_num_threads(1)
     elif "OMP_NUM_THREADS" not in os.environ:
-        engines = config.rollout.explorers * config.rollout.engines
-        sharers = (2 if config.overlaps else 1) * (engines if role == "explorer" else 1)
+        engines, ranks = config.rollout.explorers * config.rollout.engines, int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        sharers = (2 if config.overlaps else 1) * (engines if role == "explorer" else ranks)
         torch.get_num_threads()  # a thread's first call takes over the count of whichever thread set one last
         torch.set_num_threads(max(1, _ALL_THREADS // sharers))
 

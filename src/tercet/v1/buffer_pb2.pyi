@@ -84,6 +84,8 @@ class GetStatusResponse(_message.Message):
     STEPS_FIELD_NUMBER: _builtins.int
     VERSION_FIELD_NUMBER: _builtins.int
     DROPS_FIELD_NUMBER: _builtins.int
+    TRAINER_FIELD_NUMBER: _builtins.int
+    EXPLORERS_FIELD_NUMBER: _builtins.int
     state: Global___RunState.ValueType
     detail: _builtins.str
     """Why the run failed, or what a running one is waiting for."""
@@ -93,9 +95,15 @@ class GetStatusResponse(_message.Message):
     """Steps in the whole run; 2^30 for a train-only or served run that has no set length."""
     version: _builtins.int
     """The newest published version."""
+    trainer: _builtins.str
+    """Where the newest trainer serves gRPC, as host:port."""
     @_builtins.property
     def drops(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """Dropped assignments, by reason."""
+
+    @_builtins.property
+    def explorers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The same for each explorer that has been heard from in the last few seconds."""
 
     def __init__(
         self,
@@ -106,10 +114,12 @@ class GetStatusResponse(_message.Message):
         steps: _builtins.int = ...,
         version: _builtins.int | None = ...,
         drops: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        trainer: _builtins.str = ...,
+        explorers: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_version", b"_version", "version", b"version"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_version", b"_version", "detail", b"detail", "drops", b"drops", "state", b"state", "step", b"step", "steps", b"steps", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_version", b"_version", "detail", b"detail", "drops", b"drops", "explorers", b"explorers", "state", b"state", "step", b"step", "steps", b"steps", "trainer", b"trainer", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__version: _TypeAlias = _typing.Literal["version"]  # noqa: Y015
     _WhichOneofArgType__version: _TypeAlias = _typing.Literal["_version", b"_version"]  # noqa: Y015
@@ -278,12 +288,17 @@ Global___RenewResponse: _TypeAlias = RenewResponse  # noqa: Y015
 class AttachTrainerRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    ADDRESS_FIELD_NUMBER: _builtins.int
+    address: _builtins.str
+    """Where explorers reach this trainer, as host:port."""
     def __init__(
         self,
+        *,
+        address: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -402,11 +417,13 @@ class RecordStepRequest(_message.Message):
     STEP_FIELD_NUMBER: _builtins.int
     METRICS_FIELD_NUMBER: _builtins.int
     VERSION_FOLDER_FIELD_NUMBER: _builtins.int
+    VERSION_CHECKSUM_FIELD_NUMBER: _builtins.int
     epoch: _builtins.int
     step: _builtins.int
     """0 for the untrained weights."""
     version_folder: _builtins.str
     """The folder of the version published after this step, if one was."""
+    version_checksum: _builtins.str
     @_builtins.property
     def metrics(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]: ...
     def __init__(
@@ -416,10 +433,11 @@ class RecordStepRequest(_message.Message):
         step: _builtins.int = ...,
         metrics: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
         version_folder: _builtins.str = ...,
+        version_checksum: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["epoch", b"epoch", "metrics", b"metrics", "step", b"step", "version_folder", b"version_folder"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["epoch", b"epoch", "metrics", b"metrics", "step", b"step", "version_checksum", b"version_checksum", "version_folder", b"version_folder"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

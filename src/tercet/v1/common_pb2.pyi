@@ -58,19 +58,23 @@ class Snapshot(_message.Message):
 
     STEP_FIELD_NUMBER: _builtins.int
     FOLDER_FIELD_NUMBER: _builtins.int
+    CHECKSUM_FIELD_NUMBER: _builtins.int
     step: _builtins.int
     """The number of training steps behind these weights. For published weights this is their version."""
     folder: _builtins.str
-    """Relative to the run folder."""
+    """Relative to the run folder. A name that ends in ".delta" holds the difference from an earlier version."""
+    checksum: _builtins.str
+    """For a version: the XXH3-128 of the folder's manifest.json, in hexadecimal."""
     def __init__(
         self,
         *,
         step: _builtins.int = ...,
         folder: _builtins.str = ...,
+        checksum: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["folder", b"folder", "step", b"step"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["checksum", b"checksum", "folder", b"folder", "step", b"step"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -56,6 +56,11 @@ class ExplorerServiceStub:
                 request_serializer=tercet_dot_v1_dot_explorer__pb2.NotifyRequest.SerializeToString,
                 response_deserializer=tercet_dot_v1_dot_explorer__pb2.NotifyResponse.FromString,
                 _registered_method=True)
+        self.Sleep = channel.unary_unary(
+                '/tercet.v1.ExplorerService/Sleep',
+                request_serializer=tercet_dot_v1_dot_explorer__pb2.SleepRequest.SerializeToString,
+                response_deserializer=tercet_dot_v1_dot_explorer__pb2.SleepResponse.FromString,
+                _registered_method=True)
         self.Complete = channel.unary_unary(
                 '/tercet.v1.ExplorerService/Complete',
                 request_serializer=tercet_dot_v1_dot_explorer__pb2.CompleteRequest.SerializeToString,
@@ -122,6 +127,14 @@ class ExplorerServiceServicer:
     def Notify(self, request, context):
         """Says that a version has been recorded, which makes the explorer ask the buffer for work at
         once. Never blocks. The explorer also polls, so a lost notice costs at most a second.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Sleep(self, request, context):
+        """Has vLLM servers free their GPU memory until they are next needed, if the run has `rollout.vllm.sleep`.
+        Blocks until the explorer has no work and they have. Idempotent.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -205,6 +218,11 @@ def add_ExplorerServiceServicer_to_server(servicer, server):
                     servicer.Notify,
                     request_deserializer=tercet_dot_v1_dot_explorer__pb2.NotifyRequest.FromString,
                     response_serializer=tercet_dot_v1_dot_explorer__pb2.NotifyResponse.SerializeToString,
+            ),
+            'Sleep': grpc.unary_unary_rpc_method_handler(
+                    servicer.Sleep,
+                    request_deserializer=tercet_dot_v1_dot_explorer__pb2.SleepRequest.FromString,
+                    response_serializer=tercet_dot_v1_dot_explorer__pb2.SleepResponse.SerializeToString,
             ),
             'Complete': grpc.unary_unary_rpc_method_handler(
                     servicer.Complete,
@@ -346,6 +364,33 @@ class ExplorerService:
             '/tercet.v1.ExplorerService/Notify',
             tercet_dot_v1_dot_explorer__pb2.NotifyRequest.SerializeToString,
             tercet_dot_v1_dot_explorer__pb2.NotifyResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Sleep(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tercet.v1.ExplorerService/Sleep',
+            tercet_dot_v1_dot_explorer__pb2.SleepRequest.SerializeToString,
+            tercet_dot_v1_dot_explorer__pb2.SleepResponse.FromString,
             options,
             channel_credentials,
             insecure,

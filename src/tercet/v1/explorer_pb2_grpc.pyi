@@ -52,6 +52,10 @@ class ExplorerServiceStub:
     """Says that a version has been recorded, which makes the explorer ask the buffer for work at
     once. Never blocks. The explorer also polls, so a lost notice costs at most a second.
     """
+    Sleep: _grpc.UnaryUnaryMultiCallable[_explorer_pb2.SleepRequest, _explorer_pb2.SleepResponse]
+    """Has vLLM servers free their GPU memory until they are next needed, if the run has `rollout.vllm.sleep`.
+    Blocks until the explorer has no work and they have. Idempotent.
+    """
     Complete: _grpc.UnaryUnaryMultiCallable[_explorer_pb2.CompleteRequest, _explorer_pb2.CompleteResponse]
     """The rest is serve mode, and does what the HTTP routes in docs/serve.md do. In other modes it answers
     FAILED_PRECONDITION. The health service answers as /health does. Any call that needs the buffer waits out its
@@ -104,6 +108,10 @@ class ExplorerServiceAsyncStub(ExplorerServiceStub):
     Notify: _aio.UnaryUnaryMultiCallable[_explorer_pb2.NotifyRequest, _explorer_pb2.NotifyResponse]  # type: ignore[assignment]
     """Says that a version has been recorded, which makes the explorer ask the buffer for work at
     once. Never blocks. The explorer also polls, so a lost notice costs at most a second.
+    """
+    Sleep: _aio.UnaryUnaryMultiCallable[_explorer_pb2.SleepRequest, _explorer_pb2.SleepResponse]  # type: ignore[assignment]
+    """Has vLLM servers free their GPU memory until they are next needed, if the run has `rollout.vllm.sleep`.
+    Blocks until the explorer has no work and they have. Idempotent.
     """
     Complete: _aio.UnaryUnaryMultiCallable[_explorer_pb2.CompleteRequest, _explorer_pb2.CompleteResponse]  # type: ignore[assignment]
     """The rest is serve mode, and does what the HTTP routes in docs/serve.md do. In other modes it answers
@@ -178,6 +186,16 @@ class ExplorerServiceServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_explorer_pb2.NotifyResponse, _abc.Awaitable[_explorer_pb2.NotifyResponse]]:
         """Says that a version has been recorded, which makes the explorer ask the buffer for work at
         once. Never blocks. The explorer also polls, so a lost notice costs at most a second.
+        """
+
+    @_abc_1.abstractmethod
+    def Sleep(
+        self,
+        request: _explorer_pb2.SleepRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_explorer_pb2.SleepResponse, _abc.Awaitable[_explorer_pb2.SleepResponse]]:
+        """Has vLLM servers free their GPU memory until they are next needed, if the run has `rollout.vllm.sleep`.
+        Blocks until the explorer has no work and they have. Idempotent.
         """
 
     @_abc_1.abstractmethod

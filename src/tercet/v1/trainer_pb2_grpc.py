@@ -40,6 +40,11 @@ class TrainerServiceStub:
                 request_serializer=tercet_dot_v1_dot_trainer__pb2.GetProgressRequest.SerializeToString,
                 response_deserializer=tercet_dot_v1_dot_trainer__pb2.GetProgressResponse.FromString,
                 _registered_method=True)
+        self.Fetch = channel.unary_stream(
+                '/tercet.v1.TrainerService/Fetch',
+                request_serializer=tercet_dot_v1_dot_trainer__pb2.FetchRequest.SerializeToString,
+                response_deserializer=tercet_dot_v1_dot_trainer__pb2.FetchResponse.FromString,
+                _registered_method=True)
 
 
 class TrainerServiceServicer:
@@ -53,6 +58,14 @@ class TrainerServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Fetch(self, request, context):
+        """Sends one file of a published version, or of the tokenizer. Files never change, so a broken call can go on from
+        an offset. NOT_FOUND: there is no such file, or its version is no longer kept.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_TrainerServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -60,6 +73,11 @@ def add_TrainerServiceServicer_to_server(servicer, server):
                     servicer.GetProgress,
                     request_deserializer=tercet_dot_v1_dot_trainer__pb2.GetProgressRequest.FromString,
                     response_serializer=tercet_dot_v1_dot_trainer__pb2.GetProgressResponse.SerializeToString,
+            ),
+            'Fetch': grpc.unary_stream_rpc_method_handler(
+                    servicer.Fetch,
+                    request_deserializer=tercet_dot_v1_dot_trainer__pb2.FetchRequest.FromString,
+                    response_serializer=tercet_dot_v1_dot_trainer__pb2.FetchResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -90,6 +108,33 @@ class TrainerService:
             '/tercet.v1.TrainerService/GetProgress',
             tercet_dot_v1_dot_trainer__pb2.GetProgressRequest.SerializeToString,
             tercet_dot_v1_dot_trainer__pb2.GetProgressResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Fetch(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/tercet.v1.TrainerService/Fetch',
+            tercet_dot_v1_dot_trainer__pb2.FetchRequest.SerializeToString,
+            tercet_dot_v1_dot_trainer__pb2.FetchResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -35,6 +35,10 @@ class TrainerServiceStub:
     def __new__(cls, channel: _aio.Channel) -> TrainerServiceAsyncStub: ...
     GetProgress: _grpc.UnaryUnaryMultiCallable[_trainer_pb2.GetProgressRequest, _trainer_pb2.GetProgressResponse]
     """What the trainer is doing now. Never blocks, even during a step."""
+    Fetch: _grpc.UnaryStreamMultiCallable[_trainer_pb2.FetchRequest, _trainer_pb2.FetchResponse]
+    """Sends one file of a published version, or of the tokenizer. Files never change, so a broken call can go on from
+    an offset. NOT_FOUND: there is no such file, or its version is no longer kept.
+    """
 
 @_typing.type_check_only
 class TrainerServiceAsyncStub(TrainerServiceStub):
@@ -43,6 +47,10 @@ class TrainerServiceAsyncStub(TrainerServiceStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     GetProgress: _aio.UnaryUnaryMultiCallable[_trainer_pb2.GetProgressRequest, _trainer_pb2.GetProgressResponse]  # type: ignore[assignment]
     """What the trainer is doing now. Never blocks, even during a step."""
+    Fetch: _aio.UnaryStreamMultiCallable[_trainer_pb2.FetchRequest, _trainer_pb2.FetchResponse]  # type: ignore[assignment]
+    """Sends one file of a published version, or of the tokenizer. Files never change, so a broken call can go on from
+    an offset. NOT_FOUND: there is no such file, or its version is no longer kept.
+    """
 
 class TrainerServiceServicer(metaclass=_abc_1.ABCMeta):
     """Learns from the buffer's batches and publishes weights. It is driven by the batch stream, not by calls."""
@@ -54,5 +62,15 @@ class TrainerServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_trainer_pb2.GetProgressResponse, _abc.Awaitable[_trainer_pb2.GetProgressResponse]]:
         """What the trainer is doing now. Never blocks, even during a step."""
+
+    @_abc_1.abstractmethod
+    def Fetch(
+        self,
+        request: _trainer_pb2.FetchRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_trainer_pb2.FetchResponse], _abc.AsyncIterator[_trainer_pb2.FetchResponse]]:
+        """Sends one file of a published version, or of the tokenizer. Files never change, so a broken call can go on from
+        an offset. NOT_FOUND: there is no such file, or its version is no longer kept.
+        """
 
 def add_TrainerServiceServicer_to_server(servicer: TrainerServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

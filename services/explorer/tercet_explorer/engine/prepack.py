@@ -24,12 +24,14 @@ class PackedLinear(nn.Module):
 
 
 def prepack(model: Model) -> None:
-    """Does nothing where it would not help. The model can no longer be trained."""
+    """Call it again after the weights change. It does nothing where it would not help, and rules out training."""
     on_x86 = model.device.type == "cpu" and torch.backends.cpu.get_cpu_capability().startswith("AVX")
     if not (on_x86 and torch.backends.mkldnn.is_available()):
         return
     dtypes = (torch.float32, torch.bfloat16) if has_bfloat16(model.device) else (torch.float32,)
     for path, parent in list(model.named_modules()):
         for name, child in parent.named_children():
-            if type(child) is nn.Linear and child.weight.dtype in dtypes and "lora_" not in path:  # those get replaced
+            if (
+                type(child) in (nn.Linear, PackedLinear) and child.weight.dtype in dtypes and "lora_" not in path
+            ):  # those get replaced
                 setattr(parent, name, PackedLinear(child))

@@ -1,48 +1,18 @@
 """Continuous batching: requests join, rows leave and weights change between any two tokens."""
 
-import math
-import random
 from collections import deque
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from tercet.errors import TercetError
+from tercet_explorer.engine.base import Reply, Request
 from tercet_explorer.engine.decoders import Decoder
 from tercet_explorer.engine.sampler import cut_off, likeliest, sample
 
 # Bounds the activations of one prefill, and how long it holds up rows that are decoding.
 MAX_PREFILL_TOKENS = 2048
-
-
-@dataclass
-class Reply:
-    numbers: random.Random
-    tokens: list[int] = field(default_factory=list)
-    logprobs: list[float] = field(default_factory=list)
-    likeliest: list[list[tuple[int, float]]] = field(default_factory=list)
-    finish_reason: str | None = None
-
-
-class Request:
-    def __init__(self, prompt: Sequence[int], samples: int, max_new_tokens: int, temperature: float, seed: int) -> None:
-        self.prompt, self.max_new_tokens, self.temperature = prompt, max_new_tokens, temperature
-        self.replies = [Reply(random.Random(f"{seed}/{index}")) for index in range(samples)]
-        self.top_p, self.top_k = 1.0, 0
-        self.likeliest = 0  # how many tokens to report at each position
-        self.watched = False  # whether its caller wants each token as it comes
-        self.versions: set[int] = set()
-        self.cancelled = False
-
-    @property
-    def version(self) -> int:
-        """The oldest that has drawn a token."""
-        return min(self.versions)
-
-    def unfinished(self) -> list[Reply]:
-        return [reply for reply in self.replies if not reply.finish_reason]
 
 
 @dataclass(frozen=True)
@@ -119,7 +89,6 @@ class Scheduler:
 
 
 def _extend(rows: list[tuple[Request, Reply]], logits: Tensor, weights: Weights) -> None:
-    """Other threads read replies, so a token is appended after all that describes it."""
     if cut := {row: each for row, (each, _) in enumerate(rows) if each.temperature and (each.top_p < 1 or each.top_k)}:
         settings = zip(*((each.temperature, each.top_p, each.top_k) for each in cut.values()), strict=True)
         logits[list(cut)] = cut_off(logits[list(cut)], *settings)
@@ -132,12 +101,4 @@ def _extend(rows: list[tuple[Request, Reply]], logits: Tensor, weights: Weights)
             rows[row][1].likeliest.append(tokens)
     drawn = sample(logits, [request.temperature for request, _ in rows], [reply.numbers.random() for _, reply in rows])
     for (request, reply), token, logprob in zip(rows, *drawn, strict=True):
-        if not math.isfinite(logprob):
-            raise TercetError("The model's logits are not finite. Its weights have diverged or are damaged.")
-        request.versions.add(weights.version)
-        reply.logprobs.append(logprob)
-        reply.tokens.append(token)
-        if token in weights.end_tokens:
-            reply.finish_reason = "stop"
-        elif len(reply.tokens) >= request.max_new_tokens:
-            reply.finish_reason = "length"
+        request.extend(reply, token, logprob, weights.version, weights.end_tokens)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from tercet_explorer.engine.scheduler import Reply
+from tercet_explorer.engine.base import Reply
 from tercet_explorer.serve.templates import Template
 from tercet_explorer.serve.tool_calls import Call, CallParser, unfinished_marker
 

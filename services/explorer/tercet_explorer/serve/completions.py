@@ -13,9 +13,8 @@ from tercet.config.base import MIN_TEMPERATURE
 from tercet.errors import TercetError
 from tercet.rpc import RefusedError
 from tercet.v1.episodes_pb2 import Completion
+from tercet_explorer.engine.base import PromptTooLongError, Request, check_prompt_length
 from tercet_explorer.engine.pool import Engines
-from tercet_explorer.engine.scheduler import Request
-from tercet_explorer.engine.torch_engine import PromptTooLongError, check_prompt_length
 from tercet_explorer.serve.choices import Choice
 from tercet_explorer.serve.conversations import Conversation, digest
 from tercet_explorer.serve.requests import ChatRequest, TextRequest

@@ -7,7 +7,7 @@ import uuid
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from tercet_explorer.engine.scheduler import Request
+from tercet_explorer.engine.base import Request
 from tercet_explorer.serve.choices import Choice, Progress
 from tercet_explorer.serve.requests import ChatRequest, CompletionRequest
 from tercet_explorer.serve.templates import Template

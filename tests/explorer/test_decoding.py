@@ -1,19 +1,16 @@
-import asyncio
 import random
 from collections import Counter
-from contextlib import asynccontextmanager
 
 import pytest
 import torch
 
 from support.models import EOS, FAST, PLAIN, plain_logprobs, tiny_model
-from tercet import folders
 from tercet.models.attention import use_fast_path
+from tercet_explorer.engine.base import Request
 from tercet_explorer.engine.decoders import FastDecoder, PlainDecoder
 from tercet_explorer.engine.prepack import prepack
 from tercet_explorer.engine.sampler import cut_off, sample
-from tercet_explorer.engine.scheduler import Request, Scheduler, Weights
-from tercet_explorer.engine.torch_engine import PromptTooLongError, TorchEngine, WrongVersionError
+from tercet_explorer.engine.scheduler import Scheduler, Weights
 
 
 def requests(temperature=1.0):
@@ -132,76 +129,6 @@ def test_sampling_follows_the_distribution_and_never_picks_an_impossible_token()
 def test_greedy_and_sampled_rows_share_a_batch():
     tokens, logprobs = sample(torch.tensor([[0.0, 1.0], [0.0, 1.0]]), [0.0, 1.0], [0.0, 0.0])
     assert tokens == [1, 0] and logprobs == pytest.approx([0, -1.31326], abs=1e-4)
-
-
-@asynccontextmanager
-async def running_engine(config):
-    engine = TorchEngine(config)
-    task = asyncio.create_task(engine.run())
-    yield engine
-    task.cancel()
-
-
-def publish(folder, model):
-    with folders.writing(folder) as temporary:
-        model.save_pretrained(temporary)
-    return folder
-
-
-def test_new_weights_replace_the_old_ones_completely(project, tmp_path):
-    changed = tiny_model()
-    with torch.no_grad():
-        changed.get_input_embeddings().weight.mul_(1.5)  # tied to the output layer
-
-    async def scenario():
-        async with running_engine(project.config()) as engine:
-            with pytest.raises(WrongVersionError):
-                await engine.generate(Request([2, 3], 1, 8, 1.0, 0))
-            await engine.load(publish(tmp_path / "0", tiny_model()), 0, EOS)
-            await engine.generate(Request([2, 3], 1, 8, 1.0, 0))
-            await engine.load(publish(tmp_path / "1", changed), 1, EOS)
-            with pytest.raises(WrongVersionError, match="holds version 1"):
-                await engine.generate(Request([2, 3], 1, 8, 1.0, 0), version=0)
-            request = Request([2, 3], 1, 8, 1.0, 0)
-            assert await engine.generate(request, version=1) == 1
-            return request.replies[0]
-
-    reply = asyncio.run(scenario())
-    assert reply.logprobs == pytest.approx(plain_logprobs(changed, [2, 3, *reply.tokens])[1:].tolist(), abs=1e-4)
-
-
-def test_a_swap_fails_requests_that_named_a_version_and_carries_the_others_over(project, tmp_path):
-    endless = tiny_model()
-    endless.generation_config.eos_token_id = None
-    first, second = (publish(tmp_path / name, endless) for name in "01")
-
-    async def scenario():
-        async with running_engine(project.config()) as engine:
-            await engine.load(first, 0, None)
-            pinned = asyncio.create_task(engine.generate(Request([2], 1, 500, 1.0, 0), version=0))
-            free = asyncio.create_task(engine.generate(request := Request([2], 1, 500, 1.0, 0)))
-            while not request.versions:
-                await asyncio.sleep(0.001)
-            await engine.load(second, 1, None)
-            assert await free == 0 and request.versions == {0, 1} and len(request.replies[0].tokens) == 500
-            with pytest.raises(WrongVersionError):
-                await pinned
-
-    asyncio.run(scenario())
-
-
-def test_the_context_bounds_prompts_and_replies(project, tmp_path):
-    async def scenario():
-        async with running_engine(project.config()) as engine:
-            await engine.load(publish(tmp_path / "0", tiny_model("gpt2")), 0, EOS)
-            with pytest.raises(PromptTooLongError):
-                await engine.generate(Request([2] * 512, 1, 8, 1.0, 0))
-            with pytest.raises(ValueError, match="outside the vocabulary"):
-                await engine.generate(Request([9999], 1, 8, 1.0, 0))
-            await engine.generate(request := Request([2] * 510, 4, 8, 1.0, 0))
-            assert max(len(reply.tokens) for reply in request.replies) == 2
-
-    asyncio.run(scenario())
 
 
 @pytest.mark.parametrize(

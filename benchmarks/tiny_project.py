@@ -1,4 +1,4 @@
-"""The project that the chaos benchmark trains: a tiny model, made on the spot."""
+"""A project with a tiny model, made on the spot, for benchmarks of everything but the model."""
 
 import json
 import string

@@ -1,0 +1,65 @@
+"""Our engine and trainer called in one process: no services, and weights handed over in memory."""
+
+import asyncio
+import json
+
+import torch
+
+from tercet.chat import Chat
+from tercet.config import Config
+from tercet.experience import TRAIN_TABLE, Batch, Experience, Group
+from tercet.models.attention import use_fast_path
+from tercet.models.loading import choose_dtype, load_model
+from tercet.rewards.scoring import Sample, Scorer, TrainerState
+from tercet.tasks import TaskReader
+from tercet_buffer.plans import hyperparameters
+from tercet_buffer.tasksets import TaskSets
+from tercet_explorer.engine.base import Request
+from tercet_explorer.engine.decoders import FastDecoder
+from tercet_explorer.engine.prepack import prepack
+from tercet_explorer.engine.scheduler import Scheduler, Weights
+from tercet_trainer.follower import start_learner
+
+
+class Direct:
+    def __init__(self, config: Config) -> None:
+        self._config, self._tasks, self._scorer = config, TaskSets(config), Scorer(config)
+        self._reader = TaskReader(config, config.train_sources[0])
+        self.chat, self.learner = Chat(config, config.model.path), start_learner(config)
+        self._sampler = load_model(config, config.model.path, choose_dtype(config)).requires_grad_(False)
+        assert use_fast_path(self._sampler)
+        prepack(self._sampler)
+
+    def step(self, number: int) -> tuple[Batch, dict[str, float]]:
+        batch = Batch(number, self._sample(number), hyperparameters(self._config))
+        metrics = self.learner.step(batch)
+        with torch.no_grad():
+            for copy, trained in zip(self._sampler.parameters(), self.learner.policy.model.parameters(), strict=True):
+                copy.copy_(trained)
+        prepack(self._sampler)
+        return batch, metrics
+
+    def _sample(self, step: int) -> list[Group]:
+        scheduler, work = Scheduler(self._config.rollout.max_sequences), []
+        scheduler.use(Weights(step - 1, FastDecoder(self._sampler), {self.chat.tokenizer.eos_token_id}))
+        for slot, index in enumerate(self._tasks.train_indices(step)):
+            assignment = self._tasks.assignment(TRAIN_TABLE, step, slot, index)
+            prompt, row = self._reader.prepare(json.loads(assignment.task_json)["row"])
+            how = assignment.sampling
+            request = Request(self.chat.encode(prompt), how.samples, how.max_new_tokens, how.temperature, how.seed)
+            scheduler.add(request)
+            work.append((prompt, row, request))
+        while not scheduler.idle:
+            scheduler.step()
+
+        groups = []
+        for prompt, row, request in work:
+            samples = [Sample(self.chat.decode(r.tokens), r.tokens, r.finish_reason or "") for r in request.replies]
+            rewards = asyncio.run(self._scorer.score(prompt, row, samples, TrainerState())).totals
+            start = len(request.prompt)
+            experiences = [
+                Experience([*request.prompt, *reply.tokens], None, reply.logprobs, prompt_length=start, reward=reward)
+                for reply, reward in zip(request.replies, rewards, strict=True)
+            ]
+            groups.append(Group(experiences))
+        return groups

@@ -1,0 +1,189 @@
+"""Load on the buffer and on the serve endpoint, at one size and at ten times that, with an audit of each.
+
+Everything is on loopback, and each client makes a fixed number of calls.
+"""
+
+import argparse
+import asyncio
+import dataclasses
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import aiohttp
+import numpy as np
+
+import running
+from tercet import BufferReader, Experience, Group, rpc, wire
+from tercet.cli.machine import free_ports
+from tercet.v1 import tables_pb2
+from tercet.v1.tables_pb2_grpc import TableServiceStub
+from tiny_project import write_project
+
+WRITERS, CLIENTS = 64, 256
+MAX_PENDING = 192  # fewer than the clients, so that overload is part of the test
+NOISE = 1.25  # how much more than ten times the time still counts as ten times
+
+
+@dataclass
+class Result:
+    seconds: float = 0
+    peak_bytes: int = 0
+    latencies: list[float] = field(default_factory=list)
+    notes: Counter[str] = field(default_factory=Counter)
+    faults: list[str] = field(default_factory=list)
+
+    def audit(self, what: str, sent: list[str], found: list[str]) -> None:
+        if sorted(sent) != sorted(found):
+            self.faults.append(f"{len(set(sent) - set(found))} {what} lost, {len(found) - len(set(found))} twice")
+
+    def __str__(self) -> str:
+        cuts = statistics.quantiles(self.latencies, n=100)
+        return (
+            f"{len(self.latencies):,} in {self.seconds:.1f} s, {len(self.latencies) / self.seconds:,.0f}/s, "
+            f"p50 {cuts[49] * 1e3:,.0f} ms, p99 {cuts[98] * 1e3:,.0f} ms, peak {self.peak_bytes / 1e6:,.0f} MB"
+            + "".join(f", {count:,} {name}" for name, count in self.notes.items())
+        )
+
+
+def sample_group(group_id: str = "", tokens: int = 1024) -> Group:
+    ids, logprobs = np.arange(tokens) % 30, np.full(tokens, -0.5)
+    members = [Experience(ids, None, logprobs, prompt_length=100, reward=n % 2, version=0) for n in range(8)]
+    return Group(members, id=group_id, table="train")
+
+
+def load_buffer(folder: Path, each: int) -> Result:
+    """Each writer has its own connection and writes one group a call, while a reader takes batches."""
+    result, address, group = Result(), f"127.0.0.1:{next(free_ports())}", sample_group()
+    sent = [[f"{writer}-{number}" for number in range(each)] for writer in range(WRITERS)]
+    (folder / "buffer.yaml").write_text("run_dir: buffer")
+
+    async def write(ids: list[str]) -> None:
+        async with rpc.channel(address) as channel:
+            stub = TableServiceStub(channel)
+            for group_id in ids:
+                request = tables_pb2.WriteRequest(groups=[wire.encode_group(dataclasses.replace(group, id=group_id))])
+                started = time.perf_counter()
+                await stub.Write(request, timeout=60)
+                result.latencies.append(time.perf_counter() - started)
+
+    def read() -> list[str]:
+        found = []
+        with BufferReader(address, "train", name="load", batch_size=WRITERS) as reader:
+            for _ in range(each):
+                batch = reader.read(timeout_s=60)
+                found += [member.id for member in batch.groups]
+                reader.acknowledge(batch)
+        return found
+
+    async def drive() -> list[str]:
+        return (await asyncio.gather(asyncio.to_thread(read), asyncio.gather(*map(write, sent))))[0]
+
+    with running.tercet("buffer", folder / "buffer.yaml", "--listen", address) as buffer:
+        buffer.wait_until(lambda: rpc.is_serving(address, 1))
+        started = time.perf_counter()
+        found = asyncio.run(drive())
+        result.seconds, result.peak_bytes = time.perf_counter() - started, buffer.peak_bytes
+    result.audit("groups", [name for ids in sent for name in ids], found)
+    return result
+
+
+class Agents:
+    """Each asks, and rewards the reply. Every few replies, one of them commits."""
+
+    def __init__(self, session: aiohttp.ClientSession, result: Result) -> None:
+        self._session, self._result = session, result
+        self.rewarded: list[str] = []
+        self.versions: set[str] = set()
+
+    async def post(self, route: str, body: dict[str, Any]) -> tuple[dict[str, Any], float]:
+        """Tries again after a 429. The seconds are those of the try that was answered."""
+        for _ in range(600):
+            started = time.perf_counter()
+            async with self._session.post(route, json=body) as response:
+                answer = await response.json()
+                if response.status == 200:
+                    return answer, time.perf_counter() - started
+                if response.status != 429 or "message" not in answer["error"]:
+                    raise RuntimeError(f"{route} answered {response.status}: {answer}")
+            self._result.notes["answered 429"] += 1
+            await asyncio.sleep(1)
+        raise RuntimeError(f"{route} answered 429 for ten minutes")
+
+    async def work(self, number: int, each: int) -> None:
+        for turn in range(each):
+            reply, seconds = await self.post("/v1/completions", {"prompt": f"task {number} ", "max_tokens": 8})
+            self._result.latencies.append(seconds)
+            self.versions.add(reply["system_fingerprint"])
+            reward = sum(map(str.isdigit, reply["choices"][0]["text"]))
+            await self.post(
+                "/feedback", {"reward": reward, "msg_ids": [reply["id"]], "task_id": f"{turn}/{number % 32}"}
+            )
+            self.rewarded.append(reply["id"])
+            if len(self.rewarded) % (CLIENTS // 2) == 0:
+                await self.post("/commit", {})
+
+
+def load_endpoint(folder: Path, each: int) -> Result:
+    result, run_dir = Result(), folder / "served"
+    write_project(folder)
+
+    async def drive(url: str) -> Agents:
+        async with aiohttp.ClientSession(url, connector=aiohttp.TCPConnector(limit=0)) as session:
+            agents, started = Agents(session, result), time.perf_counter()
+            await asyncio.gather(*(agents.work(number, each) for number in range(CLIENTS)))
+            result.seconds = time.perf_counter() - started
+            last = (await agents.post("/commit", {}))[0]["explore_step_num"]
+            async with asyncio.timeout(120):
+                while (await (await session.get("/metrics")).json())["train_step_num"] < last:
+                    await asyncio.sleep(0.1)
+            return agents
+
+    overrides = [f"run_dir={run_dir}", f"serve.max_pending={MAX_PENDING}", "sync.max_staleness=1000"]
+    with running.tercet("serve", folder / "config.yaml", *overrides) as server:
+        agents = asyncio.run(drive(server.address(run_dir, "http")))
+        result.peak_bytes, result.notes["versions served"] = server.peak_bytes, len(agents.versions)
+    dumped = subprocess.check_output([sys.executable, "-m", "tercet", "dump", run_dir]).splitlines()
+    trained = [name.partition(":")[0] for line in dumped for name in json.loads(line)["info"]["msg_ids"]]
+    result.audit("episodes", agents.rewarded, trained)
+    if each >= 10 and len(agents.versions) < 2:
+        result.faults.append("the weights never changed")
+    return result
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--writes", type=int, default=30, help="by each writer, at the smaller size")
+    parser.add_argument("--requests", type=int, default=4, help="by each client, at the smaller size")
+    parser.add_argument("--audit-only", action="store_true", help="do not fail over time or memory")
+    arguments, faults = parser.parse_args(), []
+    loads: list[tuple[str, Callable[[Path, int], Result], int]] = [
+        (f"{WRITERS} writers, groups of 8 x 1,024 tokens", load_buffer, arguments.writes),
+        (f"{CLIENTS} clients, completions with feedback", load_endpoint, arguments.requests),
+    ]
+    for title, load, size in loads:
+        results = []
+        for each in (size, 10 * size):
+            with tempfile.TemporaryDirectory() as folder:
+                results.append(load(Path(folder), each))
+            print(f"{title}: {results[-1]}", flush=True)
+            faults += results[-1].faults
+        slower, larger = results[1].seconds / results[0].seconds, results[1].peak_bytes / results[0].peak_bytes
+        print(f"Ten times the work takes {slower:.1f} times the time and {larger:.2f} times the memory.")
+        if max(slower, larger) > 10 * NOISE and not arguments.audit_only:
+            faults.append(f"{title}: it grows faster than the work")
+    if faults:
+        sys.exit("\n".join(faults))
+    print("Nothing was lost, and nothing failed but with a clean 429.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,57 @@
+# docker compose -f docker-compose.yml -f docker-compose.gpu.yml up
+# The trainer gets one GPU, and vLLM samples on the same or another. docs/docker.md has the variables.
+services:
+  trainer:
+    shm_size: 2gb
+    deploy:
+      resources:
+        reservations:
+          devices: [{driver: nvidia, device_ids: ["${TRAINER_GPU:-0}"], capabilities: [gpu]}]
+
+  vllm:
+    image: vllm/vllm-openai:v0.32.0
+    command:
+      - ${MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}
+      - --logprobs-mode=processed_logprobs
+      - --generation-config=vllm
+      - --gpu-memory-utilization=${VLLM_MEMORY:-0.3}
+      - --enable-sleep-mode
+      - --enable-lora
+      - --max-lora-rank=64
+    environment:
+      VLLM_SERVER_DEV_MODE: "1"
+      VLLM_ALLOW_RUNTIME_LORA_UPDATING: "1"
+      VLLM_NO_USAGE_STATS: "1"
+      HF_TOKEN: ${HF_TOKEN:-}
+    # The routes that replace weights take no key, so only the explorer can reach them.
+    networks: [vllm]
+    # It reads each version at the path that the explorer gives it.
+    volumes:
+      - ${PROJECT:-./examples/addition}:/project:ro
+      - cache:/cache:ro
+      - vllm-cache:/root/.cache
+    shm_size: 2gb
+    restart: on-failure:5
+    deploy:
+      resources:
+        reservations:
+          devices: [{driver: nvidia, device_ids: ["${VLLM_GPU:-0}"], capabilities: [gpu]}]
+
+  explorer:
+    command:
+      - tercet
+      - explorer
+      - ${CONFIG:-config.yaml}
+      - rollout.engine=vllm
+      - rollout.vllm.urls=["http://vllm:8000"]
+      - --listen
+      - 0.0.0.0:50053
+    environment:
+      TERCET_SCRATCH: /cache/scratch
+    networks: [default, vllm]
+
+networks:
+  vllm:
+
+volumes:
+  vllm-cache:

@@ -1,0 +1,191 @@
+"""The vLLM engine. Each reply is a stream of its own, so any break in it is mended by going on from its token ids."""
+
+import asyncio
+import logging
+from contextlib import aclosing
+from pathlib import Path
+
+import transformers
+
+from tercet.config import Config
+from tercet.errors import TercetError
+from tercet.models import lora
+from tercet.models.source import model_limits
+from tercet.service import wait
+from tercet_explorer.engine.base import Engine, Reply, Request
+from tercet_explorer.engine.vllm_server import Server, ServerError
+
+log = logging.getLogger(__name__)
+
+MAX_FAILURES = 3  # in a row, with no reply finished in between
+_CHECK_S = 1.0
+_TOKENS_AN_EVENT = 32
+
+
+class VllmEngine(Engine):
+    def __init__(self, config: Config, index: int) -> None:
+        super().__init__()
+        self._config, self._server = config, Server(config, index)
+        self._weights: tuple[Path | None, int] | None = None
+        self._lock = asyncio.Lock()  # over whatever changes the server's state
+        self._ready, self._alarm = asyncio.Event(), asyncio.Event()
+        self._trouble: Exception | None = None
+        self._failures, self._asleep = 0, False
+        self._replies: dict[int, asyncio.Task[None]] = {}  # by the reply's id
+        self._streams: set[asyncio.Task[None]] = set()
+
+    async def run(self) -> None:
+        try:
+            while True:
+                await wait(self._alarm, _CHECK_S)
+                async with self._lock:
+                    self._alarm.clear()
+                    await self._look_after()
+        finally:
+            await self._server.close()
+
+    def end(self, reply: Reply) -> None:
+        reply.finish_reason = "stop"
+        if task := self._replies.get(id(reply)):
+            task.cancel()
+
+    async def sleep(self) -> None:
+        async with self._lock:
+            if self._config.rollout.vllm.sleep and self._ready.is_set() and not self._pending:
+                self._ready.clear()
+                try:
+                    await self._server.sleep()
+                    self._asleep = True
+                except ServerError as error:
+                    self._report(error)
+
+    async def _load(self, folder: Path | None, version: int, end_token: int | None) -> None:
+        async with self._lock:
+            self._interrupt()
+            source = folder if folder and not lora.is_adapter(folder) else self._config.model.path
+            if not self._weights or source == folder:
+                self._end_at(end_token, await asyncio.to_thread(self._read_model, str(source)))
+            self._weights = folder, version
+            await self._bring_up()
+            self.context = self._server.context
+
+    def _read_model(self, source: str) -> int | list[int] | None:
+        """Notes the size of its vocabulary, and returns its end tokens."""
+        self._vocab_size = model_limits(self._config.model.model_copy(update={"path": source})).vocab_size or 1 << 31
+        try:
+            settings = transformers.GenerationConfig.from_pretrained(source)
+        except OSError:
+            settings = transformers.GenerationConfig.from_pretrained(source, "config.json")
+        declared: int | list[int] | None = settings.eos_token_id
+        return declared
+
+    async def _look_after(self) -> None:
+        if not self._weights or (self._asleep and not self._pending):
+            return
+        try:
+            if trouble := self._trouble:
+                raise trouble
+            if self._ready.is_set():
+                await self._server.check()
+                return
+        except ServerError as error:
+            self._count_failure(error)
+        # A version that has been pruned is not needed, and the next load starts the server.
+        if not (folder := self._weights[0]) or folder.is_dir():
+            await self._bring_up()
+
+    async def _bring_up(self) -> None:
+        assert self._weights
+        while True:
+            try:
+                if self._asleep:
+                    await self._server.wake()
+                self._asleep = False
+                await self._server.hold(self._weights[0])
+                self._trouble = None
+                self._ready.set()
+                return
+            except ServerError as error:
+                # A failed reload leaves a broken engine behind a healthy port, so it is never tried on the same one.
+                self._count_failure(error)
+
+    def _count_failure(self, error: ServerError) -> None:
+        self._interrupt()
+        self._server.give_up()
+        self._trouble, self._asleep = None, False
+        self._failures += 1
+        if self._failures >= MAX_FAILURES:
+            raise TercetError(
+                f"vLLM at {self._server.url} failed {MAX_FAILURES} times in a row: {error}\n{self._server.last_words()}"
+            )
+        log.warning("vLLM at %s failed, and replies wait until it is back: %s", self._server.url, error)
+
+    def _interrupt(self) -> None:
+        self._ready.clear()
+        for stream in self._streams:
+            stream.cancel()
+
+    def _report(self, trouble: Exception) -> None:
+        self._trouble = self._trouble or trouble
+        self._ready.clear()
+        self._alarm.set()
+
+    def _begin(self, request: Request) -> None:
+        if self._asleep:
+            self._alarm.set()
+        for reply in request.replies:
+            self._replies[id(reply)] = task = asyncio.create_task(self._finish(request, reply))
+            task.add_done_callback(lambda _: self._announce([request] if not request.unfinished() else []))
+
+    def _abandon(self, request: Request) -> None:
+        for reply in request.replies:
+            self._replies.pop(id(reply)).cancel()
+
+    async def _finish(self, request: Request, reply: Reply) -> None:
+        while not (reply.finish_reason or request.refusal):
+            while not self._ready.is_set():
+                await self._ready.wait()
+            self._streams.add(stream := asyncio.create_task(self._stream(request, reply)))
+            try:
+                await asyncio.wait([stream])
+            finally:
+                stream.cancel()
+                self._streams.remove(stream)
+        self._failures = 0
+
+    async def _stream(self, request: Request, reply: Reply) -> None:
+        assert self._weights
+        version = self._weights[1]
+        body = {
+            "prompt": [*request.prompt, *reply.tokens],
+            "max_tokens": request.max_new_tokens - len(reply.tokens),
+            "temperature": request.temperature,
+            "top_p": max(request.top_p, 1e-9),
+            "top_k": min(request.top_k, self._vocab_size),
+            "seed": reply.numbers.getrandbits(63),
+            "stop_token_ids": sorted(self.end_tokens),
+            "logprobs": request.likeliest,
+            "stream_interval": 1 if request.watched else _TOKENS_AN_EVENT,
+        }
+        try:
+            async with aclosing(self._server.complete(body)) as choices:
+                async for choice in choices:
+                    for place, token in enumerate(choice["token_ids"] or ()):
+                        if request.likeliest:
+                            reply.likeliest.append(_ranked(choice["logprobs"]["top_logprobs"][place]))
+                        logprob = choice["logprobs"]["token_logprobs"][place] if request.temperature else 0.0
+                        request.extend(reply, token, logprob, version, self.end_tokens)
+                    if request.watched:
+                        self._announce([request])
+            if not reply.finish_reason:
+                raise ServerError("it cut a reply short")
+        except ValueError as error:
+            request.refusal = error
+            self._announce([request])
+        except Exception as error:  # raised again in `run`, unless a restart can mend it
+            self._report(error)
+
+
+def _ranked(logprobs: dict[str, float]) -> list[tuple[int, float]]:
+    pairs = ((int(name.removeprefix("token_id:")), logprob) for name, logprob in logprobs.items())
+    return sorted(pairs, key=lambda pair: -pair[1])

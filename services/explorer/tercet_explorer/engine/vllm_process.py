@@ -1,0 +1,123 @@
+"""A vLLM server that the explorer starts, and that cannot outlive it."""
+
+import asyncio
+import contextlib
+import os
+import re
+import signal
+import socket
+import sys
+from collections import deque
+
+from tercet.config import Config
+from tercet.errors import TercetError
+from tercet.models.loading import choose_dtype
+
+_LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # the only ones that vLLM takes as its largest
+# A shell beside the server waits on a pipe from the explorer, and kills their process group when it closes.
+_TIED_TO_STDIN = 'exec 3<&0; (read _ <&3; kill -KILL 0) >/dev/null 2>&1 & exec "$@" </dev/null 3<&-'
+_MEMORY_ADVICE = {
+    "less than desired|out of memory": "Lower `rollout.vllm.memory_fraction` or `rollout.max_sequences`.",
+    "available KV cache memory|No available memory for the cache": (
+        "Raise `rollout.vllm.memory_fraction`, or lower `rollout.vllm.context`."
+    ),
+}
+
+
+def command(config: Config, index: int, model: str, port: int) -> tuple[list[str], dict[str, str]]:
+    """Its arguments, and what it needs in its environment."""
+    settings = config.rollout.vllm
+    gpus = settings.devices[index] if settings.devices else []
+    flags = {
+        "model": model,
+        "host": "127.0.0.1",  # the routes that replace weights take no key
+        "port": port,
+        "dtype": str(choose_dtype(config)).removeprefix("torch."),
+        "logprobs-mode": "processed_logprobs",  # the default ignores the temperature
+        "generation-config": "vllm",
+        "max-num-seqs": config.rollout.max_sequences,
+        "max-model-len": settings.context,
+        "tensor-parallel-size": len(gpus) or 1,
+        "gpu-memory-utilization": settings.fraction
+        if gpus
+        else settings.fraction / config.rollout.explorers / config.rollout.engines,
+        "skip-tokenizer-init": True,
+        "disable-uvicorn-access-log": True,
+        "trust-remote-code": config.model.trust_remote_code,
+        "enable-sleep-mode": settings.sleep and config.model.device != "cpu",
+    }
+    if lora := config.model.lora:
+        flags |= {"enable-lora": True, "max-lora-rank": next((n for n in _LORA_RANKS if n >= lora.rank), lora.rank)}
+    arguments = [f"--{name}" if value is True else f"--{name}={value}" for name, value in flags.items() if value]
+    environment = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1", "VLLM_NO_USAGE_STATS": "1"}
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    for name, value in (("VLLM_HOST_IP", "127.0.0.1"), ("GLOO_SOCKET_IFNAME", loopback)):
+        environment[name] = os.environ.get(name, value)
+    if gpus:
+        environment["CUDA_VISIBLE_DEVICES"] = _visible(gpus)
+    python = str(settings.python or sys.executable)
+    return [python, "-P", "-m", "vllm.entrypoints.launchers.api_server.entry", *arguments, *settings.args], environment
+
+
+def _visible(gpus: list[int]) -> str:
+    """The numbers count among the GPUs that the explorer itself may use."""
+    if not (allowed := os.environ.get("CUDA_VISIBLE_DEVICES")):
+        return ",".join(map(str, gpus))
+    if max(gpus) >= len(names := allowed.split(",")):
+        raise TercetError(f"rollout.vllm.devices names GPU {max(gpus)}, but CUDA_VISIBLE_DEVICES has {len(names)}.")
+    return ",".join(names[gpu] for gpu in gpus)
+
+
+class ServerProcess:
+    def __init__(self, config: Config, index: int) -> None:
+        self._config, self._index = config, index
+        self._process: asyncio.subprocess.Process | None = None
+        self._copying: asyncio.Task[None] | None = None
+        self._output: deque[str] = deque(maxlen=400)
+
+    @property
+    def is_alive(self) -> bool:
+        return self._process is not None and self._process.returncode is None
+
+    async def start(self, model: str) -> str:
+        """Returns its URL, at which it will not answer for a while yet."""
+        self.kill()
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+        arguments, environment = command(self._config, self._index, model, port)
+        self._process = await asyncio.create_subprocess_exec(
+            *("/bin/sh", "-c", _TIED_TO_STDIN, "sh", *arguments),
+            stdin=asyncio.subprocess.PIPE,
+            stdout=asyncio.subprocess.PIPE,
+            stderr=asyncio.subprocess.STDOUT,
+            env=os.environ | environment,
+            process_group=0,
+        )
+        assert self._process.stdout
+        self._output.clear()
+        self._copying = asyncio.create_task(self._copy_output(self._process.stdout))
+        return f"http://127.0.0.1:{port}"
+
+    def kill(self) -> None:
+        if self._process:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+        self._process = None
+
+    async def close(self) -> None:
+        process = self._process
+        self.kill()
+        if process:
+            await process.wait()
+
+    def last_words(self) -> str:
+        lines = [line for line in "".join(self._output).strip().splitlines() if " WARNING " not in line]
+        errors = list(dict.fromkeys(re.findall(r"\b(?:\w*(?:Error|Exception)|error): .*", "\n".join(lines))))
+        said = "\n".join(errors[:4] or lines[-8:])
+        advice = next((text for pattern, text in _MEMORY_ADVICE.items() if re.search(pattern, said, re.I)), "")
+        return f"{said}\n{advice}".strip()
+
+    async def _copy_output(self, output: asyncio.StreamReader) -> None:
+        while block := await output.read(1 << 16):
+            self._output.append(text := block.decode(errors="replace"))
+            print(text, end="", file=sys.stderr, flush=True)

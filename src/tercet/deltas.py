@@ -1,0 +1,84 @@
+"""A folder of weights as its difference from another. It works on the files' bytes, so it is lossless for any model.
+
+Each file becomes one zstd stream. For each block of 16-bit words, that has a bit for each word, set where the word
+changed, and then what to add to the changed ones: the low bytes, then the high ones.
+"""
+
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import zstandard
+from numpy.typing import NDArray
+
+from tercet import folders
+from tercet.errors import TercetError
+from tercet.v1.common_pb2 import Snapshot
+
+FORMAT = 1
+DESCRIPTION = "delta.json"
+_BLOCK_BYTES = 1 << 20
+
+
+def is_possible(base: Path, target: Path) -> bool:
+    return folders.sizes(base) == folders.sizes(target)
+
+
+def write(base: Path, target: Path, out: Path, published_base: Snapshot) -> None:
+    """`base` is the whole folder of `published_base`, and `is_possible` holds."""
+    checksums = folders.checksums(target)
+    for number, name in enumerate(checksums):
+        with zstandard.ZstdCompressor(level=1).stream_writer((out / f"{number}.zst").open("wb")) as stream:
+            for old, new in zip(_blocks(base / name), _blocks(target / name), strict=True):
+                places = np.flatnonzero(changed := old != new)
+                stream.write(np.packbits(changed).tobytes())
+                stream.write((new[places] - old[places]).view("u1").reshape(-1, 2).T.tobytes())
+    origin = {"step": published_base.step, "folder": published_base.folder, "checksum": published_base.checksum}
+    (out / DESCRIPTION).write_text(json.dumps({"format": FORMAT, "base": origin, "xxh3_128": checksums}, indent=1))
+
+
+def base_of(delta: Path) -> Snapshot:
+    return Snapshot(**_description(delta)["base"])
+
+
+def rebuild(base: Path, deltas: Sequence[Path], out: Path) -> None:
+    """Apply them all, oldest first, in one pass. `out` is scratch, so it is checksummed but not synced."""
+    expected = _description(deltas[-1])["xxh3_128"]
+    with folders.writing(out, durable=False) as folder:
+        for number, name in enumerate(expected):
+            with ExitStack() as stack:
+                file = stack.enter_context((folder / folders.checked_name(name)).open("wb"))
+                streams = [stack.enter_context(zstandard.open(delta / f"{number}.zst")) for delta in deltas]
+                for words in _blocks(base / name):
+                    for stream in streams:
+                        changed = np.unpackbits(_read(stream, -(-len(words) // 8)), count=len(words))
+                        places = np.flatnonzero(changed.view(bool))
+                        low, high = _read(stream, 2 * len(places)).reshape(2, -1)
+                        words[places] += low | high.astype("<u2") << 8
+                    file.write(words.data)
+                file.truncate((base / name).stat().st_size)
+    if folders.checksums(out) != expected:
+        raise folders.DamagedError(f"{deltas[-1]} is damaged: the weights rebuilt from it have the wrong checksum")
+
+
+def _description(delta: Path) -> dict[str, Any]:
+    description: dict[str, Any] = json.loads((delta / DESCRIPTION).read_text())
+    if description["format"] != FORMAT:
+        raise TercetError(f"{delta} has format {description['format']}, which needs a newer Tercet.")
+    return description
+
+
+def _blocks(path: Path) -> Iterator[NDArray[np.uint16]]:
+    """The same memory each time. A last odd byte is padded with 0."""
+    block = np.empty(_BLOCK_BYTES, "u1")
+    with path.open("rb") as file:
+        while size := file.readinto(block.data):
+            block[size : size + 1] = 0
+            yield block[: size + size % 2].view("<u2")
+
+
+def _read(stream: Any, size: int) -> NDArray[np.uint8]:
+    return np.frombuffer(stream.read(size), "u1")

@@ -1,0 +1,66 @@
+"""Run by torchrun: each case's step on every rank, with what a test needs to compare it left in the run folder."""
+
+import json
+import sys
+from pathlib import Path
+
+import torch
+
+from support.learning import batch_of, sampled_group
+from support.models import tiny_model
+from tercet.config import load_config
+from tercet_trainer import checkpoints, ranks
+from tercet_trainer.learner import Learner
+from tercet_trainer.policy import load_base
+
+CASES = {
+    "grpo": [],
+    "one short group": ["optimizer.micro_batch_tokens=4096"],
+    "kl and updates": [
+        "algorithm={kl_loss: 0.1, entropy_bonus: 0.1, passes: 2}",
+        "optimizer.gradient_checkpointing=true",
+    ],
+    "ppo": ["algorithm=ppo"],
+    "lora": ["model.lora={rank: 3}", "algorithm=rloo"],
+    "dpo": ["algorithm=dpo"],
+    "plain path": ["model.path=plain"],
+    "bfloat16": ["model.dtype=bfloat16"],
+    "bfloat16 lora": ["model.dtype=bfloat16", "model.lora={}"],
+}
+
+
+def batch_for(case, config):
+    model = tiny_model("sliding window" if case == "plain path" else "llama")
+    if case == "one short group":  # the second rank has nothing
+        group = sampled_group(model, [1, 0], lengths=(1, 1))
+        return batch_of(config, [group])
+    groups = [sampled_group(model, rewards, seed) for seed, rewards in enumerate([[1, 0, 0, 1], [1] * 4, [0, 2, 1, 0]])]
+    for group in groups if case == "dpo" else ():
+        group.experiences = group.experiences[1:3]
+        group.experiences[0].role, group.experiences[1].role = "chosen", "rejected"
+    return batch_of(config, groups)
+
+
+def learner_for(case, folder):
+    config = load_config(
+        folder / "config.yaml", ["optimizer.micro_batch_tokens=128", "optimizer.lr=1e-3", *CASES[case]]
+    )
+    torch.manual_seed(0)
+    return config, Learner(config, load_base(config))
+
+
+def main(folder):
+    ranks.join(load_config(folder / "config.yaml"))
+    for case in CASES:
+        config, learner = learner_for(case, folder)
+        checkpoints.load(learner.policy, folder / case / "one")
+        metrics = learner.step(batch_for(case, config))
+        checkpoints.save(learner.policy, 2, folder / case / "two")
+        learner.policy.stage()
+        if not ranks.rank():
+            (folder / case / "metrics.json").write_text(json.dumps(metrics))
+            learner.policy.staged.save_pretrained(folder / case / "published")
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

@@ -1,0 +1,87 @@
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from safetensors.torch import load_file
+
+from support.groups import experience
+from support.models import save_tiny
+from support.on_ranks import CASES, batch_for, learner_for
+from support.projects import ROOT, Project
+from tercet_trainer import checkpoints
+from tercet_trainer.packing import pack_evenly
+
+
+@settings(derandomize=True, max_examples=100, deadline=None)
+@given(st.lists(st.lists(st.integers(1, 300), min_size=1, max_size=6), min_size=1, max_size=9), st.integers(2, 5))
+def test_ranks_get_equally_many_micro_batches_and_each_experience_once(lengths, ranks):
+    groups = [[experience([2] * 9, [3] * length) for length in group] for group in lengths]
+    shares = pack_evenly(groups, 256, ranks)
+    assert len(shares) == ranks and len({len(share) for share in shares}) == 1
+    packed = [each for share in shares for batch in share for each in batch.experiences if each.tokens[0]]
+    assert sorted(map(id, packed)) == sorted(id(each) for group in groups for each in group)
+    assert all(0 < batch.size <= 256 or len(batch.experiences) == 1 for share in shares for batch in share)
+
+
+def test_ranks_get_about_equally_many_tokens():
+    groups = [[experience([2] * 50, [3] * (7 * n * k % 400 + 1)) for k in range(8)] for n in range(32)]
+    loads = [sum(batch.size for batch in share) for share in pack_evenly(groups, 4096, 4)]
+    assert max(loads) < 1.1 * min(loads)
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory, model_folder):
+    """One rank makes step 1. Step 2 is then made from its checkpoint twice: by itself, and by two ranks."""
+    folder, alone = Project(tmp_path_factory.mktemp("ranks"), model_folder).folder, {}
+    save_tiny(folder / "plain", "sliding window")
+    for case in CASES:
+        config, learner = learner_for(case, folder)
+        learner.step(batch := batch_for(case, config))
+        for name in ("one", "two"):
+            (folder / case / name).mkdir(parents=True)
+        checkpoints.save(learner.policy, 1, folder / case / "one")
+        before = {name: each.clone() for name, each in learner.policy.optimizer.state().items()}
+        alone[case] = learner, before, learner.step(batch)
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    environment = os.environ | {"PYTHONPATH": str(ROOT / "tests"), "GLOO_SOCKET_IFNAME": "lo"}
+    command = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh", *torchrun]  # it listens everywhere
+    done = subprocess.run(
+        [*command, "--nproc-per-node=2", "-m", "support.on_ranks", folder],
+        env=environment,
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    return folder, alone
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", CASES)
+def test_two_ranks_make_the_update_that_one_does_and_checkpoints_cross_over(trained, case):
+    folder, (learner, before, metrics) = trained[0], trained[1][case]
+    tolerance = 0.05 if "bfloat16" in case else 1e-3
+    assert json.loads((folder / case / "metrics.json").read_text()) == pytest.approx(
+        metrics, rel=tolerance, abs=tolerance / 10
+    )
+    assert len(list((folder / case / "two").glob("*.distcp"))) == 2
+
+    loaded = learner_for(case, folder)[1].policy
+    assert checkpoints.load(loaded, folder / case / "two") == 2
+    for suffix in (".weight", ".exp_avg", ".exp_avg_sq"):
+        alone, together = (
+            torch.cat([(each - before[name]).flatten() for name, each in state.items() if name.endswith(suffix)])
+            for state in (learner.policy.optimizer.state(), loaded.optimizer.state())
+        )
+        assert alone.norm() > 0 and (together - alone).norm() < tolerance * alone.norm()
+
+    loaded.stage()
+    loaded.staged.save_pretrained(folder / case / "again")
+    published, again = (
+        load_file(next((folder / case / name).glob("*.safetensors"))) for name in ("published", "again")
+    )
+    assert published.keys() == again.keys() and all(torch.equal(published[name], again[name]) for name in again)
