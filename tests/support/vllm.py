@@ -4,7 +4,7 @@ import psutil
 
 from support.projects import ROOT
 
-PYTHON = ROOT / ".tools/vllm/bin/python"
+PYTHON = ROOT / ".vllm/bin/python"
 SETTINGS = {"python": str(PYTHON), "args": ["--enforce-eager"]}
 ENVIRONMENT = {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": "1"}
 
