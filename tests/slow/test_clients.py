@@ -36,7 +36,7 @@ def test_the_node_client_and_the_documented_grpcurl_lines_work_with_only_the_pro
     (lines,) = re.findall(r"```sh\n([^`]*grpcurl[^`]*)```", (ROOT / "docs/api.md").read_text())
     addresses = {name.upper(): project.services(name)[0]["address"] for name in ("buffer", "explorer", "trainer")}
     said = subprocess.check_output(["sh", "-ec", lines], env=os.environ | addresses, text=True)
-    assert all(text in said for text in ("tercet.v1.TableService", "RUN_STATE_RUNNING", "promptTokens", "from-node"))
+    assert all(text in said for text in ("tercet.v1.TableService", "RUN_STATE_RUNNING", "replies", "from-node"))
 
 
 def test_the_guard_of_the_contract_notices_a_break(tmp_path):

@@ -127,7 +127,8 @@ def test_the_gpu_override_gives_the_explorer_a_private_vllm_that_sees_its_files(
     mounts = [{(each["source"], each["target"]) for each in service["volumes"][:2]} for service in (server, explorer)]
     assert mounts[0] == mounts[1]
     parse = (
-        "import sys; from vllm.entrypoints.openai.api_server import *; "
+        "import sys; from vllm.entrypoints.launchers.cli_args import make_arg_parser; "
+        "from vllm.utils.argparse_utils import FlexibleArgumentParser; "
         "make_arg_parser(FlexibleArgumentParser()).parse_args(sys.argv[1:])"
     )
     subprocess.run([vllm.PYTHON, "-c", parse, *server["command"]], check=True)
