@@ -1,7 +1,7 @@
 FROM python:3.11-slim-bookworm
 
 RUN apt-get update \
-    && apt-get install -y --no-install-recommends libjemalloc2 \
+    && apt-get install -y --no-install-recommends gcc libc6-dev libjemalloc2 \
     && rm -rf /var/lib/apt/lists/* \
     && useradd --uid 1000 --create-home tercet \
     && install -d -m 1777 /cache
@@ -22,7 +22,7 @@ ENV HOME=/tmp \
     USER=tercet \
     PYTHONDONTWRITEBYTECODE=1 \
     LD_PRELOAD=libjemalloc.so.2 \
-    MALLOC_CONF=oversize_threshold:0,dirty_decay_ms:-1,muzzy_decay_ms:-1
+    MALLOC_CONF=oversize_threshold:0,dirty_decay_ms:-1,muzzy_decay_ms:-1,thp:always
 USER tercet
 WORKDIR /project
 ENTRYPOINT ["tercet-entrypoint"]

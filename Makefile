@@ -13,7 +13,7 @@ demo: setup
 	$(BIN)/tercet run examples/addition/config.yaml
 
 test: lint setup
-	@scripts/install-programs.sh openssl postgresql
+	@scripts/install-programs.sh compiler openssl postgresql
 	$(BIN)/pytest
 
 test-full: setup .venv/.dev

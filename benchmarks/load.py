@@ -26,7 +26,6 @@ from tercet import BufferReader, Experience, Group, rpc, wire
 from tercet.cli.machine import free_ports
 from tercet.v1 import tables_pb2
 from tercet.v1.tables_pb2_grpc import TableServiceStub
-from tiny_project import write_project
 
 WRITERS, CLIENTS = 64, 256
 MAX_PENDING = 192  # fewer than the clients, so that overload is part of the test
@@ -134,6 +133,8 @@ class Agents:
 
 def load_endpoint(folder: Path, each: int) -> Result:
     result, run_dir = Result(), folder / "served"
+    from tiny_project import write_project  # with torch
+
     write_project(folder)
 
     async def drive(url: str) -> Agents:

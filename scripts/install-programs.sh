@@ -44,6 +44,8 @@ jemalloc() {
   return 0
 }
 
+compiler() { has cc || from_debian gcc libc6-dev; }
+
 postgresql() {
   has initdb || ls /usr/lib/postgresql/*/bin/initdb >/dev/null 2>&1 || from_debian postgresql ||
     from_homebrew postgresql || from_conda_forge postgresql

@@ -102,9 +102,9 @@ def _encode_experience(experience: Experience) -> dict[str, Any]:
     fields = dict(vars(experience))
     fields["sampling"] = {"temperature": fields.pop("temperature")}
     return fields | {
-        "tokens": experience.tokens.astype("<i4").tobytes(),
-        "mask": experience.mask.astype("u1").tobytes(),
-        "logprobs": None if experience.logprobs is None else experience.logprobs.astype("<f4").tobytes(),
+        "tokens": experience.tokens.astype("<i4", copy=False).tobytes(),
+        "mask": experience.mask.astype("u1", copy=False).tobytes(),
+        "logprobs": None if experience.logprobs is None else experience.logprobs.astype("<f4", copy=False).tobytes(),
     }
 
 
@@ -140,10 +140,10 @@ def _decode_experience(record: _Experience, vocab_size: int | None) -> Experienc
     logprobs = None if record.logprobs is None else _array(record.logprobs, "<f4", "logprobs", len(mask))
     if not len(mask):
         raise MalformedError("an experience has no tokens")
-    if tokens.min() < 0 or tokens.max() >= (vocab_size or math.inf):
+    if tokens.view("<u4").max() >= min(vocab_size or math.inf, 1 << 31):  # a negative id is a huge unsigned one
         outside = tokens.min() if tokens.min() < 0 else tokens.max()
         raise MalformedError(f"the token id {outside} is outside the vocabulary")
-    if mask.max() > 1 or mask[0]:
+    if record.mask[0] or record.mask.translate(None, b"\0\1"):
         raise MalformedError("the mask should hold 0 and 1, and start with 0: nothing predicts the first token")
     if logprobs is not None and not np.isfinite(logprobs).all():
         raise MalformedError("logprobs holds a number that is not finite")

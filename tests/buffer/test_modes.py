@@ -83,10 +83,10 @@ def test_groups_are_collected_now_and_trained_on_later(project):
 def test_train_only_waits_for_writers_and_reuses_groups_up_to_the_cap(project):
     bench = started(project, "mode=train", "steps=50", "buffer.policy=replay", "buffer.max_uses=3")
     bench.tables.acquire("train", "w", 60)
-    bench.tables.write([wire.encode_group(group_of([0, 1], id="a"))])
+    bench.tables.write([[wire.encode_group(group_of([0, 1], id="a"))]])
     bench.ledger.maintain()
     assert bench.ledger.status().detail == "waiting for writers to send groups for step 1"
-    bench.tables.write([wire.encode_group(group_of([0, 1], id="b"))])
+    bench.tables.write([[wire.encode_group(group_of([0, 1], id="b"))]])
     bench.tables.release("train", "w")
     bench.ledger.maintain()
     bench.train(1, 3)
@@ -111,13 +111,22 @@ def test_train_only_with_no_data_fails(project):
 )
 def test_what_would_stop_the_trainer_is_refused(project, member, reason):
     with pytest.raises(TercetError, match=reason):
-        started(project, "mode=train").tables.write([wire.encode_group(Group([member], table="train"))])
+        raise started(project, "mode=train").tables.write([[wire.encode_group(Group([member], table="train"))]])[0]
+
+
+def test_writes_that_share_a_commit_stand_or_fall_alone(project):
+    bench = started(project, "buffer.capacity=4")
+    a, b, c, d = (wire.encode_group(group_of([1], table="notes", id=name)) for name in "abcd")
+    commits = bench.store.commits
+    first, broken, second, full = bench.tables.write([[a, b], [d, b"?"], [b, c], [d]])
+    assert (first, second, full) == (2, 1, None) and "group 1" in str(broken) and bench.store.commits == commits + 1
+    assert [row.id for row in bench.rows(schema.groups)] == ["a", "b", "c"]
 
 
 def test_a_runs_own_tables_are_closed_to_clients_and_others_are_open_even_on_the_stream(project):
     bench = started(project)
     with pytest.raises(TercetError, match="filled by assignments"):
-        bench.tables.write([wire.encode_group(group_of([1], id="mine"))])
+        raise bench.tables.write([[wire.encode_group(group_of([1], id="mine"))]])[0]
     bench.send(*[{b"group": wire.encode_group(group_of([1], table="notes"))}] * 2)
     assert len(bench.tables.read("me", 0, Sampler({"notes": 1}, 1))[1]) == len(bench.rows(schema.groups)) == 1
 

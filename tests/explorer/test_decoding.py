@@ -1,3 +1,4 @@
+import functools
 import random
 from collections import Counter
 
@@ -5,7 +6,8 @@ import pytest
 import torch
 
 from support.models import EOS, FAST, PLAIN, plain_logprobs, tiny_model
-from tercet.models.attention import use_fast_path
+from tercet.models.attention import PackedAttention, Segment, use_fast_path
+from tercet_explorer.engine import kernel
 from tercet_explorer.engine.base import Request
 from tercet_explorer.engine.decoders import FastDecoder, PlainDecoder
 from tercet_explorer.engine.prepack import prepack
@@ -55,6 +57,45 @@ def test_logprobs_are_those_of_plain_transformers(name, temperature):
             assert EOS not in reply.tokens[:-1]
             assert reply.finish_reason == ("stop" if reply.tokens[-1] == EOS else "length")
             assert reply.finish_reason == "stop" or len(reply.tokens) == request.max_new_tokens
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@torch.no_grad()
+def test_our_kernel_and_torchs_agree_as_rows_come_and_go(dtype, monkeypatch, caplog):
+    def logits():
+        model = tiny_model("qwen3").to(dtype)
+        assert use_fast_path(model)
+        decoder = FastDecoder(model)
+        found = [decoder.prefill([([2, 3] * 40, [[], [], [4] * 70]), ([5], [[]]), ([6] * 64, [[7], []])])]
+        for step in range(130):
+            if step == 60:
+                decoder.keep([5, 4, 2])
+                found.append(decoder.prefill([([8] * 200, [[], [9] * 64, []])]))
+            found.append(decoder.decode([2 + (step + row) % 30 for row in range(6)]))
+        return torch.cat(found).float()
+
+    caplog.set_level("INFO")
+    ours = logits()
+    assert "slower" not in caplog.text
+    monkeypatch.setenv("CC", "/no/compiler")
+    monkeypatch.setattr(kernel, "_compile", functools.cache(kernel._compile.__wrapped__))
+    error = (logits() - ours).norm(dim=1) / ours.norm(dim=1)
+    assert error.max() < (1e-5 if dtype == torch.float32 else 0.1) and "slower" in caplog.text
+
+
+@pytest.mark.parametrize("lengths", [(9, 9, 9), (9, 4, 7), (1, 1, 300), (600, 5)])
+def test_attention_in_bfloat16_is_precise_even_for_large_scores(lengths):
+    segments = [Segment([0] * 20), *(Segment([0] * length, 0) for length in lengths), Segment([0] * 6)]
+    torch.manual_seed(0)
+    inputs = [
+        (torch.randn(1, heads, 26 + sum(lengths), 16) + shift).bfloat16() for heads, shift in ((4, 6), (2, 6), (2, 0))
+    ]
+    results = []
+    for dtype in (torch.float32, torch.bfloat16):
+        query, key, value = (each.detach().to(dtype).requires_grad_() for each in inputs)
+        (output := PackedAttention(segments)(query, key, value, 0.1)).square().sum().backward()
+        results.append([each.float() for each in (output, key.grad, value.grad)])
+    assert all((found - expected).norm() < 0.02 * expected.norm() for expected, found in zip(*results, strict=True))
 
 
 @pytest.mark.parametrize("name", FAST | PLAIN)

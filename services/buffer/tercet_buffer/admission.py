@@ -1,7 +1,8 @@
 """What a table accepts from writers that have no assignment."""
 
+import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import sqlalchemy as sa
 
@@ -52,11 +53,16 @@ class Admission:
         if completion.temperature and not MIN_TEMPERATURE <= completion.temperature <= MAX_TEMPERATURE:
             raise wire.MalformedError(f"the temperature should be 0, or from {MIN_TEMPERATURE} to {MAX_TEMPERATURE}")
 
-    def add(self, db: sa.Connection, group: Group, payload: bytes) -> bool:
-        """Returns whether the group is new."""
+    def check_unassigned(self, group: Group) -> None:
         if group.table in self.assigned:
             raise wire.MalformedError(f"the table '{group.table}' is filled by assignments, and has none '{group.id}'")
-        if tables.find_group(db, group.table, group.id):
-            return False
-        tables.add_group(db, group, payload)
-        return True
+
+    def add(self, db: sa.Connection, decoded: Sequence[tables.Decoded]) -> list[bool]:
+        """Returns whether each group is new."""
+        known, are_new = tables.find_ids(db, [group for group, _ in decoded]), []
+        for group, _ in decoded:
+            self.check_unassigned(group)
+            are_new.append((group.table, group.id) not in known)
+            known.add((group.table, group.id))
+        tables.add_groups(db, list(itertools.compress(decoded, are_new)))
+        return are_new

@@ -1,5 +1,7 @@
 """The tables as clients use them. Each method is one transaction; none blocks or touches a socket."""
 
+import itertools
+from collections import Counter
 from collections.abc import Sequence
 
 from tercet import wire
@@ -21,21 +23,27 @@ class ClientTables:
         with store.writing() as db:
             holds.extend_all(db)
 
-    def write(self, payloads: Sequence[bytes]) -> int | None:
-        """How many groups were new; None, with nothing stored, if a table is full."""
-        decoded = []
-        for index, payload in enumerate(payloads):
+    def write(self, requests: Sequence[Sequence[bytes]]) -> list[int | wire.MalformedError | None]:
+        """Several writes in one commit. For each, how many groups were new; or why nothing of it was stored.
+
+        None means that a table is full.
+        """
+        outcomes: list[int | wire.MalformedError | None] = []
+        accepted: dict[int, list[tables.Decoded]] = {}
+        for number, payloads in enumerate(requests):
             try:
-                decoded.append(self._admission.decode(payload))
+                decoded = [self._decode(index, payload) for index, payload in enumerate(payloads)]
+                if self._has_room(decoded, [pair for each in accepted.values() for pair in each]):
+                    accepted[number] = decoded
+                outcomes.append(None)
             except wire.MalformedError as error:
-                raise wire.MalformedError(f"group {index}: {error}") from None
-        if capacity := self._config.capacity:
-            with self._store.reading() as db:
-                new = {group.table for group in decoded if not tables.find_group(db, group.table, group.id)}
-                if any(tables.count_unread(db, table) >= capacity for table in new):
-                    return None
-        with self._store.writing() as db:
-            return sum(self._admission.add(db, *pair) for pair in zip(decoded, payloads, strict=True))
+                outcomes.append(error)
+        if accepted:
+            with self._store.writing() as db:
+                are_new = iter(self._admission.add(db, [pair for each in accepted.values() for pair in each]))
+            for number, decoded in accepted.items():
+                outcomes[number] = sum(itertools.islice(are_new, len(decoded)))
+        return outcomes
 
     def acquire(self, table: str, writer: str, ttl_s: float) -> int:
         with self._store.writing() as db:
@@ -85,3 +93,21 @@ class ClientTables:
                 if self._config.retention is not None:
                     retention.trim(db, self._config.retention)
             self._trimmed_at = self._store.commits
+
+    def _decode(self, index: int, payload: bytes) -> tables.Decoded:
+        try:
+            self._admission.check_unassigned(group := self._admission.decode(payload))
+        except wire.MalformedError as error:
+            raise wire.MalformedError(f"group {index}: {error}") from None
+        return group, payload
+
+    def _has_room(self, decoded: Sequence[tables.Decoded], ahead: Sequence[tables.Decoded]) -> bool:
+        if not (capacity := self._config.capacity):
+            return True
+        with self._store.reading() as db:
+            known, coming = (
+                tables.find_ids(db, [group for group, _ in decoded]),
+                Counter(each.table for each, _ in ahead),
+            )
+            growing = {group.table for group, _ in decoded if (group.table, group.id) not in known}
+            return all(tables.count_unread(db, table) + coming[table] < capacity for table in growing)

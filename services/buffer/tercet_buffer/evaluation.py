@@ -7,7 +7,6 @@ from collections.abc import Sequence
 
 import sqlalchemy as sa
 
-from tercet import wire
 from tercet.experience import EVAL_TABLE, Group
 from tercet.schedule import Schedule
 from tercet_buffer import assignments, difficulty, metrics, tables
@@ -35,7 +34,7 @@ def _figures(
         parts[f"{metrics.EVAL}/{tasks.held_out.source_of(row.task_index).label}"].append(row)
     figures: dict[str, float] = {}
     for prefix, part in parts.items():
-        groups = [wire.decode_group(tables.load_payload(db, serial)) for serial in assignments.serials(db, part)]
+        groups = [tables.load_group(db, serial) for serial in assignments.serials(db, part)]
         scores = at_k(groups, settings.samples, schedule.config.tasks.pass_reward)
         figures = (
             metrics.summarize(prefix, part, groups, ())

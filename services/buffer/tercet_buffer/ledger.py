@@ -99,17 +99,24 @@ class Ledger:
     def receive(self, entries: Mapping[bytes, Fields]) -> None:
         """Take entries of the experience stream. Taking one twice changes nothing."""
         with self._advancing() as (db, run):
+            unassigned: list[tables.Decoded] = []
             for entry_id, fields in entries.items():
                 try:
                     if b"setback" in fields:
                         self._set_back(db, Setback.decode(fields[b"setback"]))
+                        continue
+                    group = self._admission.decode(payload := fields.get(b"group", b""))
+                    if group.table in self._admission.assigned and (row := assignments.find(db, group.table, group.id)):
+                        self._settle(db, run, row, group, payload)
                     else:
-                        self._add_group(db, run, fields.get(b"group", b""))
+                        self._admission.check_unassigned(group)
+                        unassigned.append((group, payload))
                 except wire.MalformedError as error:
                     tables.add_dead_letter(db, entry_id.decode(), str(error), b"".join(fields.values()))
                     self._alarms.warn("malformed", f"A stream entry went to the dead letters: {error}")
                     lease = fields.get(b"lease", b"").decode(errors="replace").replace("\0", "")
                     self._set_back(db, Setback(lease, "failed", "malformed", str(error)))
+            self._admission.add(db, unassigned)
 
     def maintain(self) -> None:
         """Call about once a second, and after a client has changed a table."""
@@ -169,11 +176,7 @@ class Ledger:
         with self._writing() as (db, _):
             _end(db, "failed", reason)
 
-    def _add_group(self, db: sa.Connection, run: Run, payload: bytes) -> None:
-        group = self._admission.decode(payload)
-        if group.table not in self._admission.assigned or not (row := assignments.find(db, group.table, group.id)):
-            self._admission.add(db, group, payload)
-            return
+    def _settle(self, db: sa.Connection, run: Run, row: assignments.Row, group: Group, payload: bytes) -> None:
         if row.state in ("stored", "dropped"):
             return  # whichever came first stands
         if tables.find_group(db, group.table, group.id):

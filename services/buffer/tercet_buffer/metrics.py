@@ -5,9 +5,10 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from statistics import fmean, pstdev
+from statistics import fmean
 from typing import Any
 
+import numpy as np
 import sqlalchemy as sa
 
 from tercet import folders
@@ -34,11 +35,12 @@ def summarize(
         means["reward"] += rewards
         means["no_signal"].append(len({*rewards, group.baseline} - {None}) < 2)
         if rewards:
-            means["reward_std"].append(pstdev(rewards))
+            mean = fmean(rewards)
+            means["reward_std"].append(math.sqrt(fmean([(reward - mean) ** 2 for reward in rewards])))
         for name, value in group.metrics.items():
             means[f"logged/{name}"].append(value)
         for experience in group.experiences:
-            counts["tokens"] += (length := int(experience.mask.sum()))
+            counts["tokens"] += (length := int(np.count_nonzero(experience.mask)))
             versions |= set() if experience.version is None else {experience.version}
             means["length"].append(length)
             means["truncated"].append(experience.finish_reason == "length")

@@ -195,7 +195,7 @@ class TrainPlan(FixedPlan):
     def _remove_unfit(self, db: sa.Connection, serials: Sequence[int]) -> bool:
         """Groups may have been written before this run, with its model, was there to check them."""
         unfit = []
-        for serial in serials:
+        for serial in (each for each in serials if not tables.is_recent(db, each)):
             try:
                 self._admission.decode(payload := tables.load_payload(db, serial))
             except wire.MalformedError as error:
@@ -238,7 +238,7 @@ def record_figures(
     rows: Sequence[assignments.Row],
     other_drops: Sequence[str] = (),
 ) -> Figures:
-    groups = (wire.decode_group(tables.load_payload(db, each)) for each in serials)
+    groups = (tables.load_group(db, each) for each in serials)
     figures = metrics.summarize(source, rows, groups, other_drops)
     if "rollout/version" in figures:
         figures["rollout/staleness"] = max(0, step - 1 - figures["rollout/version"])

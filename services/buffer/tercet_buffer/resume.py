@@ -119,7 +119,7 @@ def import_source(store: Store, source: Path, config: Config, admission: Admissi
                         continue
                     payload = tables.load_payload(theirs, serial)
                     try:
-                        admission.add(db, admission.decode(payload), payload)
+                        admission.add(db, [(admission.decode(payload), payload)])
                     except wire.MalformedError as error:
                         raise TercetError(
                             f"buffer.source: a group in {source} does not fit this model: {error}."

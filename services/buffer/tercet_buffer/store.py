@@ -19,6 +19,7 @@ from tercet import folders
 from tercet.config import BufferOnlyConfig, Config
 from tercet.errors import ReplacedError, TercetError, first_line
 from tercet_buffer import schema
+from tercet_buffer.recent import RecentGroups
 
 log = logging.getLogger(__name__)
 
@@ -36,6 +37,7 @@ class Store:
         self.commits = 0
         self._run_dir, self._epoch = config.run_dir, 0
         self._engine = _postgresql(config.buffer.url) if config.buffer.url else _sqlite(config.run_dir / folders.LEDGER)
+        self._engine.update_execution_options(recent_groups=RecentGroups())
         deadline = time.monotonic() + (patience_s if config.buffer.url else 0)
         while True:
             try:
@@ -135,7 +137,8 @@ def _sqlite(path: Path) -> sa.Engine:
     @sa.event.listens_for(engine, "connect")
     def configure(connection: Any, _: object) -> None:
         connection.isolation_level = None  # the driver would otherwise leave reads and DDL outside the transaction
-        for pragma in ("journal_mode=WAL", "synchronous=FULL", "foreign_keys=ON"):
+        # Larger pages than the default, since most of the bytes are groups that span many.
+        for pragma in ("page_size=16384", "journal_mode=WAL", "synchronous=FULL", "foreign_keys=ON"):
             connection.execute(f"PRAGMA {pragma}")
 
     @sa.event.listens_for(engine, "begin")

@@ -12,6 +12,7 @@ from tercet.v1 import tables_pb2_grpc
 from tercet_buffer import tables
 from tercet_buffer.calls import Calls, as_status
 from tercet_buffer.client_tables import ClientTables
+from tercet_buffer.group_commit import GroupCommit
 from tercet_buffer.sampling import Sampler
 from tercet_buffer.status import count_tables
 
@@ -33,11 +34,13 @@ _POLICIES: dict[int, Literal["fifo", "replay", "priority"]] = {
 class TableService(tables_pb2_grpc.TableServiceServicer):
     def __init__(self, client_tables: ClientTables, calls: Calls) -> None:
         self._tables, self._calls = client_tables, calls
+        self._writes = GroupCommit(client_tables, calls)
 
     async def Write(self, request: pb.WriteRequest, context: rpc.Context) -> pb.WriteResponse:
         async with as_status(context):
             _within(len(request.groups), 0, MAX_GROUPS, "the number of groups")
-            stored = await self._retry(lambda: self._tables.write(request.groups), request.timeout_s)
+            _within(request.timeout_s, 0, MAX_WAIT_S, "timeout_s")
+            stored = await self._writes.write(request.groups, request.timeout_s)
         if stored is None:
             await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, "the table has `buffer.capacity` unread groups")
         return pb.WriteResponse(stored=stored)

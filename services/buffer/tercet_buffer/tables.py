@@ -5,7 +5,9 @@ from collections.abc import Mapping, Sequence
 
 import sqlalchemy as sa
 
+from tercet import wire
 from tercet.experience import Group
+from tercet_buffer.recent import RecentGroups
 from tercet_buffer.schema import batch_groups, batches, dead_letters, groups, payloads, readers
 
 TRAINER = "trainer"  # the reader whose batch numbers are the run's steps
@@ -13,27 +15,69 @@ TRAINER = "trainer"  # the reader whose batch numbers are the run's steps
 _DEAD_LETTER_BYTES = 64 << 10
 _DEAD_LETTERS_KEPT = 1000
 
+# Building a statement costs more than running it, so those for every group are built once.
+_STORED_IDS = sa.select(groups.c.id).where(
+    groups.c.table_name == sa.bindparam("table"), groups.c.id.in_(sa.bindparam("ids", expanding=True))
+)
+_INSERT_GROUPS = groups.insert().returning(groups.c.table_name, groups.c.id, groups.c.serial)
+_PAYLOAD = sa.select(payloads.c.payload).where(payloads.c.serial == sa.bindparam("serial"))
+
+Decoded = tuple[Group, bytes]  # with the payload that it came as
+
 
 def find_group(db: sa.Connection, table: str, group_id: str) -> int | None:
     return db.scalar(sa.select(groups.c.serial).where(groups.c.table_name == table, groups.c.id == group_id))
 
 
+def find_ids(db: sa.Connection, wanted: Sequence[Group]) -> set[tuple[str, str]]:
+    """The table and id of those that are stored."""
+    found: set[tuple[str, str]] = set()
+    for table in {group.table for group in wanted}:
+        ids = [group.id for group in wanted if group.table == table]
+        found.update((table, each) for each in db.scalars(_STORED_IDS, {"table": table, "ids": ids}))
+    return found
+
+
+def add_groups(db: sa.Connection, decoded: Sequence[Decoded]) -> list[int]:
+    """Payloads are stored as they came. Returns their serials."""
+    rows = [
+        {"table_name": group.table, "id": group.id, "version": _oldest_version(group), "stored_at": time.time()}
+        for group, _ in decoded
+    ]
+    if not rows:
+        return []
+    by_id = {(table, name): serial for table, name, serial in db.execute(_INSERT_GROUPS, rows)}
+    serials = [by_id[group.table, group.id] for group, _ in decoded]
+    stored = list(zip(serials, decoded, strict=True))
+    db.execute(payloads.insert(), [{"serial": serial, "payload": payload} for serial, (_, payload) in stored])
+    for serial, pair in stored:
+        _recent(db).add(serial, *pair)
+    return serials
+
+
 def add_group(db: sa.Connection, group: Group, payload: bytes) -> int:
-    """The payload is stored as it came. Returns its serial."""
-    version = min((each.version for each in group.experiences if each.version is not None), default=None)
-    row = {"table_name": group.table, "id": group.id, "version": version, "stored_at": time.time()}
-    serial = db.execute(groups.insert().returning(groups.c.serial), row).scalar_one()
-    db.execute(payloads.insert(), {"serial": serial, "payload": payload})
-    return serial
+    return add_groups(db, [(group, payload)])[0]
 
 
 def delete_groups(db: sa.Connection, serials: Sequence[int]) -> None:
     for table in (batch_groups, payloads, groups):
         db.execute(table.delete().where(table.c.serial.in_(serials)))
+    for serial in serials:
+        _recent(db).drop(serial)
+
+
+def is_recent(db: sa.Connection, serial: int) -> bool:
+    """If so, this buffer has checked it."""
+    return _recent(db).get(serial) is not None
+
+
+def load_group(db: sa.Connection, serial: int) -> Group:
+    """It may be shared, so do not change it."""
+    return recent[0] if (recent := _recent(db).get(serial)) else wire.decode_group(load_payload(db, serial))
 
 
 def load_payload(db: sa.Connection, serial: int) -> bytes:
-    payload: bytes = db.execute(sa.select(payloads.c.payload).where(payloads.c.serial == serial)).scalar_one()
+    (payload,) = load_payloads(db, [serial], 0)
     return payload
 
 
@@ -41,7 +85,7 @@ def load_payloads(db: sa.Connection, serials: Sequence[int], max_bytes: int) -> 
     """As many from the front as fit, and at least one; but none from the first that has been deleted."""
     found: list[bytes] = []
     for serial in serials:
-        payload = db.scalar(sa.select(payloads.c.payload).where(payloads.c.serial == serial))
+        payload = recent[1] if (recent := _recent(db).get(serial)) else db.scalar(_PAYLOAD, {"serial": serial})
         if payload is None or ((max_bytes := max_bytes - len(payload)) < 0 and found):
             break
         found.append(payload)
@@ -106,3 +150,11 @@ def add_dead_letter(db: sa.Connection, entry_id: str, reason: str, payload: byte
     db.execute(dead_letters.insert(), row)
     newest = sa.select(dead_letters.c.id).order_by(dead_letters.c.received_at.desc()).limit(_DEAD_LETTERS_KEPT)
     db.execute(dead_letters.delete().where(dead_letters.c.id.not_in(newest)))
+
+
+def _recent(db: sa.Connection) -> RecentGroups:
+    return db.get_execution_options()["recent_groups"]
+
+
+def _oldest_version(group: Group) -> int | None:
+    return min((each.version for each in group.experiences if each.version is not None), default=None)

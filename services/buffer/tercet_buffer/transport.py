@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import itertools
 import logging
-import math
 import time
 import uuid
 
@@ -20,7 +19,8 @@ from tercet_buffer.ledger import Ledger
 log = logging.getLogger(__name__)
 
 READ_ENTRIES = 64
-BATCH_WINDOW = 32
+BATCH_WINDOW = 128
+_SENT, _SENT_BYTES = 64, 8 << 20  # at once
 _BATCH_STREAMS = "tercet:batches:"
 
 
@@ -79,9 +79,18 @@ class BatchSender:
                 members = await calls.read(tables.batch_members, tables.TRAINER, number)
                 header = {"number": number, "groups": [name for _, name in members], "hyperparameters": settings}
                 await self._add(stream, {b"batch": wire.pack(header)})
-                for serial, _ in members:
-                    await self._add(stream, {b"group": await calls.read(tables.load_payload, serial)})
+                serials = [serial for serial, _ in members]
+                while serials and (payloads := await calls.read(tables.load_payloads, serials[:_SENT], _SENT_BYTES)):
+                    await self._add(stream, *({b"group": payload} for payload in payloads))
+                    serials = serials[len(payloads) :]
 
-    async def _add(self, stream: str, fields: streams.Fields) -> None:
-        # However long a step takes. A trainer that never reads again trips the stall time-out.
-        await streams.add(self._client, stream, fields, BATCH_WINDOW, timeout_s=math.inf)
+    async def _add(self, stream: str, *entries: streams.Fields) -> None:
+        """Waits however long a step takes. A trainer that never reads again trips the stall time-out."""
+        pause = 0.002
+        while await self._client.xlen(stream) + len(entries) > BATCH_WINDOW:
+            await asyncio.sleep(pause)
+            pause = min(2 * pause, 0.25)
+        pipeline = self._client.pipeline(transaction=False)
+        for fields in entries:
+            pipeline.xadd(stream, fields)  # type: ignore[arg-type]
+        await pipeline.execute()

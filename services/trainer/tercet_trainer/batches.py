@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections import deque
 from typing import TYPE_CHECKING
 
 import redis
@@ -15,6 +16,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+_READ_ENTRIES = 64
+
 
 class _GapError(Exception):
     """The stream does not continue where the reader is."""
@@ -27,6 +30,7 @@ class BatchReader:
         self._buffer, self._epoch = buffer, epoch
         self._redis = streams.connect(redis_url)
         self._stream = ""
+        self._taken: deque[streams.Fields] = deque()
         self.steps = steps
 
     async def read(self, number: int) -> Batch | None:
@@ -37,6 +41,7 @@ class BatchReader:
             except (_GapError, wire.MalformedError, redis.RedisError) as error:
                 log.info("Asking for batch %d on a fresh stream: %s", number, error)
                 self._stream = ""
+                self._taken.clear()
                 await asyncio.sleep(0.2)
         return None
 
@@ -53,12 +58,13 @@ class BatchReader:
         return Batch(number, groups, header["hyperparameters"])
 
     async def _next(self, number: int, field: bytes) -> bytes:
-        while not (entries := await streams.read(self._redis, self._stream, count=1)):
-            if await self._request(number) != self._stream or number > self.steps:
+        while not self._taken:
+            if entries := await streams.read(self._redis, self._stream, _READ_ENTRIES):
+                await streams.acknowledge(self._redis, self._stream, list(entries))
+                self._taken.extend(entries.values())
+            elif await self._request(number) != self._stream or number > self.steps:
                 raise _GapError("the buffer no longer feeds it")
-        await streams.acknowledge(self._redis, self._stream, list(entries))
-        (fields,) = entries.values()
-        if field not in fields:
+        if field not in (fields := self._taken.popleft()):
             raise _GapError(f"its next entry is not a {field.decode()}")
         return fields[field]
 

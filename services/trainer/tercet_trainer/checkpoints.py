@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import torch
-import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
 from tercet import folders
@@ -46,6 +45,8 @@ def restore(policy: Policy, run_dir: Path, checkpoints: Sequence[Snapshot]) -> i
 
 def save(policy: Policy, step: int, folder: Path) -> None:
     """On every rank, as is `load`."""
+    import torch.distributed.checkpoint as dcp  # slow, and not needed for the first steps
+
     if not all(ranks.gather(folder.is_dir())):
         raise TercetError(f"Not every rank of the trainer sees {folder.parent}. They need one shared `run_dir`.")
     try:
@@ -57,11 +58,16 @@ def save(policy: Policy, step: int, folder: Path) -> None:
 
 
 def load(policy: Policy, folder: Path) -> int:
-    state = _state(policy, step=0)
-    dcp.load(state, checkpoint_id=folder, no_dist=True)  # type: ignore[attr-defined]
+    read_into(state := _state(policy, step=0), folder)
     policy.optimizer.refresh_model()
     torch.set_rng_state(state["random"])
     return int(state["step"])
+
+
+def read_into(tensors: dict[str, Tensor], folder: Path) -> None:
+    import torch.distributed.checkpoint as dcp
+
+    dcp.load(tensors, checkpoint_id=folder, no_dist=True)  # type: ignore[attr-defined]
 
 
 def _state(policy: Policy, step: int) -> dict[str, Tensor]:

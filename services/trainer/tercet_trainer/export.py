@@ -3,7 +3,6 @@
 from pathlib import Path
 
 import torch
-import torch.distributed.checkpoint as dcp
 
 from tercet import folders
 from tercet.chat import Chat
@@ -12,6 +11,7 @@ from tercet.models import lora
 from tercet.models.loading import Model, load_model
 from tercet.v1.common_pb2 import Snapshot
 from tercet.versions import Versions
+from tercet_trainer.checkpoints import read_into
 
 
 def export(config: Config, snapshot: Snapshot, out: Path, *, merge: bool, dtype: torch.dtype) -> None:
@@ -28,7 +28,7 @@ def _from_checkpoint(config: Config, source: Path) -> Model:
     model = load_model(config, config.model.path, torch.float32)
     whole = lora.add_adapter(model, config.model.lora) if config.model.lora else model
     trained = {f"model.{name}": each.detach() for name, each in model.named_parameters() if each.requires_grad}
-    dcp.load(trained, checkpoint_id=source, no_dist=True)  # type: ignore[attr-defined]
+    read_into(trained, source)
     return whole
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,8 +17,9 @@ from tercet_trainer.packing import MicroBatch, filler
 
 # Logits dwarf every other activation. They are made a chunk at a time, and those past the budget are not kept
 # for the backward pass but made again, so their memory does not grow with vocabulary x length.
-CHUNK_LOGITS = 1 << 24
+CHUNK_LOGITS = 1 << 25
 KEPT_CHUNKS = 4
+_CACHED_LOGITS = 1 << 20  # a CPU makes several passes over this many without going to memory
 
 
 @dataclass(frozen=True)
@@ -90,13 +92,35 @@ class Scorer:
 def _from_logits(
     head: Callable[[Tensor], Tensor], inputs: Tensor, targets: Tensor, temperatures: Tensor, entropy_gradient: bool
 ) -> tuple[Tensor, Tensor]:
-    logits = head(inputs).float()  # [rows, vocabulary]
-    if (temperatures != 1).any():
-        logits = logits / temperatures[:, None]
-    logprobs = logits.log_softmax(dim=-1)
-    if entropy_gradient:
-        entropy = -(logprobs.exp() * logprobs.clamp(min=-1e4)).sum(dim=-1)
-    else:
-        with torch.no_grad():
-            entropy = -logprobs.exp().mul_(logprobs).nansum(dim=-1)
-    return logprobs.gather(1, targets[:, None])[:, 0], entropy
+    logits = head(inputs)  # [rows, vocabulary]
+    if not entropy_gradient:
+        scored: tuple[Tensor, Tensor] = _LogProbs.apply(logits, targets, temperatures)
+        return scored
+    logprobs = (logits.float() / temperatures[:, None]).log_softmax(dim=-1)
+    return logprobs.gather(1, targets[:, None])[:, 0], -(logprobs.exp() * logprobs.clamp(min=-1e4)).sum(dim=-1)
+
+
+class _LogProbs(torch.autograd.Function):
+    """The targets' log-probabilities, and entropies with no gradient. It keeps one tensor, in the logits' own type."""
+
+    @staticmethod
+    def forward(context: Any, logits: Tensor, targets: Tensor, temperatures: Tensor) -> tuple[Tensor, Tensor]:
+        slopes = torch.empty_like(logits)  # each token's probability, less 1 for the target
+        chosen, entropies = (temperatures.new_empty(len(logits)) for _ in range(2))
+        rows = max(1, _CACHED_LOGITS // logits.shape[1]) if logits.is_cpu else len(logits)
+        is_tempered = bool((temperatures != 1).any())
+        for part in (slice(start, start + rows) for start in range(0, len(logits), rows)):
+            block = logits[part].float()
+            logprobs = (block / temperatures[part, None] if is_tempered else block).log_softmax(dim=-1)
+            chosen[part] = logprobs.gather(1, targets[part, None])[:, 0]
+            slopes[part] = probabilities = logprobs.exp()
+            entropies[part] = -logprobs.mul_(probabilities).nansum(dim=-1)
+        slopes.scatter_(1, targets[:, None], chosen.expm1().to(slopes.dtype)[:, None])
+        context.save_for_backward(slopes, temperatures)
+        context.mark_non_differentiable(entropies)
+        return chosen, entropies
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
+        slopes, temperatures = context.saved_tensors
+        return slopes * (-gradients[0] / temperatures).to(slopes.dtype)[:, None], None, None

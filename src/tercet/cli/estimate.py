@@ -71,7 +71,7 @@ def needs_of(config: Config, shape: Shape, prompt: int, steps: int) -> Needs:
     kept = shape.layers * shape.kept_a_layer
     kept = shape.layers * shape.hidden + shape.kept_a_layer if config.optimizer.gradient_checkpointing else kept
     activations = max(config.optimizer.micro_batch_tokens, length) * kept * width
-    logits = (KEPT_CHUNKS + 4) * CHUNK_LOGITS * 4
+    logits = (KEPT_CHUNKS + 3) * CHUNK_LOGITS * width
 
     rows = min(rollout.max_sequences, config.tasks.per_step * rollout.samples)
     copies = 2 if choose_device(config).type == "cpu" else 1  # the second is laid out for oneDNN

@@ -18,7 +18,8 @@ MIN_REDIS = 7
 # Below the ranges that systems give to outgoing connections, which could take a port while its service restarts.
 _PORTS = range(15_000, 32_000)
 # Keep freed memory: faulting fresh pages in for each large tensor is a good share of a step on a CPU.
-_JEMALLOC_OPTIONS = "oversize_threshold:0,dirty_decay_ms:-1,muzzy_decay_ms:-1"
+# Huge pages spare the lookups of streaming the weights for every token.
+_JEMALLOC_OPTIONS = "oversize_threshold:0,dirty_decay_ms:-1,muzzy_decay_ms:-1,thp:always"
 
 
 def find_redis() -> str:

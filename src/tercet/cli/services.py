@@ -1,12 +1,15 @@
 """The process around each service."""
 
 import asyncio
+import gc
+import importlib
 import logging
 import os
 import signal
 import sys
 import traceback
 from collections.abc import Coroutine, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -41,16 +44,19 @@ def trainer(path: Path, overrides: Sequence[str], addresses: Addresses) -> None:
     config = load_config(path, overrides)
 
     async def work(buffer: grpc.aio.Channel) -> None:
-        from tercet_trainer.trainer import Trainer  # takes seconds, so not before the run is known to need it
+        await asyncio.wrap_future(imported)
+        from tercet_trainer.trainer import Trainer
 
         await Trainer(config, addresses, BufferServiceStub(buffer)).run()
 
     async def follow(_: grpc.aio.Channel) -> None:
+        await asyncio.wrap_future(imported)
         from tercet_trainer.follower import follow
 
         await SerialThread("learner")(follow, config)
 
     with _process(addresses):
+        imported = _import_meanwhile("tercet_trainer.trainer")
         _run(take_part(addresses.buffer, follow if start_ranks(config) else work))
 
 
@@ -58,11 +64,13 @@ def explorer(path: Path, overrides: Sequence[str], addresses: Addresses) -> None
     config = load_config(path, overrides)
 
     async def work(buffer: grpc.aio.Channel) -> None:
+        await asyncio.wrap_future(imported)
         from tercet_explorer.explorer import Explorer
 
         await Explorer(config, addresses, buffer).run()
 
     with _process(addresses):
+        imported = _import_meanwhile("tercet_explorer.explorer")
         _run(take_part(addresses.buffer, work, explorer=addresses.reachable))
 
 
@@ -72,6 +80,21 @@ def worker(path: Path, overrides: Sequence[str], addresses: Addresses) -> None:
     config = load_config(path, overrides)
     with _process(addresses):
         run_worker(config, addresses.redis)
+
+
+def _import_meanwhile(module: str) -> Future[None]:
+    """It takes seconds, in which the buffer comes up; or in which the run turns out to be over already."""
+
+    def work() -> None:
+        gc.disable()  # imports make many objects and no garbage
+        try:
+            for name in (module, "transformers.modeling_utils"):
+                importlib.import_module(name)
+            gc.freeze()
+        finally:
+            gc.enable()
+
+    return ThreadPoolExecutor(1, "imports").submit(work)
 
 
 def _run(service: Coroutine[Any, Any, None]) -> None:

@@ -7,6 +7,7 @@ controls it can pack sequences, share a prompt between replies, or keep a cache,
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -21,6 +22,7 @@ from tercet.models.loading import Model, vocab_size
 log = logging.getLogger(__name__)
 
 IMPLEMENTATION = "tercet"
+_SHORT = 512  # the most positions for which all scores are kept, rather than made again in the backward pass
 _UNSERVED_OPTIONS = ("sliding_window", "softcap", "s_aux", "position_bias", "sinks", "head_mask")
 
 # (query [1, heads, tokens, dim], key and value [1, kv heads, tokens, dim], scale) -> [1, tokens, heads, dim].
@@ -40,6 +42,7 @@ class PackedAttention:
     def __init__(self, segments: Sequence[Segment]) -> None:
         self.segments = segments
         self.lengths = [len(segment.tokens) for segment in segments]
+        self._runs: list[_Run] | None = None
 
     def run(self, model: Model, attend: Attend | None = None) -> Tensor:
         """The last hidden states of all the segments, end to end."""
@@ -52,13 +55,71 @@ class PackedAttention:
         return hidden_states(model, tokens, positions, attend or self)
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
-        queries, keys, values = (each.split(self.lengths, dim=2) for each in (query, key, value))
-        outputs = []
-        for segment, q, k, v in zip(self.segments, queries, keys, values, strict=True):
-            if segment.parent is not None:
-                k, v = torch.cat([keys[segment.parent], k], dim=2), torch.cat([values[segment.parent], v], dim=2)
-            outputs.append(_causal(q, k, v, scale).transpose(1, 2))
-        return torch.cat(outputs, dim=1)
+        if self._runs is None:
+            self._runs = self._plan(together=by_products_is_faster(query))
+        sizes = [sum(run.lengths) for run in self._runs]
+        queries, keys, values = (each[0].transpose(0, 1).split(sizes) for each in (query, key, value))
+        outputs, places = [], {run.first: place for place, run in enumerate(self._runs)}
+        for run, *own in zip(self._runs, queries, keys, values, strict=True):
+            q, k, v = (run.as_rows(each).transpose(1, 2) for each in own)  # [rows, heads, tokens, dim]
+            if run.parent is not None:
+                before = (
+                    each[places[run.parent]].transpose(0, 1).expand(len(q), -1, -1, -1) for each in (keys, values)
+                )
+                k, v = (torch.cat(pair, dim=2) for pair in zip(before, (k, v), strict=True))
+            outputs.append(run.as_tokens(_causal(q, k, v, scale).transpose(1, 2)))
+        return torch.cat(outputs)[None]
+
+    def _plan(self, *, together: bool) -> list["_Run"]:
+        runs: list[_Run] = []
+        for index, (segment, length) in enumerate(zip(self.segments, self.lengths, strict=True)):
+            if together and segment.parent is not None and runs[-1].parent == segment.parent:
+                lengths = [*runs[-1].lengths, length]
+                is_even = len(lengths) * max(lengths) <= 2 * sum(lengths)
+                if is_even and self.lengths[segment.parent] + max(lengths) <= _SHORT:
+                    runs[-1].lengths = lengths
+                    continue
+            runs.append(_Run(index, segment.parent, [length]))
+        return runs
+
+
+@dataclass
+class _Run:
+    """Segments in a row with one parent, which are padded to one length and attended in one call."""
+
+    first: int
+    parent: int | None
+    lengths: list[int]
+
+    @cached_property
+    def _places(self) -> Tensor:
+        """Of the tokens among the padding."""
+        return (torch.arange(max(self.lengths)) < torch.tensor(self.lengths)[:, None]).flatten().nonzero()[:, 0]
+
+    def as_rows(self, tokens: Tensor) -> Tensor:
+        rows, longest = len(self.lengths), max(self.lengths)
+        if rows * longest != len(tokens):
+            tokens = tokens.new_zeros(rows * longest, *tokens.shape[1:]).index_copy(0, self._places, tokens)
+        return tokens.unflatten(0, (rows, longest))
+
+    def as_tokens(self, rows: Tensor) -> Tensor:
+        tokens = rows.flatten(0, 1)
+        return tokens if len(tokens) == sum(self.lengths) else tokens.index_select(0, self._places)
+
+
+def by_products_is_faster(query: Tensor) -> bool:
+    """torch's fused attention does not use a CPU's bfloat16 instructions, as its matrix products do."""
+    return query.is_cpu and query.dtype == torch.bfloat16
+
+
+def by_products(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: float | None) -> Tensor:
+    """[batch, queries, dim], [batch, dim, positions] and [batch, positions, dim], with a mask to add to the scores."""
+    scale = scale or query.shape[2] ** -0.5
+    # bfloat16 is too coarse for large scores. So they are made twice: the second time, each row's largest is taken
+    # off before they are rounded, which leaves those that matter precise.
+    with torch.no_grad():
+        shift = mask - torch.baddbmm(mask, query, keys, alpha=scale).amax(dim=2, keepdim=True)
+    return torch.baddbmm(shift, query, keys, alpha=scale).softmax(dim=2).bmm(values)
 
 
 def _causal(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
@@ -68,6 +129,12 @@ def _causal(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> T
         # CUDA's memory-efficient kernel, the only fused one in float32, needs a key head for each query head.
         key, value = (each.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for each in (key, value))
         return scaled_dot_product_attention(query, key, value, causal_lower_right(own, seen), scale=scale)
+    if by_products_is_faster(query) and seen <= _SHORT:
+        sharing = query.shape[1] // key.shape[1]  # these go in as one key head's queries
+        hidden = query.new_full((own, seen), -torch.inf).triu(seen - own + 1).repeat(sharing, 1)
+        grouped = query.reshape(-1, sharing * own, query.shape[3])
+        output = by_products(grouped, key.flatten(0, 1).mT, value.flatten(0, 1), hidden, scale)
+        return output.view(*query.shape[:3], -1)
     mask = None if own == seen else torch.ones(own, seen, dtype=torch.bool, device=query.device).tril(seen - own)
     return scaled_dot_product_attention(query, key, value, mask, is_causal=mask is None, scale=scale, enable_gqa=True)
 

@@ -7,6 +7,9 @@ from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
 
+from safetensors.torch import load_file
+
+from tercet import folders
 from tercet.config import Config
 from tercet.models import lora
 from tercet.models.attention import IMPLEMENTATION, use_fast_path
@@ -27,7 +30,9 @@ class TorchEngine(Engine):
         self._commands: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         self._scheduler = Scheduler(max_rows=1 if config.deterministic else config.rollout.max_sequences)
         self._fast: bool | None = None
+        self._model: Model = None
         self._adapter: Model | None = None
+        self._description: dict[str, str] = {}
 
     async def run(self) -> None:
         try:
@@ -69,14 +74,30 @@ class TorchEngine(Engine):
         self._scheduler.use(None)  # so that two sets of weights are never in memory together
         if folder and self._adapter:
             lora.replace_adapter(self._adapter, folder)
-            model = self._adapter.get_base_model()
-        else:
-            model = self._load_model(folder)
+        elif not (folder and self._refill(folder)):
+            self._model = None
+            self._model, self._description = self._load_model(folder), _description(folder)
+        model = self._model
         self._end_at(end_token, model.generation_config.eos_token_id)
         self._vocab_size = vocab_size(model)
         self.context = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 1 << 30
         decoder = FastDecoder(model) if self._fast else PlainDecoder(model)
         self._scheduler.use(Weights(version, decoder, self.end_tokens))
+
+    def _refill(self, folder: Path) -> bool:
+        """Give the model that is there a folder's weights, if it differs in nothing else and names them alike."""
+        if not self._description or self._description != _description(folder):
+            return False
+        stored = {name: each for file in folder.glob("*.safetensors") for name, each in load_file(file).items()}
+        parameters = dict(self._model.named_parameters())
+        if parameters.keys() != stored.keys() or any(
+            each.shape != stored[name].shape for name, each in parameters.items()
+        ):
+            return False
+        for name, parameter in parameters.items():
+            parameter.data = stored[name].to(parameter.device, parameter.dtype)
+        prepack(self._model)
+        return True
 
     def _load_model(self, folder: Path | None) -> Model:
         config, adapter = self._config, folder if folder and lora.is_adapter(folder) else None
@@ -90,3 +111,9 @@ class TorchEngine(Engine):
             self._adapter = lora.load_adapter(model, adapter)
         prepack(model)
         return model
+
+
+def _description(folder: Path | None) -> dict[str, str]:
+    """The checksums of all but the weights."""
+    checksums = folders.checksums(folder) if folder else {}
+    return {name: each for name, each in checksums.items() if not name.endswith(".safetensors")}
