@@ -81,7 +81,8 @@ async def train(address: str, url: str, groups: int, go: Any) -> float:
         reader, started = BatchReader(buffer, url, run.epoch, run.steps), time.perf_counter()
         go.set()
         for step in range(1, groups // PER_STEP + 1):
-            assert (batch := await reader.read(step))
+            batch = await reader.read(step)
+            assert batch
             found += [group.id for group in batch.groups]
             await buffer.RecordStep(buffer_pb2.RecordStepRequest(epoch=run.epoch, step=step))
         seconds = time.perf_counter() - started

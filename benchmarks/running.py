@@ -25,7 +25,7 @@ class Running:
         while not condition():
             if self.process.poll() is not None or time.monotonic() > deadline:
                 raise RuntimeError(f"{' '.join(self.process.args)} ended, or took too long")
-            time.sleep(0.02)
+            time.sleep(0.05)
 
     def address(self, run_dir: Path, name: str) -> str:
         """Of a service, once the run's explorer answers."""

@@ -94,7 +94,7 @@ def _from_logits(
 ) -> tuple[Tensor, Tensor]:
     logits = head(inputs)  # [rows, vocabulary]
     if not entropy_gradient:
-        scored: tuple[Tensor, Tensor] = _LogProbs.apply(logits, targets, temperatures)
+        scored: tuple[Tensor, Tensor] = _LogProbs.apply(logits, targets, temperatures)  # type: ignore[no-untyped-call]
         return scored
     logprobs = (logits.float() / temperatures[:, None]).log_softmax(dim=-1)
     return logprobs.gather(1, targets[:, None])[:, 0], -(logprobs.exp() * logprobs.clamp(min=-1e4)).sum(dim=-1)

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -41,8 +42,8 @@ class MasterOptimizer:
         self._adam = torch.optim.AdamW(groups, fused=True)
         # Made now, not at the first step, so that a checkpoint has tensors to be loaded into.
         for master in self._masters.values():
-            master.grad = torch.zeros_like(master)
-            moments = {"exp_avg": torch.zeros_like(master), "exp_avg_sq": torch.zeros_like(master)}
+            master.grad = _zeros_like(master)
+            moments = {"exp_avg": _zeros_like(master), "exp_avg_sq": _zeros_like(master)}
             self._adam.state[master] = {"step": torch.zeros((), device=master.device), **moments}
 
     def step(self, hyperparameters: Mapping[str, float]) -> float:
@@ -72,6 +73,12 @@ class MasterOptimizer:
             tensors[f"model.{name}"] = master.detach()
             tensors |= {f"optimizer.{name}.{key}": value for key, value in self._adam.state[master].items()}
         return tensors
+
+
+def _zeros_like(master: Tensor) -> Tensor:
+    """NumPy's take no time until they are used, so the first version is published sooner."""
+    is_plain = master.is_cpu and type(master.data) is Tensor and master.is_contiguous()
+    return torch.from_numpy(np.zeros(master.shape, np.float32)) if is_plain else torch.zeros_like(master)
 
 
 def _accumulate_into(master: Tensor, parameter: Tensor) -> None:

@@ -35,6 +35,12 @@ def _show_version(asked: bool) -> None:
         raise typer.Exit
 
 
+def _start_importing() -> None:
+    from tercet.cli import zygote
+
+    zygote.start()
+
+
 @app.callback()
 def _options(
     version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
@@ -62,6 +68,7 @@ def check(config: ConfigFile, overrides: Overrides = None) -> None:
 @app.command()
 def run(config: ConfigFile, overrides: Overrides = None) -> None:
     """Start Redis and the services, train, stop. Run again to resume."""
+    _start_importing()
     from tercet.cli.run import run_project
     from tercet.config import load_config
 
@@ -71,6 +78,7 @@ def run(config: ConfigFile, overrides: Overrides = None) -> None:
 @app.command()
 def serve(config: ConfigFile, overrides: Overrides = None) -> None:
     """Serve an OpenAI endpoint that learns from feedback."""
+    _start_importing()
     from tercet.cli.run import run_project
     from tercet.config import load_config
 

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import IO
 
 from tercet import folders, scratch
+from tercet.cli import zygote
 from tercet.cli.reaper import kill_sessions
 from tercet.errors import DISK_FULL, EXIT_DISK_FULL, EXIT_ERROR, EXIT_REPLACED, TO_SAVE_MEMORY, TercetError
 
@@ -37,7 +38,8 @@ class Child:
     log: Path
     environment: Mapping[str, str] | None = None
     url: str | None = None  # if it serves HTTP too
-    process: subprocess.Popen[bytes] = field(init=False)
+    torch_arguments: Sequence[str] = ()  # those of `tercet`, if it may be forked from a process that has torch
+    process: subprocess.Popen[bytes] | zygote.Forked = field(init=False)
     deaths: int = 0
     started_at: float = 0
     started_at_byte: int = 0
@@ -67,7 +69,7 @@ class Processes:
         self._registry = self._reaper.stdin
 
     def start(self, children: Sequence[Child]) -> None:
-        for child in children:
+        for child in sorted(children, key=lambda each: bool(each.torch_arguments)):  # forks wait for the imports
             child.log.parent.mkdir(exist_ok=True)
             self._spawn(child)
             child.read_to_byte = child.started_at_byte
@@ -89,6 +91,8 @@ class Processes:
         kill_sessions({child.process.pid for child in self._children})
         for child in self._children:
             child.process.wait()
+        if forks := zygote.start():
+            forks.close()
         self._registry.close()
         self._reaper.wait()
         scratch.sweep(self._services_file.parent)
@@ -130,7 +134,11 @@ class Processes:
     def _spawn(self, child: Child) -> None:
         with child.log.open("ab") as log:
             child.started_at, child.started_at_byte = time.monotonic(), log.tell()
-            child.process = subprocess.Popen(
+            forks = zygote.start() if child.torch_arguments else None
+            forked = forks and forks.fork(
+                child.torch_arguments, child.environment or {}, log.fileno(), self._registry.fileno()
+            )
+            child.process = forked or subprocess.Popen(
                 ["/bin/sh", "-c", _REGISTER_THEN_RUN, "sh", *child.command],
                 stdin=self._registry,
                 stdout=log,

@@ -91,10 +91,11 @@ def _children(config: Config, redis_server: str) -> tuple[str, list[Child]]:
 
     def service(name: str, environment: dict[str, str], address: str | None, number: int = 0) -> Child:
         # -P: a file in the working folder, such as random.py, must not replace a module.
-        command = [sys.executable, "-P", "-m", "tercet", name, str(config.run_dir / folders.RESOLVED_CONFIG)]
+        arguments = [name, str(config.run_dir / folders.RESOLVED_CONFIG), *(["--listen", address] if address else [])]
+        command = [sys.executable, "-P", "-m", "tercet", *arguments]
         log = logs / (f"{name}-{number + 1}.log" if number else f"{name}.log")
         url = serve.base_url(config) if is_serving and name == "explorer" else None
-        return Child(name, command + (["--listen", address] if address else []), address, log, environment, url)
+        return Child(name, command, address, log, environment, url, arguments if environment is for_torch else ())
 
     explorers, workers = (config.rollout.explorers, config.workers) if config.samples_tasks else (int(is_serving), 0)
     return buffer, [

@@ -100,7 +100,7 @@ class _Run:
         rows, longest = len(self.lengths), max(self.lengths)
         if rows * longest != len(tokens):
             tokens = tokens.new_zeros(rows * longest, *tokens.shape[1:]).index_copy(0, self._places, tokens)
-        return tokens.unflatten(0, (rows, longest))
+        return tokens.view(rows, longest, *tokens.shape[1:])
 
     def as_tokens(self, rows: Tensor) -> Tensor:
         tokens = rows.flatten(0, 1)

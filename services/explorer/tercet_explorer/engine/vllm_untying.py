@@ -26,7 +26,7 @@ def untie(folder: Path, tied: dict[str, str], out: Path) -> Path:
     """The same model, with an output layer of its own."""
     shutil.rmtree(out, ignore_errors=True)
     out.mkdir()
-    copies = {}
+    copies: dict[str, torch.Tensor] = {}
     for file in folder.iterdir():
         if file.suffix == ".safetensors":
             with safe_open(file, "pt") as tensors:
