@@ -1,17 +1,23 @@
-"""Our engine and trainer called in one process: no services, and weights handed over in memory."""
+"""Our engine and trainer called in one process: no services, and weights handed over in memory.
+
+As a command, it is a side of the step benchmark: direct.py CONFIG OUT [KEY=VALUE ...]
+"""
 
 import asyncio
 import json
+import sys
+from pathlib import Path
 
 import torch
 
 from tercet.chat import Chat
-from tercet.config import Config
+from tercet.config import Config, load_config
 from tercet.experience import TRAIN_TABLE, Batch, Experience, Group
 from tercet.models.attention import use_fast_path
 from tercet.models.loading import choose_dtype, load_model
 from tercet.rewards.scoring import Sample, Scorer, TrainerState
 from tercet.tasks import TaskReader
+from tercet_buffer.metrics import summarize
 from tercet_buffer.plans import hyperparameters
 from tercet_buffer.tasksets import TaskSets
 from tercet_explorer.engine.base import Request
@@ -31,7 +37,7 @@ class Direct:
         prepack(self._sampler)
 
     def step(self, number: int) -> tuple[Batch, dict[str, float]]:
-        batch = Batch(number, self._sample(number), hyperparameters(self._config))
+        batch = Batch(number, self.sample(number), hyperparameters(self._config))
         metrics = self.learner.step(batch)
         with torch.no_grad():
             for copy, trained in zip(self._sampler.parameters(), self.learner.policy.model.parameters(), strict=True):
@@ -39,7 +45,7 @@ class Direct:
         prepack(self._sampler)
         return batch, metrics
 
-    def _sample(self, step: int) -> list[Group]:
+    def sample(self, step: int) -> list[Group]:
         scheduler, work = Scheduler(self._config.rollout.max_sequences), []
         scheduler.use(Weights(step - 1, FastDecoder(self._sampler), {self.chat.tokenizer.eos_token_id}))
         for slot, index in enumerate(self._tasks.train_indices(step)):
@@ -63,3 +69,15 @@ class Direct:
             ]
             groups.append(Group(experiences))
         return groups
+
+
+def main(config: Config, out: Path) -> None:
+    direct = Direct(config)
+    for number in range(1, (config.steps or 1) + 1):
+        batch, metrics = direct.step(number)
+        with (out / "metrics.jsonl").open("a") as file:
+            file.write(json.dumps(metrics | summarize("rollout", (), batch.groups, ())) + "\n")
+
+
+if __name__ == "__main__":
+    main(load_config(Path(sys.argv[1]), sys.argv[3:]), Path(sys.argv[2]))

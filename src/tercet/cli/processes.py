@@ -30,7 +30,7 @@ _REGISTER_THEN_RUN = 'echo $$ >&0 && exec "$@" </dev/null'
 _WARNING = re.compile(r"^[\d:, -]+ (?:WARNING|ERROR) (.*(?:\n\t.*)*)", re.MULTILINE)
 
 
-@dataclass
+@dataclass(eq=False)
 class Child:
     name: str
     command: Sequence[str]
@@ -74,6 +74,7 @@ class Processes:
             self._spawn(child)
             child.read_to_byte = child.started_at_byte
             self._children.append(child)
+        self._children.sort(key=children.index)
         self._write_services()
 
     def adopt_this_fork(self) -> None:

@@ -1,0 +1,37 @@
+"""How a step's time and memory grow at ten times the prompt length, and at ten times the batch."""
+
+import argparse
+import statistics
+import tempfile
+from pathlib import Path
+
+from step import NEW_TOKENS, PROMPT_TOKENS, SAMPLES, Round, prepare, run_round
+
+# Tasks in a step, and tokens in a prompt.
+SIZES = {"base": (2, PROMPT_TOKENS), "prompt x 10": (2, 10 * PROMPT_TOKENS), "batch x 10": (20, PROMPT_TOKENS)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=3)
+    rounds: dict[str, list[Round]] = {name: [] for name in SIZES}
+    for _ in range(parser.parse_args().rounds):
+        for name, size in SIZES.items():
+            with tempfile.TemporaryDirectory() as folder:
+                prepare(Path(folder), 2, *size)
+                rounds[name].append(run_round("Tercet", Path(folder), []))
+    tokens = {name: tasks * (prompt + SAMPLES * NEW_TOKENS) for name, (tasks, prompt) in SIZES.items()}
+    for name, results in rounds.items():
+        pairs = list(zip(results, rounds["base"], strict=True))
+        slower = statistics.median(each.step_seconds[0] / base.step_seconds[0] for each, base in pairs)
+        seconds, peak = (
+            statistics.median(each.step_seconds[0] for each in results),
+            max(each.peak_gb for each in results),
+        )
+        print(
+            f"{name}: {tokens[name] / tokens['base']:.1f} x the tokens, {slower:.1f} x the time ({seconds:.1f} s), {peak:.1f} GB"
+        )
+
+
+if __name__ == "__main__":
+    main()
