@@ -29,7 +29,8 @@ def main() -> None:
             max(each.peak_gb for each in results),
         )
         print(
-            f"{name}: {tokens[name] / tokens['base']:.1f} x the tokens, {slower:.1f} x the time ({seconds:.1f} s), {peak:.1f} GB"
+            f"{name}: {tokens[name] / tokens['base']:.1f} x the tokens, "
+            f"{slower:.1f} x the time ({seconds:.1f} s), {peak:.1f} GB"
         )
 
 

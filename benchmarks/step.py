@@ -1,7 +1,7 @@
 """Whole GRPO steps of `tercet run`, against TRL, our own parts in one process, and the machine's matrix rate.
 
-The sides alternate. All train the same model folder on the same prompts with the same reward and memory allocator. The folder's end
-token is one that the model does not produce, so that every reply has all 64 tokens on every side.
+The sides alternate. All train the same model folder on the same prompts with the same reward and memory allocator.
+The folder's end token is one that the model does not produce, so that every reply has all 64 tokens on every side.
 """
 
 import argparse

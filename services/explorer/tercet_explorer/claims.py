@@ -39,6 +39,7 @@ class Claims:
     ) -> None:
         self._buffer, self._address, self._load = buffer, address, load
         self._workers = max(1, config.workers // config.rollout.explorers)
+        self._is_async = config.is_async
         self._dispatcher = Dispatcher(streams.connect_blocking(redis_url))
         self._redis_thread = SerialThread("dispatcher")
         self._held: dict[str, str | None] = {}  # each lease's job, once it has one
@@ -60,16 +61,23 @@ class Claims:
             self._wake.clear()
             # Refilling in whole jobs keeps them large; a trickle of small ones would each occupy a worker.
             room = (self._workers * JOB_SIZE - len(self._held)) // JOB_SIZE * JOB_SIZE
+            room = min(room, (jobs := self._jobs_to_fill()) * JOB_SIZE)
             claimed = await rpc.call_buffer(self._buffer.Claim, ClaimRequest(address=self._address, limit=room))
             if claimed.assignments:
                 self._held |= dict.fromkeys(assignment.lease for assignment in claimed.assignments)
                 self._holding.set()
             if claimed.HasField("weights") and await self._switch_to(claimed.weights):
                 # Leases may have run out meanwhile, if the weights came over a link that broke.
-                await self._dispatch(
-                    claimed.weights.step, [each for each in claimed.assignments if each.lease in self._held]
-                )
+                held = [each for each in claimed.assignments if each.lease in self._held]
+                await self._dispatch(claimed.weights.step, held, jobs)
             await wait(self._wake, POLL_S)
+
+    def _jobs_to_fill(self) -> int:
+        """A worker is taken until its job's slowest task ends. In async mode, where work comes all the time, it
+        therefore waits in the ledger and not in the queue, and some workers are left for the next claim."""
+        if not self._is_async:
+            return self._workers
+        return math.ceil(max(0, self._workers + 1 - len(set(self._held.values()))) / 3)
 
     async def _switch_to(self, weights: Snapshot) -> bool:
         if weights != self._weights:
@@ -86,8 +94,8 @@ class Claims:
             self._weights = weights
         return True
 
-    async def _dispatch(self, version: int, assignments: Sequence[Assignment]) -> None:
-        for job in split_into_jobs(assignments, self._workers):
+    async def _dispatch(self, version: int, assignments: Sequence[Assignment], jobs: int) -> None:
+        for job in split_into_jobs(assignments, max(1, jobs)):
             job_id = await self._enqueue(Work(self._address, version, job))
             self._held |= {each.lease: job_id for each in job if each.lease in self._held}
 
