@@ -17,7 +17,7 @@ test: lint setup
 	$(BIN)/pytest
 
 test-full: setup .venv/.dev
-	@scripts/install-programs.sh compose node postgresql vllm grpcurl iproute
+	@scripts/install-programs.sh compose node postgresql vllm grpcurl iproute chromium
 	$(BIN)/pytest -m slow
 
 lint: .venv/.dev

@@ -154,7 +154,11 @@ def main() -> None:
         return
 
     lines, peak = [line for result in ours for line in result.lines], max(result.peak_gb for result in ours)
-    parts = (f"{key} {statistics.median(line[key] for line in lines):.2f} s" for key in lines[0] if "time/" in key)
+    parts = (
+        f"{key} {statistics.median(line[key] for line in lines):.2f} s"
+        for key in lines[0]
+        if "time/" in key and key != "time/end"
+    )
     print(f"Tercet's step: {', '.join(parts)}. Peak {peak:.1f} GB resident (target: under {TARGET_GB:g}).")
     missed = peak >= TARGET_GB
     for slower, faster, low, high in TARGETS:

@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from tercet.cli.leaks.finder import Suspect, check_memory_leaks
     from tercet.client import AsyncBufferReader, AsyncBufferWriter, BufferReader, BufferWriter, EndOfDataError
     from tercet.errors import TercetError
     from tercet.experience import Batch, Experience, Group
@@ -27,12 +28,15 @@ __all__ = [
     "GymEnvironment",
     "Model",
     "PromptTooLongError",
+    "Suspect",
     "Task",
     "TercetError",
+    "check_memory_leaks",
 ]
 _MODULES = {
     **dict.fromkeys(("AsyncClient", "Client"), "serve_client"),
     **dict.fromkeys(("Episode", "Model", "PromptTooLongError", "Task"), "workflows.episodes"),
+    **dict.fromkeys(("Suspect", "check_memory_leaks"), "cli.leaks.finder"),
     "GymEnvironment": "workflows.environments",
 }
 

@@ -95,7 +95,7 @@ def raise_pending_version(db: sa.Connection, table: str, version: int) -> None:
 
 
 def store(db: sa.Connection, row: Row, version: int) -> None:
-    _update(db, row, state="stored", version=version, lease=None, explorer=None, settled_at=time.time())
+    _update(db, row, state="stored", version=version, lease=None, settled_at=time.time())
 
 
 def serials(db: sa.Connection, rows: Sequence[Row]) -> list[int]:

@@ -18,6 +18,7 @@ from tercet_buffer.admission import Admission
 from tercet_buffer.calls import Calls
 from tercet_buffer.client_tables import ClientTables
 from tercet_buffer.ledger import Ledger
+from tercet_buffer.monitors.feeding import Monitors
 from tercet_buffer.run_service import RunService
 from tercet_buffer.serve.episode_service import EpisodeService
 from tercet_buffer.serve.served import ServedEpisodes
@@ -53,7 +54,8 @@ class Buffer:
     async def _serve_run(self, config: Config, *, stop_redis: bool) -> None:
         ledger, client = Ledger(config, self._store, self._admission), streams.connect(self._addresses.redis)
         save_config(config)
-        service = RunService(ledger, self._calls, BatchSender(client, self._calls))
+        monitors = Monitors(config)
+        service = RunService(ledger, self._calls, BatchSender(client, self._calls), monitors)
         servicers: list[rpc.Servicer] = [(add_BufferServiceServicer_to_server, service), self._table_service]
         chores = [self._maintain_tables]
         if config.mode == "serve":
@@ -68,6 +70,7 @@ class Buffer:
                 *(chore() for chore in chores),
             )
             status = await self._calls.run(ledger.status)
+            await monitors.finish(failed=status.state == RUN_STATE_FAILED)
             log.info("The run has %s", f"failed: {status.detail}" if status.detail else "finished")
             for _ in range(LINGER_S):
                 with contextlib.suppress(redis.RedisError):

@@ -8,16 +8,19 @@ from tercet.v1 import buffer_pb2 as pb
 from tercet.v1 import buffer_pb2_grpc
 from tercet_buffer.calls import Calls, as_status
 from tercet_buffer.ledger import Ledger
+from tercet_buffer.monitors.feeding import Monitors
 from tercet_buffer.transport import BatchSender
 
 
 class RunService(buffer_pb2_grpc.BufferServiceServicer):
-    def __init__(self, ledger: Ledger, calls: Calls, sender: BatchSender) -> None:
-        self._ledger, self._calls, self._sender = ledger, calls, sender
+    def __init__(self, ledger: Ledger, calls: Calls, sender: BatchSender, monitors: Monitors) -> None:
+        self._ledger, self._calls, self._sender, self._monitors = ledger, calls, sender, monitors
 
     async def GetStatus(self, request: pb.GetStatusRequest, context: rpc.Context) -> pb.GetStatusResponse:
         status = pb.GetStatusResponse(explorers=await self._calls.run(self._ledger.explorers))
         status.MergeFrom(await self._calls.run(self._ledger.status))
+        if status.state != pb.RUN_STATE_RUNNING:  # the launcher ends every process once it hears this
+            await self._monitors.finish(failed=status.state == pb.RUN_STATE_FAILED)
         return status
 
     async def Claim(self, request: pb.ClaimRequest, context: rpc.Context) -> pb.ClaimResponse:

@@ -4,6 +4,7 @@ import time
 from collections.abc import Mapping, Sequence
 
 import sqlalchemy as sa
+from prometheus_client import Counter
 
 from tercet import wire
 from tercet.experience import Group
@@ -14,6 +15,7 @@ TRAINER = "trainer"  # the reader whose batch numbers are the run's steps
 
 _DEAD_LETTER_BYTES = 64 << 10
 _DEAD_LETTERS_KEPT = 1000
+_STORED = Counter("tercet_buffer_groups", "Groups stored")
 
 # Building a statement costs more than running it, so those for every group are built once.
 _STORED_IDS = sa.select(groups.c.id).where(
@@ -52,6 +54,7 @@ def add_groups(db: sa.Connection, decoded: Sequence[Decoded]) -> list[int]:
     db.execute(payloads.insert(), [{"serial": serial, "payload": payload} for serial, (_, payload) in stored])
     for serial, pair in stored:
         _recent(db).add(serial, *pair)
+    _STORED.inc(len(serials))
     return serials
 
 

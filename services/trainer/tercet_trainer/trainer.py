@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 import grpc
 from google.protobuf.message import Message
+from prometheus_client import Counter, Gauge
 
 from tercet import folders, rpc
 from tercet.chat import Chat
@@ -28,6 +29,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+_STEP = Gauge("tercet_trainer_step", "Steps applied to the weights in memory")
+_SECONDS = Counter("tercet_trainer_seconds", "Time spent, by activity", ["activity"])
 _FETCH_BYTES = 2 << 20  # within gRPC's default limit
 
 
@@ -45,6 +48,7 @@ class Trainer(trainer_pb2_grpc.TrainerServiceServicer):
         self._notices: asyncio.Queue[tuple[int, Sequence[str]]] = asyncio.Queue()
 
     async def run(self) -> None:
+        _STEP.set_function(lambda: self._progress.step)
         async with rpc.serving(self._addresses.listen, (trainer_pb2_grpc.add_TrainerServiceServicer_to_server, self)):
             try:
                 await until_first_ends(self._train(), self._record_steps(), self._notify_explorers())
@@ -137,7 +141,8 @@ class Trainer(trainer_pb2_grpc.TrainerServiceServicer):
                 await self._thread(self._stage)
                 self._published = step
         seconds, self._seconds = self._seconds, {}
-        self._outbox.put_nowait((step, metrics and metrics | seconds | {"time/step": sum(seconds.values())}, publish))
+        times = seconds | {"time/step": sum(seconds.values()), "time/end": time.time()}
+        self._outbox.put_nowait((step, metrics and metrics | times, publish))
 
     async def _record_steps(self) -> None:
         while True:
@@ -182,6 +187,7 @@ class Trainer(trainer_pb2_grpc.TrainerServiceServicer):
         self._progress.activity = activity
         started = time.perf_counter()
         yield
+        _SECONDS.labels(activity).inc(time.perf_counter() - started)
         self._seconds[metric] = self._seconds.get(metric, 0.0) + time.perf_counter() - started
 
 

@@ -135,6 +135,31 @@ def status(run_dir: RunDir, as_json: AsJson = False) -> None:
 
 
 @app.command()
+def ui(
+    run_dirs: Annotated[list[Path], typer.Argument(metavar="RUN_DIR...", help="Runs' folders, live or finished.")],
+    port: Annotated[int | None, typer.Option(min=0, max=65535, help="Default: 8750, or a free one.")] = None,
+) -> None:
+    """Serve a dashboard of runs on loopback."""
+    from tercet.cli.ui.server import serve_ui
+
+    serve_ui(run_dirs, port)
+
+
+@app.command()
+def leaks(
+    config: ConfigFile,
+    overrides: Overrides = None,
+    part: Annotated[list[str] | None, typer.Option(help="env, reward or policy. Default: all three.")] = None,
+    repeats: Annotated[int | None, typer.Option(help="Calls of each part. Default: 100, 200 and 20.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Repeat a project's parts, and show what keeps growing."""
+    from tercet.cli.leaks.finder import check_memory_leaks, report_leaks
+
+    report_leaks(check_memory_leaks(config, part, repeats, overrides=overrides or ()), as_json=as_json)
+
+
+@app.command()
 def dump(run_dir: RunDir) -> None:
     """Print every trained experience as a JSON line."""
     from tercet.cli.dump import dump_run

@@ -1,5 +1,6 @@
 """Find mistakes in a project before any model loads."""
 
+import importlib.util
 import json
 import multiprocessing
 import subprocess
@@ -46,6 +47,9 @@ def check_models_and_code(config: Config) -> None:
             load_function(reference, f"algorithm.{key}")
     check_model(config.model)
     check_vllm(config)
+    for name in config.monitor.backends:
+        if not importlib.util.find_spec(name):
+            raise TercetError(f"monitor.backends: {name} is not installed. Install Tercet's `{name}` extra.")
     if teacher := config.algorithm.teacher:
         check_model(config.model.model_copy(update={"path": teacher}), "algorithm.teacher")
 

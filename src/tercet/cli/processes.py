@@ -150,6 +150,9 @@ class Processes:
 
     def _write_services(self) -> None:
         services = [{"name": each.name, "pid": each.process.pid, "address": each.address} for each in self._children]
+        for service, child in zip(services, self._children, strict=True):
+            if address := (child.environment or {}).get("TERCET_METRICS"):
+                service["metrics"] = f"http://{address}/metrics"
         if server := self.http_server():
             services.append({"name": "http", "pid": server.process.pid, "address": server.url})
         folders.replace_text(self._services_file, json.dumps(services, indent=1) + "\n")

@@ -1,6 +1,5 @@
 """What `tercet run` shows: a line for each step, and on a terminal a live bar below them."""
 
-import json
 import re
 import statistics
 from collections import deque
@@ -10,8 +9,10 @@ from rich import progress
 from rich.console import Console
 
 from tercet import folders
+from tercet.cli.diagnosis import WINDOW, diagnose
 from tercet.config import Config
 from tercet.config.base import MAX_STEPS
+from tercet.metrics_file import read_lines
 from tercet.v1.buffer_pb2 import GetStatusResponse
 
 Figures = dict[str, Any]
@@ -45,6 +46,7 @@ class Progress:
         self._read_to_byte = 0
         self._shown = trained or -1
         self._step_seconds: deque[float] = deque(maxlen=10)
+        self._lines: list[Figures] = []  # the first and the latest
         self._warned: set[str] = set()
 
     def __enter__(self) -> Self:
@@ -68,22 +70,26 @@ class Progress:
     def say(self, text: str, style: str | None = None) -> None:
         self._console.print(printable(text), style=style)
 
-    def warn(self, text: str) -> None:
-        if text not in self._warned:
-            self._warned.add(text)
+    def warn(self, text: str, kind: str = "") -> None:
+        """Once for each kind, or else for each text."""
+        if (kind or text) not in self._warned:
+            self._warned.add(kind or text)
             self.say(f"warning: {text}", style="yellow")
 
     def update(self, status: GetStatusResponse) -> None:
         self._bar.update(self._task, completed=status.step, description=printable(status.detail))
-        # The buffer rebuilds the file when it starts, with the same lines, so the offset stays right.
-        figures, self._read_to_byte = self._read(self._read_to_byte)
+        figures, self._read_to_byte = read_lines(self._config.run_dir, self._read_to_byte)
         for line in figures:
             if line["step"] > self._shown:
                 self._shown = line["step"]
                 self._show(line)
+        lines = self._lines + figures
+        self._lines = lines[: WINDOW + 1] + lines[WINDOW + 1 :][-WINDOW:]
+        for kind, text in diagnose(self._config, self._lines).items() if figures else ():
+            self.warn(text, kind)
 
     def summarize(self, status: GetStatusResponse) -> None:
-        scores = [line["eval/reward"] for line in self._read(0)[0] if "eval/reward" in line]
+        scores = [line["eval/reward"] for line in read_lines(self._config.run_dir)[0] if "eval/reward" in line]
         if status.drops:
             self.say(f"Dropped tasks: {', '.join(f'{n} ({reason})' for reason, n in sorted(status.drops.items()))}.")
         if len(scores) > 1:
@@ -95,15 +101,6 @@ class Progress:
 
     def _of_steps(self, separator: str) -> str:
         return f"{separator}{self._steps}" if self._steps < MAX_STEPS else ""
-
-    def _read(self, offset: int) -> tuple[list[Figures], int]:
-        try:
-            with (self._config.run_dir / folders.METRICS).open("rb") as file:
-                file.seek(offset)
-                whole, newline, _ = file.read().rpartition(b"\n")
-        except FileNotFoundError:
-            return [], offset
-        return [json.loads(line) for line in whole.splitlines()], offset + len(whole + newline)
 
     def _show(self, line: Figures) -> None:
         step = f"step {line['step']:>{len(self._of_steps(''))}}{self._of_steps('/')}"

@@ -85,7 +85,8 @@ def _children(config: Config, redis_server: str) -> tuple[str, list[Child]]:
     redis = f"127.0.0.1:{redis_port}"
     plain = os.environ | {"TERCET_REDIS": f"redis://{redis}", "TERCET_BUFFER": buffer}
     plain.setdefault(scratch.VARIABLE, str(config.run_dir))
-    plain.pop("TERCET_ADVERTISE", None)
+    for name in ("TERCET_ADVERTISE", "TERCET_METRICS"):  # these could only be right for one service
+        plain[name] = ""
     is_serving = config.mode == "serve"
     for_torch = plain | machine.allocator_environment()
 
@@ -94,8 +95,11 @@ def _children(config: Config, redis_server: str) -> tuple[str, list[Child]]:
         arguments = [name, str(config.run_dir / folders.RESOLVED_CONFIG), *(["--listen", address] if address else [])]
         command = [sys.executable, "-P", "-m", "tercet", *arguments]
         log = logs / (f"{name}-{number + 1}.log" if number else f"{name}.log")
+        forked = arguments if environment is for_torch else ()
+        if config.monitor.prometheus:
+            environment = environment | {"TERCET_METRICS": f"127.0.0.1:{next(ports)}"}
         url = serve.base_url(config) if is_serving and name == "explorer" else None
-        return Child(name, command, address, log, environment, url, arguments if environment is for_torch else ())
+        return Child(name, command, address, log, environment, url, forked)
 
     explorers, workers = (config.rollout.explorers, config.workers) if config.samples_tasks else (int(is_serving), 0)
     return buffer, [

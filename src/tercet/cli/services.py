@@ -16,7 +16,7 @@ from typing import Any
 
 import grpc
 
-from tercet import scratch, security, streams
+from tercet import prometheus, scratch, security, streams
 from tercet.cli.ranks import start_ranks
 from tercet.config import load_buffer_config, load_config
 from tercet.errors import DISK_FULL, EXIT_DISK_FULL, EXIT_ERROR, EXIT_REPLACED, ReplacedError
@@ -107,6 +107,8 @@ def _process(addresses: Addresses) -> Iterator[None]:
     streams.check_url(addresses.redis)
     if addresses.listen:  # now, rather than after waiting for the other services
         security.check_listening(addresses.listen.rpartition(":")[0])
+    if (metrics := os.environ.get("TERCET_METRICS")) and os.environ.get("LOCAL_RANK", "0") == "0":
+        prometheus.serve(metrics)
     handler = logging.StreamHandler()
     handler.setFormatter(_Indented(LOG_FORMAT))
     logging.root.addHandler(handler)

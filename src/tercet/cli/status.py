@@ -12,7 +12,7 @@ import sqlalchemy as sa
 
 from tercet import folders, rpc, streams
 from tercet.cli.progress import printable
-from tercet.config import load_saved_config
+from tercet.config import BufferOnlyConfig, Config, load_saved_config
 from tercet.config.base import MAX_STEPS
 from tercet.errors import TercetError
 from tercet.v1.buffer_pb2 import RunState
@@ -26,8 +26,14 @@ _PROBE_S = 2
 
 def show_status(run_dir: Path, *, as_json: bool) -> None:
     config = load_saved_config(run_dir)
-    with closing(Store(config)) as store, store.reading() as db:
-        report = _from_ledger(db)
+    with closing(Store(config)) as store:
+        report = report_on(config, store)
+    print(json.dumps(report, indent=1) if as_json else printable("\n".join(_lines(report))))
+
+
+def report_on(config: Config | BufferOnlyConfig, store: Store) -> dict[str, Any]:
+    with store.reading() as db:
+        report, run_dir = _from_ledger(db), config.run_dir
     if report["state"] == "running" and not config.buffer.url and not _is_in_use(run_dir):
         report |= {"state": "stopped", "detail": "run it again to resume"}
     listing = run_dir / folders.SERVICES
@@ -37,7 +43,7 @@ def show_status(run_dir: Path, *, as_json: bool) -> None:
         service["health"] = by_process[service["pid"]] = by_process.get(service["pid"]) or _health(
             service, report["queues"]
         )
-    print(json.dumps(report, indent=1) if as_json else printable("\n".join(_lines(report))))
+    return report
 
 
 def _from_ledger(db: sa.Connection) -> dict[str, Any]:

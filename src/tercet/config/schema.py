@@ -183,6 +183,17 @@ class BufferConfig(Section):
     )
 
 
+class MonitorConfig(Section):
+    """Where the metrics go, besides `metrics.jsonl`. [Monitoring](monitoring.md#monitors) has the details."""
+
+    backends: list[Literal["tensorboard", "wandb", "mlflow"]] = Field(
+        ["tensorboard"], description="Any of `tensorboard`, `wandb` and `mlflow`. The last two are extras."
+    )
+    project: str = Field("tercet", min_length=1, max_length=128, description="W&B's project, or MLflow's experiment.")
+    name: str | None = Field(None, min_length=1, description="The run's name there. Unset: its folder's.")
+    prometheus: bool = Field(False, description="Have `tercet run` give each service a Prometheus endpoint.")
+
+
 class BufferOnlyConfig(Section):
     """A buffer with no model and no run, for clients of its tables."""
 
@@ -227,6 +238,7 @@ class Config(Section):
     sync: SyncConfig = SyncConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     buffer: BufferConfig = BufferConfig()
+    monitor: MonitorConfig = MonitorConfig()
     serve: ServeConfig = ServeConfig()
 
     @model_validator(mode="before")

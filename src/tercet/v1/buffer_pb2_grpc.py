@@ -91,7 +91,7 @@ class BufferServiceServicer:
     """
 
     def GetStatus(self, request, context):
-        """Where the run stands. Never blocks.
+        """Where the run stands. It blocks only at the end, for up to a minute, until the monitors have every step.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -37,7 +37,7 @@ class BufferServiceStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> BufferServiceAsyncStub: ...
     GetStatus: _grpc.UnaryUnaryMultiCallable[_buffer_pb2.GetStatusRequest, _buffer_pb2.GetStatusResponse]
-    """Where the run stands. Never blocks."""
+    """Where the run stands. It blocks only at the end, for up to a minute, until the monitors have every step."""
     Claim: _grpc.UnaryUnaryMultiCallable[_buffer_pb2.ClaimRequest, _buffer_pb2.ClaimResponse]
     """Leases assignments of one published version, oldest first. Returns none if there is no work, or if the
     explorer must first finish those that it holds for another version. Never blocks.
@@ -68,7 +68,7 @@ class BufferServiceAsyncStub(BufferServiceStub):
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     GetStatus: _aio.UnaryUnaryMultiCallable[_buffer_pb2.GetStatusRequest, _buffer_pb2.GetStatusResponse]  # type: ignore[assignment]
-    """Where the run stands. Never blocks."""
+    """Where the run stands. It blocks only at the end, for up to a minute, until the monitors have every step."""
     Claim: _aio.UnaryUnaryMultiCallable[_buffer_pb2.ClaimRequest, _buffer_pb2.ClaimResponse]  # type: ignore[assignment]
     """Leases assignments of one published version, oldest first. Returns none if there is no work, or if the
     explorer must first finish those that it holds for another version. Never blocks.
@@ -102,7 +102,7 @@ class BufferServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _buffer_pb2.GetStatusRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_buffer_pb2.GetStatusResponse, _abc.Awaitable[_buffer_pb2.GetStatusResponse]]:
-        """Where the run stands. Never blocks."""
+        """Where the run stands. It blocks only at the end, for up to a minute, until the monitors have every step."""
 
     @_abc_1.abstractmethod
     def Claim(

@@ -8,7 +8,11 @@ from collections.abc import AsyncGenerator, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from prometheus_client import Counter
+
 from tercet.errors import TercetError
+
+_TOKENS = Counter("tercet_explorer_tokens", "Tokens sampled")
 
 
 class WrongVersionError(Exception):
@@ -75,7 +79,7 @@ class Engine(ABC):
 
     @property
     def replies_under_way(self) -> int:
-        return sum(len(request.unfinished()) for request in self._pending)
+        return sum(len(request.unfinished()) for request in list(self._pending))  # metrics ask from a thread
 
     @abstractmethod
     async def run(self) -> None:
@@ -132,6 +136,7 @@ class Engine(ABC):
             request.cancelled = True
             del self._pending[request]
             self._abandon(request)
+            _TOKENS.inc(sum(len(reply.tokens) for reply in request.replies))
 
     @abstractmethod
     async def _load(self, folder: Path | None, version: int, end_token: int | None) -> None:

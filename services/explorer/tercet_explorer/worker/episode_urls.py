@@ -33,6 +33,13 @@ class EpisodeUrls:
             self._server.episodes[name] = episode
             return f"http://127.0.0.1:{self._server.server_port}/{name}/v1"
 
+    def forget(self) -> None:
+        """End every episode's URL."""
+        with self._lock:
+            self._names.clear()
+            if self._server:
+                self._server.episodes.clear()
+
 
 class _Server(ThreadingHTTPServer):
     request_queue_size = 1024

@@ -141,14 +141,14 @@ class Rollouts:
                     raise TypeError(f"it should return a list of episodes, not {returned!r:.80}")
                 if not (episodes := [episode for episode in dict.fromkeys(episodes) if episode._turns]):
                     raise ValueError("it returned no episode in which the model said anything")
-                return episodes, [_as_sample(episode, task) for episode in episodes]
+                return episodes, [as_sample(episode, task) for episode in episodes]
             except (PromptTooLongError, BadPromptError):
                 raise
             except USER_ERRORS as error:
                 raise _WorkflowError(f"The workflow failed:\n{describe_failure(error)}") from None
 
 
-def _as_sample(episode: Episode, task: Task) -> Sample:
+def as_sample(episode: Episode, task: Task) -> Sample:
     choices = [completion.choices[position] for completion, position in episode._turns]
     said = [
         place

@@ -14,6 +14,7 @@ import psutil
 import redis
 import rq
 from google.protobuf.json_format import ParseError
+from prometheus_client import Counter
 from rq.exceptions import DeserializationError, StopRequested
 from rq.executions import Execution
 from rq.job import Job
@@ -32,6 +33,7 @@ log = logging.getLogger(__name__)
 
 _WATCH_INTERVAL_S = 0.5
 _ALIVE_TTL_S = 10
+_ASSIGNMENTS = Counter("tercet_worker_assignments", "Assignments that were run, by outcome", ["outcome"])
 
 
 class RolloutWorker(rq.Worker):
@@ -72,7 +74,9 @@ class RolloutWorker(rq.Worker):
         self._beat(job, jobs.RUNNING)
         overdue, status = self._run_fork(job, queue, execution, board)
         self._last_contact = time.monotonic()
+        _ASSIGNMENTS.labels("sent").inc(len(work.assignments) - len(board.unsent()))
         for setback in _setbacks(work, board, overdue, status, self._timeout_s):
+            _ASSIGNMENTS.labels(setback.reason).inc()
             self.connection.xadd(streams.EXPERIENCES, setback.fields())  # type: ignore[arg-type]
         self._beat(job, jobs.ENDED)
         self.executions.pop(execution.id, None)

@@ -1,0 +1,63 @@
+"""`tercet leaks`, and `tercet.check_memory_leaks`."""
+
+import dataclasses
+import json
+import linecache
+import os
+import sys
+from collections.abc import Iterable, Sequence
+from contextlib import closing
+from pathlib import Path
+
+from tercet.cli.leaks.growth import Suspect, find_suspects
+from tercet.cli.progress import printable
+from tercet.config import load_config
+from tercet.errors import TercetError, did_you_mean
+
+__all__ = ["Suspect", "check_memory_leaks", "report_leaks"]
+
+REPEATS = {"env": 100, "reward": 200, "policy": 20}
+MIN_REPEATS, MAX_REPEATS = 8, 1_000_000
+_KINDS = {"python": "Python objects", "tensors": "live tensors", "cuda": "CUDA memory", "resident": "resident memory"}
+
+
+def check_memory_leaks(
+    config: str | os.PathLike[str],
+    to_check: Iterable[str] | None = None,
+    repeats: int | None = None,
+    *,
+    overrides: Sequence[str] = (),
+) -> dict[str, list[Suspect]]:
+    """Repeat each of a project's parts (env, reward, policy), and return for each what keeps growing, largest first.
+
+    `config` is the path of a config file. It runs in this process, and not inside an event loop.
+    """
+    wanted = set(REPEATS if to_check is None else [to_check] if isinstance(to_check, str) else to_check)
+    for name in wanted - REPEATS.keys():
+        raise TercetError(
+            f"There is no part '{name}'.{did_you_mean(str(name), REPEATS)} They are {', '.join(REPEATS)}."
+        )
+    if repeats is not None and not MIN_REPEATS <= repeats <= MAX_REPEATS:
+        raise TercetError(f"`repeats` should be from {MIN_REPEATS} to {MAX_REPEATS:,}.")
+    alone = ["rollout.engine=torch", "rollout.engines=1", "rollout.explorers=1"]
+    settings = load_config(Path(config), [*overrides, *alone])
+    from tercet.cli.leaks.parts import Parts  # with torch
+
+    with closing(Parts(settings)) as parts:
+        return {
+            name: find_suspects(getattr(parts, name), repeats or usual)
+            for name, usual in REPEATS.items()
+            if name in wanted
+        }
+
+
+def report_leaks(found: dict[str, list[Suspect]], *, as_json: bool) -> None:
+    if as_json:
+        print(json.dumps({part: [dataclasses.asdict(each) for each in suspects] for part, suspects in found.items()}))
+    for part, suspects in () if as_json else found.items():
+        print(f"{part}: {'keeps growing' if suspects else 'no leak found'}")
+        for each in suspects:
+            source = linecache.getline(each.file or "", each.line or 0).strip()
+            where = f" from {each.file}:{each.line}\n      {source}" if each.file else ", outside Python's view"
+            print(printable(f"  {each.bytes_per_call:,.0f} bytes a call in {_KINDS[each.kind]}{where}"))
+    sys.exit(any(found.values()))

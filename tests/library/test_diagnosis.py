@@ -1,0 +1,37 @@
+import pytest
+
+from tercet.cli.diagnosis import diagnose
+
+HEALTHY = {
+    "rollout/no_signal": 0.3,
+    "rollout/truncated": 0.1,
+    "rollout/staleness": 1,
+    "actor/entropy": 0.9,
+    "actor/logprob_gap": 0.02,
+    "time/step": 10,
+    "time/wait": 2,
+    "time/rollout": 9,
+}
+
+
+@pytest.mark.parametrize(
+    ("change", "kind", "setting"),
+    [
+        ({"rollout/no_signal": 0.9}, "no_signal", "rollout.samples"),
+        ({"rollout/truncated": 0.8}, "truncated", "rollout.max_new_tokens"),
+        ({"actor/entropy": 0.05}, "entropy", "optimizer.lr"),
+        ({"actor/logprob_gap": 0.1}, "gap", "sync"),
+        ({"actor/logprob_gap": 0.1, "rollout/staleness": 0}, "gap", "model.dtype"),
+        ({"time/wait": 9}, "trainer_idle", "rollout.workers"),
+        ({"time/rollout": 1}, "explorer_idle", "trainer.devices"),
+    ],
+)
+def test_a_lasting_sign_gives_one_warning_with_a_setting_and_a_blip_gives_none(project, change, kind, setting):
+    config = project.config("sync.offset=1")
+    found = diagnose(config, [{"step": 0}, *[HEALTHY] * 10, *[HEALTHY | change] * 5])
+    assert list(found) == [kind] and f"`{setting}" in found[kind]
+    assert not diagnose(config, [*[HEALTHY] * 10, HEALTHY | change])
+
+
+def test_sides_that_take_turns_on_one_device_are_not_idle(project):
+    assert not diagnose(project.config(), [HEALTHY | {"time/wait": 9}] * 10)
