@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
+# Two at a time, since tests spend much of theirs waiting for processes.
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 export PATH := $(CURDIR)/$(BIN):$(PATH):$(CURDIR)/.tools/bin
 export HF_HUB_DISABLE_TELEMETRY := 1
 
@@ -14,11 +16,11 @@ demo: setup
 
 test: lint setup
 	@scripts/install-programs.sh compiler openssl postgresql
-	$(BIN)/pytest
+	$(PYTEST)
 
 test-full: setup .venv/.dev
 	@scripts/install-programs.sh compose node postgresql vllm grpcurl iproute chromium
-	$(BIN)/pytest -m slow
+	$(PYTEST) -m slow
 
 lint: .venv/.dev
 	$(BIN)/ruff check

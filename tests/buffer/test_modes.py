@@ -114,6 +114,17 @@ def test_what_would_stop_the_trainer_is_refused(project, member, reason):
         raise started(project, "mode=train").tables.write([[wire.encode_group(Group([member], table="train"))]])[0]
 
 
+def test_an_async_batch_that_the_trainer_does_not_need_yet_waits_for_a_slow_group(project):
+    bench = started(project, "steps=9", "sync={mode: async, max_staleness: 3}")
+    slow, *others = bench.claim().assignments
+    bench.send(*(entry_for(each, 0) for each in others))
+    bench.record(1)
+    bench.explore()
+    assert len(bench.rows(schema.batches)) == 3
+    bench.send(entry_for(slow, 0))
+    assert slow.id in ids(bench.batch(4)) and not bench.ledger.status().drops
+
+
 def test_writes_that_share_a_commit_stand_or_fall_alone(project):
     bench = started(project, "buffer.capacity=4")
     a, b, c, d = (wire.encode_group(group_of([1], table="notes", id=name)) for name in "abcd")
@@ -171,7 +182,7 @@ def test_groups_from_before_the_run_are_checked_when_they_are_picked(project):
             group_of([0, 1], id="b"),
         ):
             tables.add_group(db, group, wire.encode_group(group))
-    bench.ledger.maintain()
+    bench.open()
     assert ids(bench.batch(1)) == ["a", "b"] and len(bench.rows(schema.dead_letters)) == 1
 
 

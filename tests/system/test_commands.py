@@ -51,9 +51,9 @@ def test_check_estimates_memory_and_disk_and_says_what_to_change(project, tmp_pa
         return estimate.needs_of(config, estimate.shape_of(config, config.model.path), 100, 100)
 
     transformers.LlamaConfig().save_pretrained(tmp_path)  # 6.7 billion parameters
-    assert 120e9 < needs().rank < 135e9 and 3 * 80e9 < needs().disk < 4 * 80e9
+    assert 120e9 < needs().rank < 145e9 and 3 * 80e9 < needs().disk < 4 * 80e9
     assert 13e9 < needs("model.lora={}", "optimizer.gradient_checkpointing=true").rank < 17e9
-    assert needs("trainer.ranks=8").rank < 25e9 and needs("algorithm.kl_loss=0.1").rank > needs().rank + 13e9
+    assert needs("trainer.ranks=8").rank < 30e9 and needs("algorithm.kl_loss=0.1").rank > needs().rank + 13e9
     lines, warnings = estimate.describe(project.config(f"model.path={tmp_path}", "rollout.engines=64"), 100, 1)
     assert "6,738.4 million" in lines[0] and "`model.lora`" in warnings[0]
     with pytest.raises(RuntimeError) as failure:

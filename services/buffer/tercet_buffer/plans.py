@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 Figures = dict[str, float]
 
-# How far past the trainer a train-only run records batches, and how many tasks an explore-only run has open.
+# How far past the trainer batches are recorded, given a choice, and how many tasks an explore-only run has open.
 _BATCHES_AHEAD = 2
 _OPEN_TASKS = 512
 _SUPERVISED_STEPS_AHEAD = 16
@@ -105,8 +105,12 @@ class AsyncPlan(FixedPlan):
             stale = [row for row in assignments.unbatched(db, TRAIN_TABLE) if row.version < oldest_allowed <= newest]
             assignments.discard(db, stale, "stale", f"older than `sync.max_staleness` allows at step {step}")
             size = len(self._tasks.train_indices(step))
-            stored = [row for row in assignments.unbatched(db, TRAIN_TABLE) if row.state == "stored"]
-            if oldest_allowed > newest or len(ready := stored[:size]) < size:
+            waiting = assignments.unbatched(db, TRAIN_TABLE)
+            ready = [row for row in waiting if row.state == "stored"][:size]
+            # This batch is some slow groups' last chance, so it waits for them until the trainer will soon need it.
+            is_early = step > (metrics.last_step(db, metrics.TRAINER) or 0) + _BATCHES_AHEAD
+            can_wait = is_early and any(row.state != "stored" and row.version == oldest_allowed for row in waiting)
+            if oldest_allowed > newest or len(ready) < size or can_wait:
                 self._fill_room(db, step, min(schedule.steps, newest + self._config.sync.max_staleness + 1), newest)
                 return
             yield self._record_batch(db, step, assignments.serials(db, ready), assignments.close(db, ready, step))

@@ -113,7 +113,7 @@ class OptimizerConfig(Section):
     weight_decay: float = Field(0.0, ge=0, description="Applied to matrices, not to biases and norms.")
     max_grad_norm: float = Field(1.0, gt=0, description="Larger gradients are scaled down to this norm.")
     micro_batch_tokens: int = Field(
-        2048,
+        1536,
         ge=1,
         description="Tokens in one forward pass. It sets memory and speed, not the result; raise it on a GPU.",
     )
