@@ -99,5 +99,6 @@ def _trainer_spans(line: dict[str, float]) -> Iterator[tuple[Any, ...]]:
         ("checkpoint", "checkpointing"),
     ):
         if seconds := line.get(f"time/{key}"):
-            yield "trainer", activity, line["step"], end - seconds, end
+            step = line["step"] - (key == "checkpoint")  # which is written after the step before
+            yield "trainer", activity, step, end - seconds, end
             end -= seconds

@@ -24,9 +24,13 @@ export async function showCurves(_, names) {
   for (const plot of plots.splice(0)) plot.destroy();
   byId("charts").replaceChildren(keys.length ? "" : "No step has been recorded yet.");
   for (const [title, matches] of CHARTS) {
-    const lines = keys.filter(matches).flatMap((key) =>
-      runs.flatMap((curves, run) => (curves[key] ? [[runs.length > 1 ? `${names[run]}: ${key}` : key, curves[key]]] : [])),
-    );
+    // A run has one colour in every chart.
+    const line = (key, place, run) =>
+      runs.length > 1 ? [`${names[run]}: ${key}`, runs[run][key], run, place] : [key, runs[run][key], place];
+    const lines = keys
+      .filter(matches)
+      .flatMap((key, place) => runs.map((_, run) => line(key, place, run)))
+      .filter(([, points]) => points);
     if (lines.length) plots.push(chart(byId("charts").appendChild(card(title)), lines));
   }
 }

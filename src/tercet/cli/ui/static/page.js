@@ -33,16 +33,20 @@ export function isNews(name, data) {
 
 const COLOURS = ["#2459c4", "#d1581f", "#17805c", "#7a4fc9", "#b8366b", "#8a7400", "#0b84a5", "#555555"];
 
-// Each of `lines` is a label, and its steps and values.
+const DASHES = [[], [7, 4], [2, 3], [10, 3, 2, 3]];
+
+// Each of `lines` is a label, its steps and values, and the numbers of its colour and dashes.
 export function chart(parent, lines) {
-  const series = lines.map(([label], index) => ({
+  const series = lines.map(([label, , colour = 0, dash = 0]) => ({
     label,
-    stroke: COLOURS[index % COLOURS.length],
+    stroke: COLOURS[colour % COLOURS.length],
+    dash: DASHES[dash % DASHES.length],
     width: 2,
     spanGaps: true,
     value: (_, value) => (value == null ? "" : rounded(value)),
   }));
   const options = {
+    legend: { markers: { dash: (_, index) => (series[index - 1].dash.length ? "dashed" : "solid") } },
     width: parent.clientWidth - 24,
     height: 170,
     scales: { x: { time: false } },
