@@ -4,7 +4,7 @@ from collections import OrderedDict
 
 from tercet.experience import Group
 
-_MAX_BYTES = 64 << 20
+_MAX_BYTES, _MAX_GROUPS = 64 << 20, 1024
 _BYTES_AN_EXPERIENCE = 1000  # beside its arrays
 
 
@@ -22,7 +22,7 @@ class RecentGroups:
         self.drop(serial)
         self._entries[serial] = group, payload
         self._bytes += _size(group, payload)
-        while self._bytes > _MAX_BYTES:
+        while self._bytes > _MAX_BYTES or len(self._entries) > _MAX_GROUPS:
             self.drop(next(iter(self._entries)))
 
     def drop(self, serial: int) -> None:
