@@ -59,6 +59,6 @@ $(BIN)/pip:
 	$(PIP) --editable .
 	@touch $@
 
-.venv/.dev: .venv/.runtime
-	$(PIP) --editable '.[dev,benchmarks]'
+.venv/.dev: .venv/.runtime examples/pagepush/pyproject.toml
+	$(PIP) --editable '.[dev,benchmarks]' --editable examples/pagepush
 	@touch $@

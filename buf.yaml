@@ -1,6 +1,7 @@
 version: v2
 modules:
   - path: proto
+  - path: examples/pagepush/proto
 lint:
   use: [STANDARD, COMMENT_RPC, COMMENT_SERVICE]
   ignore_only:

@@ -18,15 +18,15 @@ ONLY_IN_SETS = ("name", "weight", "demonstrations")
 REFERENCE_START = "<!-- The rest of this page is written by `make generate`. -->\n"
 
 
-def stubs() -> Iterator[tuple[Path, str]]:
-    protos = sorted(str(path) for path in (ROOT / "proto").rglob("*.proto"))
+def stubs(package: Path) -> Iterator[tuple[Path, str]]:
+    protos = sorted(str(path) for path in (package / "proto").rglob("*.proto"))
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     with tempfile.TemporaryDirectory() as out:
         outputs = [f"--{kind}_out={out}" for kind in ("python", "grpc_python", "mypy", "mypy_grpc")]
-        command = [sys.executable, "-m", "grpc_tools.protoc", f"-I{ROOT / 'proto'}", *outputs, *protos]
+        command = [sys.executable, "-m", "grpc_tools.protoc", f"-I{package / 'proto'}", *outputs, *protos]
         subprocess.run(command, check=True, env=os.environ | {"PATH": path})
         for file in sorted(Path(out).rglob("*.py*")):
-            yield ROOT / "src" / file.relative_to(out), file.read_text()
+            yield package / "src" / file.relative_to(out), file.read_text()
 
 
 def default_of(field: FieldInfo) -> str:
@@ -54,7 +54,8 @@ def reference() -> tuple[Path, str]:
 
 
 def main() -> None:
-    stale = {path: text for path, text in [*stubs(), reference()] if not path.exists() or path.read_text() != text}
+    wanted = [*stubs(ROOT), *stubs(ROOT / "examples" / "pagepush"), reference()]
+    stale = {path: text for path, text in wanted if not path.exists() or path.read_text() != text}
     if stale and "--check" in sys.argv:
         sys.exit(f"Stale, run `make generate`: {', '.join(str(path.relative_to(ROOT)) for path in stale)}")
     for path, text in stale.items():

@@ -150,12 +150,13 @@ def leaks(
     config: ConfigFile,
     overrides: Overrides = None,
     part: Annotated[list[str] | None, typer.Option(help="env, reward or policy. Default: all three.")] = None,
-    repeats: Annotated[int | None, typer.Option(help="Calls of each part. Default: 100, 200 and 20.")] = None,
+    repeats: Annotated[int | None, typer.Option(help="Calls of each part. Default: 100, 200 and 8.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Repeat a project's parts, and show what keeps growing."""
-    from tercet.cli.leaks.finder import check_memory_leaks, report_leaks
+    from tercet.cli.leaks.finder import check_memory_leaks, report_leaks, show_progress
 
+    show_progress()
     report_leaks(check_memory_leaks(config, part, repeats, overrides=overrides or ()), as_json=as_json)
 
 

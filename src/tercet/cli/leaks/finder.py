@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import linecache
+import logging
 import os
 import sys
 from collections.abc import Iterable, Sequence
@@ -14,9 +15,11 @@ from tercet.cli.progress import printable
 from tercet.config import load_config
 from tercet.errors import TercetError, did_you_mean
 
-__all__ = ["Suspect", "check_memory_leaks", "report_leaks"]
+__all__ = ["Suspect", "check_memory_leaks", "report_leaks", "show_progress"]
 
-REPEATS = {"env": 100, "reward": 200, "policy": 20}
+log = logging.getLogger(__name__)
+
+REPEATS = {"env": 100, "reward": 200, "policy": 8}
 MIN_REPEATS, MAX_REPEATS = 8, 1_000_000
 _KINDS = {"python": "Python objects", "tensors": "live tensors", "cuda": "CUDA memory", "resident": "resident memory"}
 
@@ -43,12 +46,19 @@ def check_memory_leaks(
     settings = load_config(Path(config), [*overrides, *alone])
     from tercet.cli.leaks.parts import Parts  # with torch
 
+    found = {}
     with closing(Parts(settings)) as parts:
-        return {
-            name: find_suspects(getattr(parts, name), repeats or usual)
-            for name, usual in REPEATS.items()
-            if name in wanted
-        }
+        for name in (name for name in REPEATS if name in wanted):
+            log.info("Repeating %s.", name)
+            found[name] = find_suspects(getattr(parts, name), repeats or REPEATS[name])
+    return found
+
+
+def show_progress() -> None:
+    """Tracing slows a part several times over, so with a real model this takes minutes."""
+    if sys.stderr.isatty():
+        log.addHandler(logging.StreamHandler())
+        log.setLevel(logging.INFO)
 
 
 def report_leaks(found: dict[str, list[Suspect]], *, as_json: bool) -> None:

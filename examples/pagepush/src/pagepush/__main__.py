@@ -1,0 +1,3 @@
+from pagepush.cli import main
+
+main()

@@ -1,0 +1,48 @@
+"""Reading and writing JSON files, with errors that name the file, the place and the cause."""
+
+import json
+import os
+from pathlib import Path
+from typing import TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+M = TypeVar("M", bound=BaseModel)
+
+
+class PagepushError(Exception):
+    """Bad input. The message is for the user."""
+
+
+def parse(model: type[M], text: str | bytes, name: str) -> M:
+    try:
+        return model.model_validate(json.loads(text))  # which detects UTF-16 and byte-order marks
+    except ValidationError as error:
+        raise PagepushError(f"{name}: {explain(error)}") from None
+    except (ValueError, RecursionError) as error:
+        raise PagepushError(f"{name} is not JSON: {error}") from None
+
+
+def explain(error: ValidationError) -> str:
+    first = error.errors()[0]
+    cause = "Input should be an object" if first["type"] == "model_type" else first["msg"].removeprefix("Value error, ")
+    return f"{'.'.join(map(str, first['loc']))}: {cause}".removeprefix(": ")
+
+
+def read(model: type[M], path: Path, max_bytes: int) -> M:
+    with path.open("rb") as file:
+        text = file.read(max_bytes + 1)
+    if len(text) > max_bytes:
+        raise PagepushError(f"{path} is larger than {max_bytes >> 20} MiB.")
+    return parse(model, text, str(path))
+
+
+def write(value: BaseModel, path: Path) -> None:
+    """Whole or not at all."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        draft.write_text(value.model_dump_json(indent=1) + "\n", encoding="utf-8")
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)

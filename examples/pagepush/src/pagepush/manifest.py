@@ -1,0 +1,95 @@
+"""A page: its resources, and which one makes the browser ask for which."""
+
+from functools import cached_property
+from pathlib import Path
+from typing import Annotated, Literal, Self
+from urllib.parse import urlsplit
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+from pagepush import files
+
+MAX_RESOURCES, MAX_DEPTH, MAX_BYTES = 1000, 64, 16 << 20
+
+Type = Literal["document", "stylesheet", "script", "image", "font", "fetch"]
+Milliseconds = Annotated[float, Field(ge=0, le=600_000)]
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+
+class Resource(Record):
+    id: int  # the order in which they were asked for; the page itself is 0
+    parent: int | None  # the browser learns of this resource when it has processed that one
+    url: str = Field(pattern=r"^https?://[^\x00-\x20\x7f]+$")
+    type: Type
+    size: int = Field(ge=0, le=1 << 32)  # bytes on the wire
+    server_ms: Milliseconds = 0  # from the request's arrival to the first byte
+    cpu_ms: Milliseconds = 0  # to parse or run it, on the machine that recorded it
+    cache_s: int = Field(0, ge=0)
+    above_fold: bool = False
+
+
+class PushGroup(Record):
+    domain: str
+    trainable: bool  # whether you control its server, so that it can push
+    resources: tuple[Resource, ...]
+
+
+class Manifest(Record):
+    format: Literal[1]
+    url: str
+    groups: tuple[PushGroup, ...]
+
+    @cached_property
+    def resources(self) -> list[Resource]:
+        """By id."""
+        return sorted((each for group in self.groups for each in group.resources), key=lambda each: each.id)
+
+    @cached_property
+    def group_of(self) -> dict[int, PushGroup]:
+        return {each.id: group for group in self.groups for each in group.resources}
+
+    @cached_property
+    def children(self) -> list[list[int]]:
+        children: list[list[int]] = [[] for _ in self.resources]
+        for each in self.resources[1:]:
+            children[each.parent or 0].append(each.id)
+        return children
+
+    def ancestors(self, target: int) -> list[int]:
+        """From the page down to the target's parent."""
+        parent = self.resources[target].parent
+        return [] if parent is None else [*self.ancestors(parent), parent]
+
+    @model_validator(mode="after")
+    def _is_a_page(self) -> Self:
+        resources = self.resources
+        if not 1 <= len(resources) <= MAX_RESOURCES:
+            raise ValueError(f"it has {len(resources):,} resources, and may have 1 to {MAX_RESOURCES:,}")
+        if [each.id for each in resources] != list(range(len(resources))):
+            raise ValueError(f"the ids must be 0 to {len(resources) - 1}, each once")
+        if (resources[0].url, resources[0].type, resources[0].parent) != (self.url, "document", None):
+            raise ValueError("resource 0 must be the page: a document with the manifest's url and no parent")
+        if len({group.domain for group in self.groups}) < len(self.groups):
+            raise ValueError("two groups have the same domain")
+        first_with: dict[str, int] = {}
+        for each in resources:
+            if first_with.setdefault(each.url, each.id) != each.id:
+                raise ValueError(f"resources {first_with[each.url]} and {each.id} have the same url")
+            if domain_of(each.url) != self.group_of[each.id].domain:
+                raise ValueError(f"resource {each.id} belongs in the group {domain_of(each.url)!r}")
+            if each.id and (each.parent is None or not 0 <= each.parent < each.id):
+                raise ValueError(f"the parent of resource {each.id} must be an earlier resource")
+            if len(self.ancestors(each.id)) > MAX_DEPTH:
+                raise ValueError(f"resource {each.id} is nested more than {MAX_DEPTH} deep")
+        return self
+
+
+def domain_of(url: str) -> str:
+    return urlsplit(url).netloc.rpartition("@")[2].lower()
+
+
+def read_manifest(path: Path) -> Manifest:
+    return files.read(Manifest, path, MAX_BYTES)

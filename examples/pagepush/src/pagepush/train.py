@@ -1,0 +1,88 @@
+"""Write a model, tasks and a config, and hand them to `tercet run`."""
+
+import json
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+import yaml
+
+from pagepush import files
+from pagepush.clients import clients
+from pagepush.language import Phrasebook
+from pagepush.project import CONFIG, DESCRIPTION, RUN, START, Project, read_project
+
+# A file in the project, so that the folder can be moved and the reward can be edited.
+REWARD_FILE = """from pathlib import Path
+
+from pagepush.reward import LoadTimeGain
+
+
+def gain():
+    return LoadTimeGain(Path(__file__).parent)
+
+
+def cut_short(completions, finish_reasons, **_):
+    return [reason == "length" for reason in finish_reasons]
+"""
+ALGORITHMS: dict[str, dict[str, Any]] = {
+    "grpo": {"name": "grpo"},
+    "ppo": {"name": "ppo", "kl_penalty": 0, "gae_lambda": 1, "value_lr": 0.003, "value_weight": 1},
+}
+
+
+def train(folder: Path, project: Project, overrides: Sequence[str]) -> NoReturn:
+    """This process becomes Tercet's launcher, so signals, resuming and the exit code are Tercet's."""
+    if not (folder / DESCRIPTION).exists():
+        _create(folder, project)
+    elif changed := [key for key, value in read_project(folder) if value != getattr(project, key)]:
+        raise files.PagepushError(f"{folder} was begun with other settings ({', '.join(changed)}). Take a new name.")
+    if not (folder / CONFIG).exists():
+        _fill(folder, project)
+    os.execv(sys.executable, [sys.executable, "-m", "tercet", "run", str(folder.resolve() / CONFIG), *overrides])
+
+
+def _create(folder: Path, project: Project) -> None:
+    if folder.exists() and any(folder.iterdir()):
+        raise files.PagepushError(f"{folder} has other files in it. Take a new name.")
+    if bare := [page.url for page in project.pages if not Phrasebook(page).choices]:
+        raise files.PagepushError(f"{bare[0]} has nothing to push or preload.")
+    if len({page.url for page in project.pages}) < len(project.pages):
+        raise files.PagepushError("Two manifests are for the same URL.")
+    files.write(project, folder / DESCRIPTION)
+
+
+def _fill(folder: Path, project: Project) -> None:
+    print(f"Making a model in {folder / START}, and teaching it what a legal policy is.", flush=True)
+    from pagepush import model  # slow, and a resumed run does without
+
+    books = [Phrasebook(page) for page in project.pages]
+    model.create(folder / START, books, project.seed)
+    rows = [
+        {"prompt": book.prompt(client), "page": number, "client": client.model_dump()}
+        for number, book in enumerate(books)
+        for client in clients(held_out=False)
+    ]
+    (folder / "tasks.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    (folder / "reward.py").write_text(REWARD_FILE)
+    config = {
+        "run_dir": RUN,
+        "seed": project.seed,
+        "steps": 400,
+        "model": {"path": START, "dtype": "float32"},
+        "tasks": {"path": "tasks.jsonl", "per_step": 8},
+        "rewards": [{"fn": "reward.py:gain"}, {"fn": "reward.py:cut_short", "weight": -0.005}],
+        "rollout": {
+            "samples": 16,
+            "max_sequences": 128,
+            "max_new_tokens": max(len(book.choices) for book in books) + 1,
+        },
+        "algorithm": ALGORITHMS[project.algorithm],
+        "optimizer": {"lr": 0.001, "decay": "linear", "warmup_steps": 10, "micro_batch_tokens": 8192},
+        "sync": {"offset": 1},
+        "checkpoint": {"every": 50},
+    }
+    # Last, since it says that the rest is whole.
+    (folder / CONFIG).write_text(yaml.safe_dump(config, sort_keys=False))
