@@ -31,6 +31,8 @@ def test_a_lasting_sign_gives_one_warning_with_a_setting_and_a_blip_gives_none(p
     found = diagnose(config, [{"step": 0}, *[HEALTHY] * 10, *[HEALTHY | change] * 5])
     assert list(found) == [kind] and f"`{setting}" in found[kind]
     assert not diagnose(config, [*[HEALTHY] * 10, HEALTHY | change])
+    muted = project.config("sync.offset=1", f"monitor.mute=[{kind}]")
+    assert not diagnose(muted, [*[HEALTHY] * 10, *[HEALTHY | change] * 5])
 
 
 def test_sides_that_take_turns_on_one_device_are_not_idle(project):

@@ -77,7 +77,9 @@ def test_every_load_ends_and_none_beats_the_link(seed, bandwidth, latency):
 @pytest.mark.parametrize("file", sorted(PAGES.iterdir()), ids=lambda file: file.stem)
 def test_any_reply_is_a_legal_policy_and_the_fixed_rules_can_be_said(file):
     book, numbers = Phrasebook(manifest := read_manifest(file)), random.Random(0)
-    policy = [action for _ in range(20) for action in book.policy(" ".join(numbers.choices(VOCABULARY, k=500)))]
+    near_misses = [[word for word in VOCABULARY if word.startswith(f"#{slot}:")] for slot in range(SLOTS)]
+    replies = [" ".join(numbers.choice([*words, *VOCABULARY[:3]]) for words in near_misses) for _ in range(50)]
+    policy = [action for reply in replies for action in book.policy(reply)]
     assert {action.kind for action in policy} == {"push", "preload"}
     for kind, source, target in policy:
         group = manifest.group_of[target]
@@ -91,7 +93,7 @@ def test_any_reply_is_a_legal_policy_and_the_fixed_rules_can_be_said(file):
 def test_on_a_large_page_the_deepest_resources_get_the_slots():
     book = Phrasebook(page(*[{}] * 200, {"parent": 1}))
     assert len(book.choices) == SLOTS
-    assert book.policy(f"#{SLOTS - 1}:preload2") == [Action("preload", 1, 201)]
+    assert book.policy("<end> " * (SLOTS - 1) + f"#{SLOTS - 1}:preload2") == [Action("preload", 1, 201)]
 
 
 def test_held_out_clients_are_not_trained_on_even_as_a_prompt():

@@ -15,7 +15,8 @@ def diagnose(config: Config, lines: Lines) -> dict[str, str]:
     if len(trained) < WINDOW:
         return {}
     first, last = _means(trained[:WINDOW]), _means(trained[-WINDOW:])
-    return dict([*_sampling(config, last), *_drift(config, first, last), *_idling(config, last)])
+    signs = [*_sampling(config, last), *_drift(config, first, last), *_idling(config, last)]
+    return {kind: message for kind, message in signs if kind not in config.monitor.mute}
 
 
 def _means(lines: Lines) -> dict[str, float]:

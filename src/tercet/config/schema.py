@@ -192,6 +192,9 @@ class MonitorConfig(Section):
     project: str = Field("tercet", min_length=1, max_length=128, description="W&B's project, or MLflow's experiment.")
     name: str | None = Field(None, min_length=1, description="The run's name there. Unset: its folder's.")
     prometheus: bool = Field(False, description="Have `tercet run` give each service a Prometheus endpoint.")
+    mute: list[Literal["no_signal", "truncated", "entropy", "gap", "trainer_idle", "explorer_idle"]] = Field(
+        [], description="[Warnings](monitoring.md#warnings) that do not apply to this run."
+    )
 
 
 class BufferOnlyConfig(Section):

@@ -55,7 +55,7 @@ def train(
     algorithm: Algorithm = "grpo",
     objective: Annotated[Objective, Option(help="What should load sooner.")] = "page",
     workers: Annotated[int, Option(min=1, max=256, help="Processes that run the simulator.")] = 2,
-    steps: Annotated[int | None, Option(min=1, help="Default: as in the folder's config.yaml, 400 at first.")] = None,
+    steps: Annotated[int | None, Option(min=1, help="Default: as in the folder's config.yaml, 600 at first.")] = None,
     seed: Annotated[int, Option(min=0, max=2**32 - 1)] = 0,
 ) -> None:
     """Train a model through `tercet run`. The same command resumes it."""

@@ -47,7 +47,6 @@ class Phrasebook:
             }
             for slot, target in enumerate(self._targets)
         ]
-        self._meanings = {word: action for slot in self.choices for word, action in slot.items()}
 
     def prompt(self, client: Client) -> str:
         words: list[str] = []
@@ -55,7 +54,7 @@ class Phrasebook:
             resource, depth = self.page.resources[target], min(len(self.page.ancestors(target)), _DEPTHS[-1])
             words += [f"#{slot}", resource.type, f"{_nearest(resource.size / 1000, _SIZES_KB)}kB", f"depth{depth}"]
             flags = {
-                "pushable": f"#{slot}:push1" in self._meanings,
+                "pushable": f"#{slot}:push1" in self.choices[slot],
                 "fold": resource.above_fold,
                 "cached": client.has_cached(resource),
             }
@@ -73,12 +72,8 @@ class Phrasebook:
         return " ".join(max(slot, key=lambda word: slot[word] in chosen) for slot in self.choices)
 
     def policy(self, reply: str) -> Policy:
-        """Always a legal one: a word that means nothing on this page is ignored, as is a second one for a resource."""
-        by_target: dict[int, Action] = {}
-        for word in reply.split():
-            if action := self._meanings.get(word):
-                by_target.setdefault(action.target, action)
-        return list(by_target.values())
+        """Always a legal one: a word that is not a choice in its place is a skip."""
+        return [action for slot, word in zip(self.choices, reply.split(), strict=False) if (action := slot.get(word))]
 
 
 def _nearest(value: float, scale: Sequence[int]) -> int:

@@ -22,15 +22,14 @@ from pagepush.reward import LoadTimeGain
 
 def gain():
     return LoadTimeGain(Path(__file__).parent)
-
-
-def cut_short(completions, finish_reasons, **_):
-    return [reason == "length" for reason in finish_reasons]
 """
 ALGORITHMS: dict[str, dict[str, Any]] = {
     "grpo": {"name": "grpo"},
-    "ppo": {"name": "ppo", "kl_penalty": 0, "gae_lambda": 1, "value_lr": 0.003, "value_weight": 1},
+    # Gains are small numbers, so the value loss needs a large weight to teach the shared layers anything.
+    "ppo": {"name": "ppo", "kl_penalty": 0, "gae_lambda": 1, "value_lr": 0.001, "value_weight": 100},
 }
+REPLIES_PER_STEP = 128
+SAMPLES = {"grpo": 16, "ppo": 4}  # GRPO compares the replies to one client; PPO's value head needs many clients
 
 
 def train(folder: Path, project: Project, overrides: Sequence[str]) -> NoReturn:
@@ -70,19 +69,20 @@ def _fill(folder: Path, project: Project) -> None:
     config = {
         "run_dir": RUN,
         "seed": project.seed,
-        "steps": 400,
+        "steps": 600,
         "model": {"path": START, "dtype": "float32"},
-        "tasks": {"path": "tasks.jsonl", "per_step": 8},
-        "rewards": [{"fn": "reward.py:gain"}, {"fn": "reward.py:cut_short", "weight": -0.005}],
+        "tasks": {"path": "tasks.jsonl", "per_step": REPLIES_PER_STEP // SAMPLES[project.algorithm]},
+        "rewards": [{"fn": "reward.py:gain"}],
         "rollout": {
-            "samples": 16,
-            "max_sequences": 128,
-            "max_new_tokens": max(len(book.choices) for book in books) + 1,
+            "samples": SAMPLES[project.algorithm],
+            "max_sequences": REPLIES_PER_STEP,
+            "max_new_tokens": max(len(book.choices) for book in books),
         },
         "algorithm": ALGORITHMS[project.algorithm],
         "optimizer": {"lr": 0.001, "decay": "linear", "warmup_steps": 10, "micro_batch_tokens": 8192},
         "sync": {"offset": 1},
         "checkpoint": {"every": 50},
+        "monitor": {"mute": ["truncated"]},  # a reply is whole once it has a word for each resource
     }
     # Last, since it says that the rest is whole.
     (folder / CONFIG).write_text(yaml.safe_dump(config, sort_keys=False))
