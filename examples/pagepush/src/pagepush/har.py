@@ -78,7 +78,7 @@ class _Entry(BaseModel):
     @property
     def type(self) -> Type:
         mime = "" if self.resource_type in ("xhr", "fetch") else (self.response.content.mime_type or "").lower()
-        guess = next((name for part, name in _TYPES.items() if part in mime), "fetch")
+        guess: Type = next((name for part, name in _TYPES.items() if part in mime), "fetch")
         return next((name for name in _TYPES.values() if name == self.resource_type), guess)
 
     @property
