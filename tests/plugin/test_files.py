@@ -94,6 +94,59 @@ def test_a_har_as_devtools_saves_it(tmp_path):
     assert manifest.resources[2].above_fold
 
 
+def write_har(folder, *entries, **log):
+    (har := folder / "page.har").write_text(json.dumps({"log": {"entries": entries, **log}}))
+    return har
+
+
+def asked_for(url, ms, mime, **headers):
+    headers = [{"name": name.replace("_", "-"), "value": value} for name, value in headers.items()]
+    return entry(url, ms, mime, request={"method": "GET", "url": url, "headers": headers})
+
+
+def test_only_the_load_of_the_page_is_imported(tmp_path, caplog):
+    har = write_har(
+        tmp_path,
+        asked_for("https://ads.test/frame", 0, "text/html", sec_fetch_dest="iframe"),
+        asked_for("https://a.test/", 10, "text/html", sec_fetch_dest="document"),
+        asked_for("https://a.test/font", 20, "application/octet-stream", sec_fetch_dest="font"),
+        asked_for("https://a.test/part", 30, "text/html", sec_fetch_dest="empty"),
+        asked_for("https://a.test/next.js", 40, "text/javascript", sec_purpose="prefetch"),
+        entry("https://a.test/film", 50, "video/mp4", status=206),
+        entry("https://a.test/failed", 60, None, status=None, time=None, timings={"wait": None}),
+        entry("https://a.test/beacon?id=1", 70, "image/gif"),
+        entry("https://a.test/logo", 80, "image/png", _fromCache="disk"),
+        entry("https://a.test/poll", 0, "application/json", startedDateTime="2026-01-01T00:00:45Z"),
+        pages=[{"id": "first", "pageTimings": {"onLoad": 900}}],
+    )
+    found = [
+        (each.url.removeprefix("https://a.test"), each.type) for each in import_har(har, skip=["*/beacon"]).resources
+    ]
+    assert found == [("/", "document"), ("/font", "font"), ("/part", "fetch"), ("/logo", "image")]
+    assert "2 of the URLs" in caplog.text and "from the cache (1)" in caplog.text
+
+
+def test_a_parent_is_found_through_promises_and_redirects(tmp_path):
+    later = {"stack": {"callFrames": [], "parent": {"callFrames": [{"url": "https://a.test/app.js"}]}}}
+    moved = entry("https://a.test/lib", 200, "", status=302, _initiator=later)
+    moved["response"]["redirectURL"] = "/lib/1.js"
+    har = write_har(
+        tmp_path,
+        entry("https://a.test/", 0, "text/html"),
+        entry("https://a.test/app.js", 100, "text/javascript"),
+        moved,
+        entry("https://a.test/lib/1.js", 300, "text/javascript", _initiator={"url": "https://a.test/lib"}),
+    )
+    assert [each.parent for each in import_har(har).resources] == [None, 0, 1]
+
+
+def test_a_pattern_means_what_people_mean_and_must_match(tmp_path):
+    har = write_har(tmp_path, entry("https://a.test:8443/", 0, "text/html"), entry("https://ba.test/", 1, "image/png"))
+    assert [group.trainable for group in import_har(har, ["*.a.test"]).groups] == [True, False]
+    with pytest.raises(files.PagepushError, match=r"--trainable https://a\.test matches nothing"):
+        import_har(har, ["https://a.test"])
+
+
 @pytest.mark.parametrize(
     ("text", "cause"),
     [

@@ -84,7 +84,8 @@ def test_any_reply_is_a_legal_policy_and_the_fixed_rules_can_be_said(file):
     for kind, source, target in policy:
         group = manifest.group_of[target]
         assert source < target
-        assert kind == "preload" or (group.trainable and manifest.group_of[source] is group)
+        assert manifest.group_of[source].trainable
+        assert kind == "preload" or manifest.group_of[source] is group
     for kind in ("push", "preload"):
         assert book.policy(book.reply(everything(manifest, kind))) == everything(manifest, kind)
     assert set(book.prompt(BACK).split()) <= set(VOCABULARY)

@@ -1,6 +1,7 @@
 """The `pagepush` command. Each subcommand imports what it needs, since torch takes seconds."""
 
 import json
+import logging
 import signal
 import sys
 from pathlib import Path
@@ -24,8 +25,9 @@ app = typer.Typer(
 )
 Name = Annotated[Path, Argument(metavar="NAME", help="The model's folder.")]
 Manifests = Annotated[list[Path] | None, Option("--manifest", help="One or more manifests, or folders of them.")]
-MoreManifests = Annotated[list[Path] | None, Argument(hidden=True, metavar="")]  # what follows the first
-Port = Annotated[int, Option(min=0, max=65535)]
+MoreManifests = Annotated[list[Path] | None, Argument(hidden=True, metavar="MANIFEST")]  # what follows the first
+Host = Annotated[str, Option(help="The server's name or address, without the port.")]
+Port = Annotated[int, Option(min=0, max=65535, help="The server's port.")]
 
 
 @app.command("import")
@@ -33,18 +35,20 @@ def import_(
     har: Annotated[Path, Argument(metavar="FILE.har")],
     out: Annotated[Path, Option("--output", "-o", help="The manifest to write.")],
     trainable: Annotated[
-        list[str] | None, Option(help="A pattern of domains that you control. Default: the page's, and its subdomains.")
+        list[str] | None, Option(help="The domains that you control. Default: the page's, and its subdomains.")
     ] = None,
-    above_fold: Annotated[list[str] | None, Option(help="A pattern of more URLs that are above the fold.")] = None,
+    above_fold: Annotated[list[str] | None, Option(help="More URLs that are above the fold.")] = None,
+    skip: Annotated[list[str] | None, Option(help="URLs to leave out.")] = None,
 ) -> None:
-    """Make a manifest from a browser's HAR file."""
+    """Make a manifest from a browser's HAR file. Domains and URLs are glob patterns, and may be repeated."""
     from pagepush.har import import_har
 
-    page = import_har(har, trainable or (), above_fold or ())
+    page = import_har(har, trainable or (), above_fold or (), skip or ())
     if out.exists() and out.samefile(har):
         raise files.PagepushError(f"The manifest would replace {har}. Give -o another name.")
     files.write(page, out)
     print(f"{out}: {len(page.resources)} resources from {len(page.groups)} domains, for {page.url}")
+    print(f"Trainable: {', '.join(group.domain for group in page.groups if group.trainable)}")
 
 
 @app.command()
@@ -73,7 +77,7 @@ def evaluate(
     name: Name,
     manifests: Manifests = None,
     more: MoreManifests = None,
-    as_json: Annotated[bool, Option("--json")] = False,
+    as_json: Annotated[bool, Option("--json", help="Print JSON, not a table.")] = False,
 ) -> None:
     """Compare a model with fixed rules, for held-out clients. Without --manifest, on the pages it was trained on."""
     project, folder = read_project(name), trained_model(name)
@@ -95,7 +99,7 @@ def evaluate(
 
 
 @app.command()
-def serve(name: Name, host: str = HOST, port: Port = PORT) -> None:
+def serve(name: Name, host: Host = HOST, port: Port = PORT) -> None:
     """Answer GetPolicy over gRPC, until stopped."""
     from pagepush.server import start
 
@@ -111,9 +115,9 @@ def query(
     manifest: Annotated[Path, Option(help="The page.")],
     bandwidth: Annotated[float, Option("--bandwidth", "-b", help="In kbit/s.")],
     latency: Annotated[float, Option("--latency", "-l", help="A round trip, in ms.")],
-    cpu_slowdown: Annotated[float, Option("--cpu-slowdown", "-s")] = 1,
+    cpu_slowdown: Annotated[float, Option("--cpu-slowdown", "-s", help="Against the recording machine.")] = 1,
     cache_age: Annotated[float | None, Option(help="Seconds since the last visit. Default: a first visit.")] = None,
-    host: str = HOST,
+    host: Host = HOST,
     port: Port = PORT,
     form: Annotated[Literal["json", "link"], Option("--format", help="JSON, or Link headers.")] = "json",
 ) -> None:
@@ -162,10 +166,13 @@ def _read(paths: list[Path]) -> tuple[Manifest, ...]:
 
 
 def _address(host: str, port: int) -> str:
+    if host.count(":") == 1:
+        raise files.PagepushError(f"--host {host} has a port in it. Give that as --port.")
     return f"[{host.strip('[]')}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 def main() -> None:
+    logging.basicConfig(format="warning: %(message)s")
     try:
         app()
     except (files.PagepushError, OSError) as error:

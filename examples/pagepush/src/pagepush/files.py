@@ -25,7 +25,8 @@ def parse(model: type[M], text: str | bytes, name: str) -> M:
 
 def explain(error: ValidationError) -> str:
     first = error.errors()[0]
-    cause = "Input should be an object" if first["type"] == "model_type" else first["msg"].removeprefix("Value error, ")
+    plainer = {"model_type": "Input should be an object", "string_pattern_mismatch": "Input should be an http(s) URL"}
+    cause = plainer.get(first["type"], first["msg"].removeprefix("Value error, "))
     return f"{'.'.join(map(str, first['loc']))}: {cause}".removeprefix(": ")
 
 
@@ -39,6 +40,8 @@ def read(model: type[M], path: Path, max_bytes: int) -> M:
 
 def write(value: BaseModel, path: Path) -> None:
     """Whole or not at all."""
+    if path.is_dir():
+        raise PagepushError(f"{path} is a folder. Name a file.")
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.{os.getpid()}")
     try:

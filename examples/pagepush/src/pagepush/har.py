@@ -1,113 +1,43 @@
 """From a browser's HAR file to a manifest. What a HAR does not record is estimated, and can be edited afterwards."""
 
-import re
-from collections.abc import Sequence
+import logging
+from collections.abc import Callable, Iterable, Sequence
 from datetime import datetime, timedelta
-from email.utils import parsedate_to_datetime
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any
-from urllib.parse import urldefrag, urlsplit
+from urllib.parse import urlsplit
 
-from pydantic import AwareDatetime, BaseModel, Field, ValidationError
+from pydantic import ValidationError
 
 from pagepush import files
-from pagepush.manifest import MAX_RESOURCES, Manifest, PushGroup, Resource, Type, domain_of
+from pagepush.har_format import Entry, Har, Log
+from pagepush.manifest import MAX_RESOURCES, Manifest, PushGroup, Resource, domain_of
+
+log = logging.getLogger(__name__)
 
 MAX_BYTES = 512 << 20
-_TYPES: dict[str, Type] = {
-    "image/": "image",
-    "html": "document",
-    "css": "stylesheet",
-    "script": "script",
-    "font": "font",
-}
+AFTER_LOAD_MS = 2000  # scripts go on loading a page after its load event; later requests are polls and clicks
 _CPU_MS_PER_KB = {"document": 0.2, "stylesheet": 0.1, "script": 0.5}  # the types that can ask for more
 
 
-class _Header(BaseModel):
-    name: str
-    value: str
-
-
-class _Message(BaseModel):
-    headers: list[_Header] = []
-
-    def header(self, name: str) -> str:
-        return ", ".join(each.value for each in self.headers if each.name.lower() == name)
-
-
-class _Request(_Message):
-    method: str
-    url: str
-
-
-class _Content(BaseModel):
-    size: int = 0
-    mime_type: str | None = Field("", alias="mimeType")
-    text: str | None = ""
-
-
-class _Response(_Message):
-    status: int
-    content: _Content = _Content()
-    body_size: int | None = Field(0, alias="bodySize")
-    transfer_size: int | None = Field(0, alias="_transferSize")
-
-
-class _Timings(BaseModel):
-    wait: float = 0
-    connect: float = 0  # with `ssl` in it; either is -1 if there was none
-    ssl: float = 0
-
-
-class _Entry(BaseModel):
-    started: AwareDatetime = Field(alias="startedDateTime")
-    time: float = Field(0, ge=-1, le=1e9)
-    pageref: str | None = None
-    request: _Request
-    response: _Response
-    timings: _Timings = _Timings()
-    initiator: Any = Field(None, alias="_initiator")
-    resource_type: str | None = Field(None, alias="_resourceType")
-
-    @property
-    def url(self) -> str:
-        return urldefrag(self.request.url).url.replace(" ", "%20")
-
-    @property
-    def type(self) -> Type:
-        mime = "" if self.resource_type in ("xhr", "fetch") else (self.response.content.mime_type or "").lower()
-        guess: Type = next((name for part, name in _TYPES.items() if part in mime), "fetch")
-        return next((name for name in _TYPES.values() if name == self.resource_type), guess)
-
-    @property
-    def size(self) -> int:
-        response = self.response
-        sizes = (response.transfer_size, response.body_size) if response.status != 304 else ()
-        return next((size for size in sizes if size and size > 0), max(0, response.content.size))
-
-
-class _Log(BaseModel):
-    entries: list[_Entry]
-
-
-class _Har(BaseModel):
-    log: _Log
-
-
-def import_har(path: Path, trainable: Sequence[str] = (), above_fold: Sequence[str] = ()) -> Manifest:
-    """`trainable` are patterns of domains, and `above_fold` of URLs."""
+def import_har(
+    path: Path, trainable: Sequence[str] = (), above_fold: Sequence[str] = (), skip: Sequence[str] = ()
+) -> Manifest:
+    """`trainable` are glob patterns of domains, and the others of URLs."""
     try:
-        entries = _of_first_page(files.read(_Har, path, MAX_BYTES).log.entries)
-        resources, site = _resources(entries, above_fold), domain_of(entries[0].url).removeprefix("www.")
+        recording = files.read(Har, path, MAX_BYTES).log
+        entries = _of_first_page(recording, skip)
+        visible = _matching("--above-fold", above_fold, [each.url for each in entries], _spellings_of_url)
+        resources, site = _resources(entries, recording, visible), domain_of(entries[0].url).removeprefix("www.")
+        domains = list(dict.fromkeys(domain_of(each.url) for each in resources))
+        ours = _matching("--trainable", trainable, domains, _spellings_of_domain)
         groups = [
             PushGroup(
                 domain=domain,
-                trainable=_matches(domain, trainable) if trainable else f".{domain}".endswith(f".{site}"),
+                trainable=domain in ours if trainable else f".{domain}".endswith(f".{site}"),
                 resources=tuple(each for each in resources if domain_of(each.url) == domain),
             )
-            for domain in dict.fromkeys(domain_of(each.url) for each in resources)
+            for domain in domains
         ]
         return Manifest(format=1, url=entries[0].url, groups=tuple(groups))
     except ValueError as error:
@@ -115,25 +45,34 @@ def import_har(path: Path, trainable: Sequence[str] = (), above_fold: Sequence[s
         raise files.PagepushError(f"{path}: {cause}") from None
 
 
-def _of_first_page(entries: list[_Entry]) -> list[_Entry]:
-    """Each URL that it fetched, once, from the document on."""
-    by_url: dict[str, _Entry] = {}
-    page = None
-    for entry in sorted(entries, key=lambda entry: entry.started):
-        fetched = entry.request.method == "GET" and entry.response.status in (200, 206, 304)
-        if fetched and entry.url.startswith(("http://", "https://")):
-            page = page or (entry if entry.type == "document" else None)
-            if page and entry.pageref == page.pageref:
-                by_url.setdefault(entry.url, entry)
-    if not by_url:
-        raise ValueError("it has no HTML document. Start recording before the page loads.")
+def _of_first_page(recording: Log, skip: Sequence[str]) -> list[Entry]:
+    """Each URL that it fetched while it loaded, once, from the document on."""
+    skipped = _matching("--skip", skip, [each.url for each in recording.entries], _spellings_of_url)
+    entries = [each for each in recording.entries if each.is_part_of_a_load and each.url not in skipped]
+    entries.sort(key=lambda each: each.started)
+    page = next((each for each in entries if each.type == "document" and each.destination != "iframe"), None)
+    if not page:
+        raise ValueError("it has no HTML document that was fetched with GET. Start recording before the page loads.")
+    loaded_ms = next((each.timings.on_load for each in recording.pages if each.id == page.pageref), -1)
+    by_url: dict[str, Entry] = {}
+    for entry in entries[entries.index(page) :]:
+        is_late = loaded_ms > 0 and _ms(entry.started - page.started) > loaded_ms + AFTER_LOAD_MS
+        if is_late or (entry.destination == "document" and entry is not page):
+            break
+        if entry.pageref == page.pageref:
+            by_url.setdefault(entry.url, entry)
     if len(by_url) > MAX_RESOURCES:
         raise ValueError(f"its page has {len(by_url):,} resources, and a manifest may have {MAX_RESOURCES:,}.")
+    if others := len({each.url for each in entries} - by_url.keys()):
+        log.warning("Left out, as from another page or long after the load: %d of the URLs.", others)
+    if cached := sum(each.was_cached for each in by_url.values()):
+        log.warning("Sizes are guesses for what came from the cache (%d). Record with the cache disabled.", cached)
     return list(by_url.values())
 
 
-def _resources(entries: list[_Entry], above_fold: Sequence[str]) -> list[Resource]:
-    parents = [_parent(entry, entries[:number]) if number else None for number, entry in enumerate(entries)]
+def _resources(entries: list[Entry], recording: Log, visible: set[str]) -> list[Resource]:
+    redirects = {each.redirects_to: each for each in recording.entries}
+    parents = [_parent(entry, entries[:number], redirects) if number else None for number, entry in enumerate(entries)]
     round_trips: dict[str, float] = {}
     for entry in entries:
         if (handshake := entry.timings.connect - max(0, entry.timings.ssl)) > 0:
@@ -150,48 +89,57 @@ def _resources(entries: list[_Entry], above_fold: Sequence[str]) -> list[Resourc
             size=entry.size,
             server_ms=round(max(0, entry.timings.wait - round_trips.get(domain_of(entry.url), 0)), 1),
             cpu_ms=round(_cpu_ms(entry, first_child), 1),
-            cache_s=_cache_s(entry.response),
-            above_fold=not number or blocks_painting or _matches(entry.url, above_fold),
+            cache_s=entry.cache_s,
+            above_fold=not number or blocks_painting or entry.url in visible,
         )
         resources.append(resource)
     return resources
 
 
-def _parent(entry: _Entry, earlier: list[_Entry]) -> int:
+def _parent(entry: Entry, earlier: list[Entry], redirects: dict[str | None, Entry]) -> int:
     """DevTools records the initiator. Failing that: a referrer that is not the page, or a body that names the file."""
     ids = {each.url: number for number, each in enumerate(earlier)}
-    match entry.initiator:
-        case {"url": str(url)} | {"stack": {"callFrames": [{"url": str(url)}, *_]}} if url in ids:
-            return ids[url]
+    while (before := redirects.get(entry.url)) and before.started < entry.started:
+        entry = before
+    if asker := next((url for url in entry.askers if url in ids), None):
+        return ids[asker]
     if referrer := ids.get(entry.request.header("referer")):
         return referrer
     name = urlsplit(entry.url).path.rpartition("/")[2]
     for number, each in enumerate(earlier if name else ()):
-        text = each.response.content.text or ""
-        if each.type in _CPU_MS_PER_KB and any(before + name in text for before in "/\"'`(="):
+        if each.type in _CPU_MS_PER_KB and any(mark + name in each.response.content.text for mark in "/\"'`(="):
             return number
     return 0
 
 
-def _cpu_ms(entry: _Entry, first_child: datetime | None) -> float:
+def _cpu_ms(entry: Entry, first_child: datetime | None) -> float:
     if first_child is None:
         return entry.size / 1000 * _CPU_MS_PER_KB.get(entry.type, 0)
-    pause_ms = (first_child - entry.started) / timedelta(milliseconds=1) - entry.time
+    pause_ms = _ms(first_child - entry.started) - entry.time
     return min(max(0, pause_ms), 1000)  # a longer pause is a timer or a click, not work
 
 
-def _cache_s(response: _Response) -> int:
-    control = response.header("cache-control").lower()
-    if "no-store" in control or "no-cache" in control:
-        return 0
-    if found := re.search(r'\bmax-age="?(\d{1,12})', control):
-        return int(found[1])
-    try:
-        life = parsedate_to_datetime(response.header("expires")) - parsedate_to_datetime(response.header("date"))
-    except (ValueError, TypeError):
-        return 0
-    return max(0, int(life.total_seconds()))
+def _ms(span: timedelta) -> float:
+    return span / timedelta(milliseconds=1)
 
 
-def _matches(text: str, patterns: Sequence[str]) -> bool:
-    return any(fnmatchcase(text, pattern) for pattern in patterns)
+def _matching(
+    option: str, patterns: Sequence[str], names: Sequence[str], spellings: Callable[[str], Iterable[str]]
+) -> set[str]:
+    found: set[str] = set()
+    for pattern in patterns:
+        matches = {name for name in names if any(fnmatchcase(each, pattern) for each in spellings(name))}
+        if names and not matches:
+            raise ValueError(f"{option} {pattern} matches nothing. It is a glob pattern for names such as {names[0]}")
+        found |= matches
+    return found
+
+
+def _spellings_of_url(url: str) -> Iterable[str]:
+    return url, url.partition("?")[0]
+
+
+def _spellings_of_domain(domain: str) -> Iterable[str]:
+    """So that the port may be left out, and `*.example.com` includes example.com."""
+    host = urlsplit(f"//{domain}").hostname or domain
+    return domain, host, f".{host}"

@@ -68,8 +68,8 @@ class Manifest(Record):
         resources = self.resources
         if not 1 <= len(resources) <= MAX_RESOURCES:
             raise ValueError(f"it has {len(resources):,} resources, and may have 1 to {MAX_RESOURCES:,}")
-        if [each.id for each in resources] != list(range(len(resources))):
-            raise ValueError(f"the ids must be 0 to {len(resources) - 1}, each once")
+        if missing := set(range(len(resources))) - {each.id for each in resources}:
+            raise ValueError(f"the ids must be 0 to {len(resources) - 1}, each once, but there is no {min(missing)}")
         if (resources[0].url, resources[0].type, resources[0].parent) != (self.url, "document", None):
             raise ValueError("resource 0 must be the page: a document with the manifest's url and no parent")
         if len({group.domain for group in self.groups}) < len(self.groups):
@@ -92,4 +92,6 @@ def domain_of(url: str) -> str:
 
 
 def read_manifest(path: Path) -> Manifest:
+    if path.suffix.lower() == ".har":
+        raise files.PagepushError(f"{path} is a HAR file. Make a manifest of it with `pagepush import`.")
     return files.read(Manifest, path, MAX_BYTES)

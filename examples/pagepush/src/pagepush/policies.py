@@ -23,8 +23,9 @@ Policy = Sequence[Action]
 
 
 def actions_for(page: Manifest, target: int, kind: Kind) -> list[Action]:
-    """Earliest source first. A source always comes before its target, and a push stays in a trainable group."""
-    sources, group = page.ancestors(target), page.group_of[target]
+    """Earliest source first. A source is trainable and comes before its target, and a push stays in its group."""
+    sources = [source for source in page.ancestors(target) if page.group_of[source].trainable]
+    group = page.group_of[target]
     if page.resources[target].type == "document":  # browsers take neither for a frame
         sources = []
     elif kind == "push":

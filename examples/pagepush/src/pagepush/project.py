@@ -23,7 +23,7 @@ class Project(Record):
 
 def read_project(folder: Path) -> Project:
     if not (folder / DESCRIPTION).is_file():
-        raise files.PagepushError(f"{folder} was not made by `pagepush train`: it has no {DESCRIPTION}.")
+        raise files.PagepushError(f"{folder} has no {DESCRIPTION}. Give the NAME that `pagepush train` was given.")
     return files.read(Project, folder / DESCRIPTION, MAX_BYTES)
 
 

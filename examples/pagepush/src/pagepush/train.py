@@ -44,17 +44,19 @@ def train(folder: Path, project: Project, overrides: Sequence[str]) -> NoReturn:
 
 
 def _create(folder: Path, project: Project) -> None:
+    if folder.is_file():
+        raise files.PagepushError(f"{folder} is a file. Give a NAME for the model's folder before --manifest.")
     if folder.exists() and any(folder.iterdir()):
         raise files.PagepushError(f"{folder} has other files in it. Take a new name.")
     if bare := [page.url for page in project.pages if not Phrasebook(page).choices]:
-        raise files.PagepushError(f"{bare[0]} has nothing to push or preload.")
+        raise files.PagepushError(f"{bare[0]} has nothing that a trainable group could push or preload.")
     if len({page.url for page in project.pages}) < len(project.pages):
         raise files.PagepushError("Two manifests are for the same URL.")
     files.write(project, folder / DESCRIPTION)
 
 
 def _fill(folder: Path, project: Project) -> None:
-    print(f"Making a model in {folder / START}, and teaching it what a legal policy is.", flush=True)
+    print(f"Making a model in {folder / START}, and teaching it what a legal policy is (a minute or so).", flush=True)
     from pagepush import model  # slow, and a resumed run does without
 
     books = [Phrasebook(page) for page in project.pages]
