@@ -137,8 +137,9 @@ def _sqlite(path: Path) -> sa.Engine:
     @sa.event.listens_for(engine, "connect")
     def configure(connection: Any, _: object) -> None:
         connection.isolation_level = None  # the driver would otherwise leave reads and DDL outside the transaction
-        # Larger pages than the default, since most of the bytes are groups that span many.
-        for pragma in ("page_size=16384", "journal_mode=WAL", "synchronous=FULL", "foreign_keys=ON"):
+        # A longer log than the default, which a few batches would fill. Larger pages do not pay: in a large table,
+        # each new id rewrites an index page of its own.
+        for pragma in ("journal_mode=WAL", "wal_autocheckpoint=4000", "synchronous=FULL", "foreign_keys=ON"):
             connection.execute(f"PRAGMA {pragma}")
 
     @sa.event.listens_for(engine, "begin")
