@@ -28,7 +28,8 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 	$(BIN)/buf lint
-	$(BIN)/buf breaking --against tests/golden/contract.binpb
+	$(BIN)/buf breaking proto --against tests/golden/contract.binpb
+	$(BIN)/buf breaking examples/pagepush/proto --against tests/golden/pagepush.binpb
 	$(BIN)/buf format --diff --exit-code
 	$(BIN)/python scripts/generate.py --check
 
@@ -36,7 +37,8 @@ generate: .venv/.dev
 	$(BIN)/python scripts/generate.py
 
 contract: lint
-	$(BIN)/buf build --exclude-source-info --output tests/golden/contract.binpb
+	$(BIN)/buf build proto --exclude-source-info --output tests/golden/contract.binpb
+	$(BIN)/buf build examples/pagepush/proto --exclude-source-info --output tests/golden/pagepush.binpb
 
 benchmark: setup .venv/.dev
 	$(BIN)/python benchmarks/step.py

@@ -41,8 +41,9 @@ def test_the_node_client_and_the_documented_grpcurl_lines_work_with_only_the_pro
 
 def test_the_guard_of_the_contract_notices_a_break(tmp_path):
     shutil.copy(ROOT / "buf.yaml", tmp_path)
+    shutil.copytree(ROOT / "examples/pagepush/proto", tmp_path / "examples/pagepush/proto")
     file = shutil.copytree(ROOT / "proto", tmp_path / "proto") / "tercet/v1/common.proto"
     file.write_text(file.read_text().replace("uint32 samples = 1", "uint32 samples = 9"))
-    command = ["buf", "breaking", "--against", ROOT / "tests/golden/contract.binpb"]
+    command = ["buf", "breaking", "proto", "--against", ROOT / "tests/golden/contract.binpb"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode and "samples" in done.stdout

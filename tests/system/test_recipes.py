@@ -98,4 +98,5 @@ def test_distillation_needs_no_rewards_and_ppo_no_groups(project, tmp_path):
     project.run("rewards=[]", f"algorithm={{name: distill, teacher: {teacher}}}", "steps=12", "rollout.samples=16")
     gaps = [line["advantage/teacher_kl"] for line in project.metrics()]
     assert sum(gaps[-3:]) < sum(gaps[:3])
-    assert "warning" not in project.run("algorithm.name=ppo", "rollout.samples=1", "steps=12", "run_dir=ppo")
+    untrained = "monitor.mute=[truncated]"  # a random model seldom ends its reply
+    assert "warning" not in project.run("algorithm.name=ppo", "rollout.samples=1", "steps=12", "run_dir=ppo", untrained)
