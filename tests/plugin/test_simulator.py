@@ -91,6 +91,11 @@ def test_any_reply_is_a_legal_policy_and_the_fixed_rules_can_be_said(file):
     assert set(book.prompt(BACK).split()) <= set(VOCABULARY)
 
 
+def test_what_can_only_be_pushed_gets_a_slot():
+    book = Phrasebook(page({}, {}, url="https://b.test/"))  # only the images' domain is trainable
+    assert book.policy("#0:push1") == [Action("push", 1, 2)]
+
+
 def test_on_a_large_page_the_deepest_resources_get_the_slots():
     book = Phrasebook(page(*[{}] * 200, {"parent": 1}))
     assert len(book.choices) == SLOTS

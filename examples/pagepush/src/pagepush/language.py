@@ -36,7 +36,7 @@ class Phrasebook:
 
     def __init__(self, page: Manifest) -> None:
         self.page = page
-        candidates = [each.id for each in page.resources if actions_for(page, each.id, "preload")]
+        candidates = [each.id for each in page.resources if any(actions_for(page, each.id, kind) for kind in KINDS)]
         self._targets = sorted(sorted(candidates, key=lambda id: -len(page.ancestors(id)))[:SLOTS])
         self.choices: list[dict[str, Action | None]] = [
             {f"#{slot}:skip": None}
