@@ -6,6 +6,7 @@ As a command, it is a side of the step benchmark: direct.py CONFIG OUT [KEY=VALU
 import asyncio
 import json
 import sys
+import time
 from pathlib import Path
 
 import torch
@@ -13,7 +14,6 @@ import torch
 from tercet.chat import Chat
 from tercet.config import Config, load_config
 from tercet.experience import TRAIN_TABLE, Batch, Experience, Group
-from tercet.models.attention import use_fast_path
 from tercet.models.loading import choose_dtype, load_model
 from tercet.rewards.scoring import Sample, Scorer, TrainerState
 from tercet.tasks import TaskReader
@@ -21,9 +21,9 @@ from tercet_buffer.metrics import summarize
 from tercet_buffer.plans import hyperparameters
 from tercet_buffer.tasksets import TaskSets
 from tercet_explorer.engine.base import Request
-from tercet_explorer.engine.decoders import FastDecoder
-from tercet_explorer.engine.prepack import prepack
-from tercet_explorer.engine.scheduler import Scheduler, Weights
+from tercet_explorer.engine.torch.prepack import prepack
+from tercet_explorer.engine.torch.scheduler import Scheduler, Weights
+from tercet_explorer.engine.torch.startup import make_decoder
 from tercet_trainer.follower import start_learner
 
 
@@ -33,21 +33,24 @@ class Direct:
         self._reader = TaskReader(config, config.train_sources[0])
         self.chat, self.learner = Chat(config, config.model.path), start_learner(config)
         self._sampler = load_model(config, config.model.path, choose_dtype(config)).requires_grad_(False)
-        assert use_fast_path(self._sampler)
-        prepack(self._sampler)
+        self._decoder, self._scheduler = make_decoder(config, self._sampler), Scheduler()
 
     def step(self, number: int) -> tuple[Batch, dict[str, float]]:
+        started = time.perf_counter()
         batch = Batch(number, self.sample(number), hyperparameters(self._config))
+        sampled = time.perf_counter()
         metrics = self.learner.step(batch)
         with torch.no_grad():
             for copy, trained in zip(self._sampler.parameters(), self.learner.policy.model.parameters(), strict=True):
                 copy.copy_(trained)
         prepack(self._sampler)
-        return batch, metrics
+        if self._sampler.device.type == "cuda":
+            torch.cuda.synchronize()
+        return batch, metrics | {"time/rollout": sampled - started, "time/train": time.perf_counter() - sampled}
 
     def sample(self, step: int) -> list[Group]:
-        scheduler, work = Scheduler(self._config.rollout.max_sequences), []
-        scheduler.use(Weights(step - 1, FastDecoder(self._sampler), {self.chat.tokenizer.eos_token_id}))
+        scheduler, work = self._scheduler, []
+        scheduler.use(Weights(step - 1, self._decoder, {self.chat.tokenizer.eos_token_id}))
         for slot, index in enumerate(self._tasks.train_indices(step)):
             assignment = self._tasks.assignment(TRAIN_TABLE, step, slot, index)
             prompt, row = self._reader.prepare(json.loads(assignment.task_json)["row"])

@@ -5,10 +5,14 @@ import statistics
 import tempfile
 from pathlib import Path
 
-from step import NEW_TOKENS, PROMPT_TOKENS, SAMPLES, Round, prepare, run_round
+from step import Round, run_round
+from step_project import ON_CPU, SAMPLES, Work, prepare
 
-# Tasks in a step, and tokens in a prompt.
-SIZES = {"base": (2, PROMPT_TOKENS), "prompt x 10": (2, 10 * PROMPT_TOKENS), "batch x 10": (20, PROMPT_TOKENS)}
+SIZES = {
+    "base": Work(2, ON_CPU.prompt_tokens, ON_CPU.new_tokens),
+    "prompt x 10": Work(2, 10 * ON_CPU.prompt_tokens, ON_CPU.new_tokens),
+    "batch x 10": Work(20, ON_CPU.prompt_tokens, ON_CPU.new_tokens),
+}
 
 
 def main() -> None:
@@ -18,9 +22,9 @@ def main() -> None:
     for _ in range(parser.parse_args().rounds):
         for name, size in SIZES.items():
             with tempfile.TemporaryDirectory() as folder:
-                prepare(Path(folder), 2, *size)
+                prepare(Path(folder), 2, size)
                 rounds[name].append(run_round("Tercet", Path(folder), []))
-    tokens = {name: tasks * (prompt + SAMPLES * NEW_TOKENS) for name, (tasks, prompt) in SIZES.items()}
+    tokens = {name: size.prompts * (size.prompt_tokens + SAMPLES * size.new_tokens) for name, size in SIZES.items()}
     for name, results in rounds.items():
         pairs = list(zip(results, rounds["base"], strict=True))
         slower = statistics.median(each.step_seconds[0] / base.step_seconds[0] for each, base in pairs)

@@ -63,7 +63,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=30)
     parser.add_argument("--only", action="append", choices=list(SCHEDULES))
     arguments, numbers = parser.parse_args(), random.Random(0)
-    sampling_s = PER_STEP / SLOTS * statistics.fmean(seconds_for([], numbers.random()) for _ in range(10_000))
+    sampling_s = PER_STEP / SLOTS * statistics.fmean(seconds_for([], numbers.getrandbits(64)) for _ in range(10_000))
     print(f"Alone, a step takes {sampling_s:.2f} s to sample and {TRAIN_S:.2f} s to train.")
     shares: dict[str, list[float]] = {name: [] for name in arguments.only or SCHEDULES}
     with tempfile.TemporaryDirectory() as folder:

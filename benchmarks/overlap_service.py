@@ -16,8 +16,8 @@ MEDIAN_S, SIGMA, LONGEST_S = 0.6, 0.8, 4.0  # a group's time is log-normal, up t
 TRAIN_S = 0.7
 
 
-def seconds_for(prompt: list[int], first_number: float) -> float:
-    return min(LONGEST_S, MEDIAN_S * random.Random(f"{prompt}/{first_number}").lognormvariate(0, SIGMA))
+def seconds_for(prompt: list[int], seed: int) -> float:
+    return min(LONGEST_S, MEDIAN_S * random.Random(f"{prompt}/{seed}").lognormvariate(0, SIGMA))
 
 
 class TimedEngine(Engine):
@@ -41,7 +41,7 @@ class TimedEngine(Engine):
     async def _take_time(self, request: Request) -> None:
         async with self._slots:
             version = self.version or 0
-            await asyncio.sleep(seconds_for(list(request.prompt), request.replies[0].numbers.random()))
+            await asyncio.sleep(seconds_for(list(request.prompt), request.replies[0].seed))
         for reply in request.replies:
             request.extend(reply, 0, -1.0, version, {0})
         self._announce([request])

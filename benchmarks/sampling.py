@@ -19,7 +19,7 @@ from pathlib import Path
 
 import aiohttp
 
-from step import HERE, prepare
+from step_project import HERE, prepare
 from tercet.cli.machine import allocator_environment, free_ports
 from tercet.config import Config, load_config
 from tercet_explorer.engine.base import Engine, Request

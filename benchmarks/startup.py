@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 
 import running
-from step import HERE, MODEL
+from step_project import HERE, MODEL
 from tercet import folders, rpc
 from tercet.v1.trainer_pb2 import GetProgressRequest
 from tercet.v1.trainer_pb2_grpc import TrainerServiceStub

@@ -14,6 +14,8 @@ from step_reward import spread
 from tercet.config import load_config
 from tercet.models.loading import choose_device, choose_dtype
 
+GPU_PASSES = 8  # with fewer, its logits do not fit in 80 GB
+
 
 class WriteMetrics(TrainerCallback):
     def __init__(self, path: Path) -> None:
@@ -33,7 +35,8 @@ def main(project: Path, out: Path, changes: list[str]) -> None:
     config = load_config(project / "config.yaml")
     on_cpu, dtype = choose_device(config).type == "cpu", choose_dtype(config)
     # On a CPU, a group at a time is as fast as the whole batch at once, in half the memory.
-    passes = config.tasks.per_step if on_cpu else 1
+    passes = config.tasks.per_step if on_cpu else GPU_PASSES
+    torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each length, which costs minutes
     settings = {
         "output_dir": str(out),
         "max_steps": config.steps,

@@ -30,6 +30,13 @@ class ReplacedError(LocalError):
     """This process has been fenced off by a newer one."""
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """torch words it differently for each device."""
+    text = str(error).lower()
+    phrases = ("out of memory", "can't allocate memory", "cublas_status_alloc_failed")
+    return isinstance(error, MemoryError) or any(phrase in text for phrase in phrases)
+
+
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """A sentence to append to a message, or nothing if no choice is close."""
     by_folded = {choice.casefold(): choice for choice in choices}

@@ -87,6 +87,9 @@ class Group:
     baseline: float | None = None
     baseline_scale: float = 1.0
     filtered: str | None = None  # why a worker's filter wants its assignment dropped
+    # Prompt tokens that the engines computed to sample it, and those that they found in their KV cache.
+    prefilled_tokens: int = 0
+    cached_tokens: int = 0
 
     def episodes(self) -> list[int]:
         """Each experience's episode. Those without a number get negative ones, all different."""

@@ -15,7 +15,7 @@ from typing import Any, ParamSpec, TypeVar
 import grpc
 
 from tercet import rpc
-from tercet.errors import DISK_FULL, OUT_OF_MEMORY, LocalError, TercetError
+from tercet.errors import DISK_FULL, OUT_OF_MEMORY, LocalError, TercetError, is_out_of_memory
 from tercet.v1 import buffer_pb2, buffer_pb2_grpc
 
 log = logging.getLogger(__name__)
@@ -122,6 +122,6 @@ def lasting_cause(error: BaseException) -> str | None:
         or "disk is full" in text
     ):
         return DISK_FULL
-    if "out of memory" in text or "can't allocate memory" in text or isinstance(error, MemoryError):
+    if is_out_of_memory(error):
         return OUT_OF_MEMORY
     return None

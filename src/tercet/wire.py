@@ -1,6 +1,7 @@
 """Groups as msgpack. Decoding checks everything, since anyone who can reach Redis can write to the stream."""
 
 import math
+from collections.abc import Iterable
 from typing import Annotated, Any, Literal
 
 import msgpack
@@ -60,6 +61,8 @@ class _Group(_Record):
     baseline: Number | None = None
     baseline_scale: float = Field(1.0, ge=1e-6, le=MAX_NUMBER)
     filtered: Name | None = None
+    prefilled_tokens: int = Field(0, ge=0)
+    cached_tokens: int = Field(0, ge=0)
 
 
 def pack(message: dict[str, Any]) -> bytes:
@@ -95,6 +98,8 @@ def encode_group(group: Group) -> bytes:
         del fields["baseline"], fields["baseline_scale"]
     if group.filtered is None:
         del fields["filtered"]
+    if not (group.prefilled_tokens or group.cached_tokens):
+        del fields["prefilled_tokens"], fields["cached_tokens"]
     return pack(fields)
 
 
@@ -119,6 +124,13 @@ def experience_of(completion: Completion, position: int) -> Experience:
         temperature=completion.temperature,
         finish_reason="length" if choice.finish_reason == "length" else "stop",
     )
+
+
+def count_prompt_tokens(group: Group, completions: Iterable[Completion]) -> None:
+    """Add what the engines did for some completions' prompts to a group's counts."""
+    for completion in completions:
+        group.prefilled_tokens += completion.prefilled_tokens
+        group.cached_tokens += completion.cached_tokens
 
 
 def decode_group(payload: bytes, vocab_size: int | None = None) -> Group:

@@ -1,107 +1,31 @@
-import functools
-import random
-from collections import Counter
+"""The scheduler and both decoders, against plain transformers."""
 
 import pytest
 import torch
 
+from support.decoding import decoder_for, finish, gaps_to, requests, run, scheduler_for, tokens_fed, tokens_of
 from support.models import EOS, FAST, PLAIN, plain_logprobs, tiny_model
-from tercet.models.attention import PackedAttention, Segment, use_fast_path
-from tercet_explorer.engine import kernel
-from tercet_explorer.engine.base import Request
-from tercet_explorer.engine.decoders import FastDecoder, PlainDecoder
-from tercet_explorer.engine.prepack import prepack
-from tercet_explorer.engine.sampler import cut_off, sample
-from tercet_explorer.engine.scheduler import Scheduler, Weights
+from tercet.models.transfers import Download
+from tercet_explorer.engine.base import PromptTooLongError, Request
+from tercet_explorer.engine.torch.scheduler import Weights
 
 
-def requests(temperature=1.0):
-    numbers = random.Random(0)
-    shapes = [(3, 4, 30), (40, 3, 5), (1, 1, 90), (9, 5, 20), (25, 2, 1)]
-    return [
-        Request([numbers.randrange(2, 40) for _ in range(length)], samples, new_tokens, temperature, seed)
-        for seed, (length, samples, new_tokens) in enumerate(shapes)
-    ]
-
-
-def decoder_for(name, seed=0):
-    model = tiny_model(name, seed)
-    fast = use_fast_path(model)
-    prepack(model)
-    return FastDecoder(model) if fast else PlainDecoder(model)
-
-
-def run(decoder, work, max_rows=8, end_tokens=(EOS,)):
-    """Requests arrive while others are being decoded."""
-    scheduler, done = Scheduler(max_rows), []
-    scheduler.use(Weights(0, decoder, end_tokens))
-    for request in work:
-        scheduler.add(request)
-        done += scheduler.step() + scheduler.step()
-    while not scheduler.idle:
-        done += scheduler.step()
-    assert Counter(done) == Counter(work)
-    return [[reply.tokens for reply in request.replies] for request in work]
+def without_graphs(decoder):
+    """A replayed pass runs no hooks."""
+    decoder.runner.graphs = None
+    return decoder
 
 
 @pytest.mark.parametrize("temperature", [0.6, 1.5])
 @pytest.mark.parametrize("name", FAST | PLAIN)
-@torch.no_grad()
 def test_logprobs_are_those_of_plain_transformers(name, temperature):
     run(decoder_for(name), work := requests(temperature))
-    reference = tiny_model(name)
+    assert gaps_to(tiny_model(name), work).max() < 2e-4
     for request in work:
         for reply in request.replies:
-            expected = plain_logprobs(reference, request.prompt + reply.tokens, temperature)[-len(reply.tokens) :]
-            torch.testing.assert_close(torch.tensor(reply.logprobs), expected, atol=2e-4, rtol=1e-4)
             assert EOS not in reply.tokens[:-1]
             assert reply.finish_reason == ("stop" if reply.tokens[-1] == EOS else "length")
             assert reply.finish_reason == "stop" or len(reply.tokens) == request.max_new_tokens
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@torch.no_grad()
-def test_our_kernel_and_torchs_agree_as_rows_come_and_go(dtype, monkeypatch, caplog):
-    def logits():
-        model = tiny_model("qwen3").to(dtype)
-        assert use_fast_path(model)
-        decoder = FastDecoder(model)
-        found = [decoder.prefill([([2, 3] * 40, [[], [], [4] * 70]), ([5], [[]]), ([6] * 64, [[7], []])])]
-        for step in range(130):
-            if step == 60:
-                decoder.keep([5, 4, 2])
-                found.append(decoder.prefill([([8] * 200, [[], [9] * 64, []])]))
-            found.append(decoder.decode([2 + (step + row) % 30 for row in range(6)]))
-        return torch.cat(found).float()
-
-    caplog.set_level("INFO")
-    ours = logits()
-    assert "slower" not in caplog.text
-    monkeypatch.setenv("CC", "/no/compiler")
-    monkeypatch.setattr(kernel, "_compile", functools.cache(kernel._compile.__wrapped__))
-    error = (logits() - ours).norm(dim=1) / ours.norm(dim=1)
-    assert error.max() < (1e-5 if dtype == torch.float32 else 0.1) and "slower" in caplog.text
-
-
-@pytest.mark.parametrize("lengths", [(9, 9, 9), (9, 4, 7), (1, 1, 300), (600, 5)])
-def test_attention_in_bfloat16_is_precise_even_for_large_scores(lengths):
-    segments = [Segment([0] * 20), *(Segment([0] * length, 0) for length in lengths), Segment([0] * 6)]
-    torch.manual_seed(0)
-    inputs = [
-        (torch.randn(1, heads, 26 + sum(lengths), 16) + shift).bfloat16() for heads, shift in ((4, 6), (2, 6), (2, 0))
-    ]
-    results = []
-    for dtype in (torch.float32, torch.bfloat16):
-        query, key, value = (each.detach().to(dtype).requires_grad_() for each in inputs)
-        (output := PackedAttention(segments)(query, key, value, 0.1)).square().sum().backward()
-        results.append([each.float() for each in (output, key.grad, value.grad)])
-    assert all((found - expected).norm() < 0.02 * expected.norm() for expected, found in zip(*results, strict=True))
-
-
-@pytest.mark.parametrize("name", FAST | PLAIN)
-def test_the_path_is_chosen_by_architecture_and_the_log_says_why(name, caplog):
-    assert use_fast_path(tiny_model(name)) == (name in FAST)
-    assert ("takes the plain path" in caplog.text) == (name in PLAIN)
 
 
 @pytest.mark.parametrize("name", FAST)
@@ -109,50 +33,135 @@ def test_greedy_replies_are_those_of_generate(name):
     replies, reference = run(decoder_for(name), work := requests(temperature=0)), tiny_model(name)
     for request, tokens in zip(work, replies, strict=True):
         ids = torch.tensor([request.prompt])
-        expected = reference.generate(ids, do_sample=False, max_new_tokens=request.max_new_tokens)
+        mask = torch.ones_like(ids)
+        expected = reference.generate(ids, attention_mask=mask, do_sample=False, max_new_tokens=request.max_new_tokens)
         assert tokens[0] == expected[0, len(request.prompt) :].tolist()
 
 
-def test_a_reply_depends_on_its_seed_and_not_on_its_neighbours():
-    together = run(decoder_for("llama"), requests(), max_rows=64)
-    assert together == run(decoder_for("llama"), requests(), max_rows=1)
+@pytest.mark.parametrize("name", ["llama", "some windows", "scaled logits"])
+def test_a_reply_depends_on_its_seed_and_not_on_its_neighbours_or_the_engines_sizes(name):
+    together = run(decoder_for(name, rows=64), requests())
+    assert together == run(decoder_for(name, rows=1), requests())
+    assert together == run(decoder_for(name, rows=3, slots=300, prefill=7), requests())
+    assert together == run(decoder_for(name), requests(), alone=True)
     assert len({tuple(tokens) for tokens in together[0]}) == 4
 
 
-def test_each_prompt_is_computed_once_and_finished_rows_cost_nothing():
-    model, widths = tiny_model(), []
-    use_fast_path(model)
-    model.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: widths.append(inputs[0].numel()))
-    replies = run(FastDecoder(model), work := requests(), end_tokens=range(10))
-    fed_back = sum(len(tokens) - 1 for group in replies for tokens in group)
-    assert sum(widths) == sum(len(request.prompt) for request in work) + fed_back
+def test_tokens_that_are_read_a_pass_late_are_the_same(monkeypatch):
+    expected = run(decoder_for(rows=3), requests(), end_tokens=range(4))
+    monkeypatch.setattr(Download, "has_arrived", lambda _: False)
+    assert run(decoder_for(rows=3), requests(), end_tokens=range(4)) == expected
+
+
+def test_each_prompt_is_computed_once_and_finished_rows_cost_nothing(monkeypatch):
+    monkeypatch.setattr(Download, "has_arrived", lambda _: True)
+    sizes = tokens_fed(decoder := without_graphs(decoder_for()))
+    replies = run(decoder, work := requests(), end_tokens=range(10))
+    assert all(request.prefilled_tokens + request.cached_tokens == len(request.prompt) for request in work)
+    # Each reply is fed its prompt's last token, and all of its own but the last.
+    fed = sum(len(tokens) for group in replies for tokens in group)
+    assert sum(sizes) == sum(request.prefilled_tokens - 1 for request in work) + fed
+
+
+def test_prompts_that_arrive_together_share_their_prefix_in_one_pass():
+    sizes = tokens_fed(decoder := without_graphs(decoder_for()))
+    work = [Request([5] * 100 + [10 + number] * 5, 2, 3, 1.0, number) for number in range(4)]
+    scheduler = scheduler_for(decoder)
+    for request in work:
+        scheduler.add(request)
+    finish(scheduler)
+    assert sizes[:2] == [100 + 4 * 4, 8] and [request.cached_tokens for request in work] == [0, 100, 100, 100]
+    assert gaps_to(tiny_model(), work).max() < 2e-4
+
+
+def test_a_turn_prefills_only_what_is_new_unless_each_request_is_decoded_alone():
+    for alone in (False, True):
+        scheduler, prompt, turns = scheduler_for(decoder_for(), (), alone=alone), [2] * 20, []
+        for seed in range(30):
+            scheduler.add(turn := Request(prompt, 1, 6, 1.0, seed))
+            finish(scheduler)
+            prompt = prompt + turn.replies[0].tokens + [3, 4, 5]
+            turns.append(turn)
+        expected = sum(len(turn.prompt) for turn in turns) if alone else 20 + 29 * 4
+        assert sum(turn.prefilled_tokens for turn in turns) == expected and gaps_to(tiny_model(), turns).max() < 2e-4
+
+
+def test_a_long_prompt_is_prefilled_in_chunks_while_others_go_on():
+    sizes = tokens_fed(decoder := without_graphs(decoder_for("sliding window", prefill=64)))
+    scheduler, work = scheduler_for(decoder, ()), [Request([2], 1, 20, 1.0, 0), Request([3, 4] * 100, 2, 4, 1.0, 1)]
+    for request in work:
+        scheduler.add(request)
+    finish(scheduler)
+    assert sizes[:8] == [64, 1, 64, 1, 64, 1, 7, 3] and gaps_to(tiny_model("sliding window"), work).max() < 2e-4
+
+
+def test_when_the_cache_is_full_the_youngest_rows_wait_and_go_on_as_if_they_had_not():
+    def work():
+        return [Request([2 + number] * 20, 2, 150, 1.0, number) for number in range(3)]
+
+    decoder, crowded = decoder_for(slots=400), work()
+    assert run(decoder, crowded, ()) == run(decoder_for(), work(), ())
+    assert crowded[0].prefilled_tokens == 20 < crowded[-1].prefilled_tokens and decoder.room == 400
+
+
+@pytest.mark.parametrize("name", ["llama", "scaled logits"])
+def test_what_the_cache_can_never_hold_is_refused_or_cut_short_and_the_others_are_served(name, caplog):
+    work = [Request([2] * 300, 2, 5, 1.0, 0), Request([3] * 290, 3, 50, 1.0, 0), Request([4], 2, 5, 1.0, 0)]
+    replies = run(decoder_for(name, slots=300), work, ())
+    assert isinstance(work[0].refusal, PromptTooLongError) and "memory for 300" in str(work[0].refusal)
+    assert [[len(tokens) for tokens in group] for group in replies] == [[0, 0], [10, 10, 10], [5, 5]]
+    assert "A reply was cut short" in caplog.text
+
+
+def fail_above(model, most_tokens):
+    def hook(_, inputs):
+        if inputs[0].numel() > most_tokens:
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    model.get_input_embeddings().register_forward_pre_hook(hook)
+
+
+def test_running_out_of_memory_halves_the_passes_and_changes_no_token(caplog):
+    def work():
+        return [Request([2 + number] * 90, 30, 6, 1.0, number) for number in range(2)]
+
+    decoder = without_graphs(decoder_for(rows=64))
+    fail_above(decoder.runner.model, 40)
+    assert run(decoder, work()) == run(decoder_for(), work()) and "Out of memory while sampling" in caplog.text
+
+
+def test_a_request_that_runs_out_of_memory_even_alone_is_refused():
+    decoder = decoder_for("scaled logits")
+    fail_above(decoder._model, 100)
+    work = [Request([2] * 10, 2, 9, 1.0, 0), Request([3] * 200, 2, 9, 1.0, 1), Request([4] * 60, 2, 9, 1.0, 2)]
+    replies = run(decoder, work, ())
+    assert "even alone" in str(work[1].refusal) and [len(group[1]) for group in replies] == [9, 0, 9]
+    assert gaps_to(tiny_model("scaled logits"), work[::2]).max() < 2e-4
 
 
 def test_a_cancelled_request_frees_its_rows():
-    scheduler = Scheduler(max_rows=2)
-    scheduler.use(Weights(0, decoder_for("llama"), ()))
+    scheduler = scheduler_for(decoder := decoder_for(rows=2), ())
     scheduler.add(abandoned := Request([2], 2, 400, 1.0, 0))
     scheduler.add(waiting := Request([2], 2, 1, 1.0, 0))
     scheduler.step()
-    abandoned.cancelled = True
-    assert scheduler.step() + scheduler.step() == [waiting]
+    scheduler.cancel(abandoned)
+    assert scheduler.step() + scheduler.step() == [waiting] and decoder.room == 4096
 
 
-@pytest.mark.parametrize("name", ["llama", "gpt2", "sliding window"])
+@pytest.mark.parametrize("name", ["llama", "gpt2", "sliding window", "scaled logits"])
 @torch.no_grad()
 def test_replies_go_on_under_new_weights_as_a_cold_engine_would(name):
-    scheduler, work = Scheduler(max_rows=64), requests()
-    scheduler.use(Weights(3, decoder_for(name), (EOS,)))
+    scheduler, work = scheduler_for(decoder_for(name, rows=64), ()), requests()
     for request in work:
         scheduler.add(request)
     for _ in range(8):
         scheduler.step()
-    drawn = [[len(reply.tokens) for reply in request.replies] for request in work]
+    scheduler.use(None)
+    drawn = [[len(tokens) for tokens in group] for group in tokens_of(work)]
     scheduler.use(Weights(4, decoder_for(name, seed=1), (EOS,)))
-    while not scheduler.idle:
-        scheduler.step()
+    finish(scheduler)
 
-    assert work[0].versions == {3, 4} and work[1].versions == {3}
+    assert work[0].versions == {0, 4} and work[1].versions == {0}
     models = tiny_model(name), tiny_model(name, seed=1)
     for request, counts in zip(work, drawn, strict=True):
         for reply, count in zip(request.replies, counts, strict=True):
@@ -160,30 +169,10 @@ def test_replies_go_on_under_new_weights_as_a_cold_engine_would(name):
             assert reply.logprobs == pytest.approx([*old[:count].tolist(), *new[count:].tolist()], abs=2e-4)
 
 
-def test_sampling_follows_the_distribution_and_never_picks_an_impossible_token():
-    probabilities = torch.tensor([0, 0.1, 0, 0.6, 0.3, 0])
-    uniforms = [n / 1000 for n in range(1000)] + [1 - 1e-16]
-    tokens, _ = sample(probabilities.log().expand(1001, -1), [1.0] * 1001, uniforms)
-    assert Counter(tokens) == pytest.approx({1: 100, 3: 600, 4: 300}, abs=2)
-
-
-def test_greedy_and_sampled_rows_share_a_batch():
-    tokens, logprobs = sample(torch.tensor([[0.0, 1.0], [0.0, 1.0]]), [0.0, 1.0], [0.0, 0.0])
-    assert tokens == [1, 0] and logprobs == pytest.approx([0, -1.31326], abs=1e-4)
-
-
-@pytest.mark.parametrize(
-    ("temperature", "top_p", "top_k", "kept"),
-    [(1, 0.6, 0, [1, 3]), (1, 1, 3, [0, 1, 3]), (1, 0.6, 2, [1]), (1, 0, 0, [1]), (0.1, 0.9, 0, [1])],
-)
-def test_top_k_and_top_p_keep_the_likeliest_tokens(temperature, top_p, top_k, kept):
-    logits = torch.tensor([[0.15, 0.5, 0.05, 0.3]]).log()
-    assert cut_off(logits, [temperature], [top_p], [top_k])[0].isfinite().nonzero()[:, 0].tolist() == kept
-
-
 def test_a_cut_off_applies_to_its_own_request_alone():
-    expected = run(decoder_for("llama"), requests())
+    expected = run(decoder_for(), requests())
     work = requests()
-    work[0].top_k = 1
-    assert run(decoder_for("llama"), work)[1:] == expected[1:]
-    assert {value for reply in work[0].replies for value in reply.logprobs} == {0}
+    work[3].top_k = 1
+    found = run(decoder_for(), work)
+    assert found[:3] + found[4:] == expected[:3] + expected[4:]
+    assert [value for reply in work[3].replies for value in reply.logprobs if abs(value) > 1e-6] == []

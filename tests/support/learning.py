@@ -5,13 +5,15 @@ import random
 import numpy as np
 import torch
 
+from support.devices import DEVICE
 from support.groups import experience
-from support.models import plain_logprobs
+from support.models import plain_logprobs, tiny_model
 from tercet.config.algorithm import AlgorithmConfig
 from tercet.experience import Batch, Group
 from tercet_buffer.plans import hyperparameters
 from tercet_trainer.algorithms.parts import Parts
 from tercet_trainer.episodes import set_advantages, tasks_of
+from tercet_trainer.learner import Learner
 
 
 def sampled_group(model, rewards, seed=0, temperature=1.0, lengths=(1, 3, 50, 200)):
@@ -34,7 +36,19 @@ def batch_of(config, groups):
 
 
 def weights(model):
-    return torch.cat([parameter.detach().flatten() for parameter in model.parameters()])
+    return torch.cat([parameter.detach().flatten() for parameter in model.parameters()]).cpu()
+
+
+def gradients(model):
+    return torch.cat([weight.grad.flatten() for weight in model.parameters() if weight.grad is not None]).cpu()
+
+
+def learner_of(config, name="llama", seed=0, device=DEVICE, dtype=torch.float32):
+    """`dtype` is that of the weights as they are loaded."""
+    model = tiny_model(name, seed).to(device)
+    for parameter in model.parameters():
+        parameter.data = parameter.data.to(dtype)
+    return Learner(config, model)
 
 
 def backward(learner, batch):

@@ -27,16 +27,31 @@ _SMALL = {
     "initializer_range": 0.2,
 }
 _HEADS = {"intermediate_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 512}
+_KINDS = ["sliding_attention", "full_attention"]
+_WINDOWS = _HEADS | {"head_dim": 16, "sliding_window": 12}
+_SHARED_CACHES = {
+    "num_hidden_layers": 4,
+    "num_kv_shared_layers": 2,
+    "layer_types": 2 * _KINDS,
+    "global_head_dim": 32,
+    "vocab_size_per_layer_input": VOCABULARY,
+    "hidden_size_per_layer_input": 8,
+    "initializer_range": 0.1,
+}
 FAST = {
     "llama": ("llama", _HEADS | {"tie_word_embeddings": True}),
     "qwen2": ("qwen2", _HEADS),
     "qwen3": ("qwen3", _HEADS | {"head_dim": 16}),
     "gpt2": ("gpt2", {"n_head": 4, "n_positions": 512, "scale_attn_by_inverse_layer_idx": True}),
+    "sliding window": ("mistral", _HEADS | {"sliding_window": 20}),
+    "some windows": ("gemma3_text", _WINDOWS | {"layer_types": _KINDS, "query_pre_attn_scalar": 16}),
+    "shared caches": ("gemma4_text", _WINDOWS | _SHARED_CACHES),
+    "experts": ("qwen3_moe", _HEADS | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}),
 }
 # vLLM has no kernel for narrower heads.
 WIDE = {"wide": ("llama", _HEADS | {"tie_word_embeddings": True, "head_dim": 32})}
 PLAIN = {
-    "sliding window": ("mistral", _HEADS | {"sliding_window": 20}),
+    "capped scores": ("gemma2", _HEADS | {"head_dim": 8, "final_logit_softcapping": None}),
     "recurrent": ("mamba", {"state_size": 4}),
     "scaled logits": ("granite", _HEADS | {"logits_scaling": 2.0}),
 }
@@ -45,7 +60,7 @@ PLAIN = {
 def tiny_model(name="llama", seed=0):
     kind, settings = (FAST | PLAIN | WIDE)[name]
     torch.manual_seed(seed)
-    config = transformers.AutoConfig.for_model(kind, **_SMALL, **settings)
+    config = transformers.AutoConfig.for_model(kind, **_SMALL | settings)
     return transformers.AutoModelForCausalLM.from_config(config).eval()
 
 

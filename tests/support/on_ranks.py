@@ -30,7 +30,7 @@ CASES = {
 
 
 def batch_for(case, config):
-    model = tiny_model("sliding window" if case == "plain path" else "llama")
+    model = tiny_model("scaled logits" if case == "plain path" else "llama")
     if case == "one short group":  # the second rank has nothing
         group = sampled_group(model, [1, 0], lengths=(1, 1))
         return batch_of(config, [group])

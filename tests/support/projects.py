@@ -10,6 +10,7 @@ from pathlib import Path
 import psutil
 import yaml
 
+from support.devices import DEVICE
 from tercet import rpc
 from tercet.cli import machine
 from tercet.config import load_config
@@ -51,7 +52,7 @@ class Project:
         self.settings = {
             "run_dir": "run",
             "steps": 2,
-            "model": {"path": str(model), "dtype": "float32", "device": "cpu"},
+            "model": {"path": str(model), "dtype": "float32", "device": DEVICE},
             "tasks": {"path": "train.jsonl", "prompt": "question", "per_step": 2},
             "rewards": [{"fn": "rewards.py:score"}],
             "rollout": {"samples": 4, "max_new_tokens": 6},

@@ -3,30 +3,31 @@
 import math
 import random
 
+import numpy as np
 import pytest
 import torch
 
+from support.decoding import run, sizes_of
 from support.groups import experience, group_of
-from support.learning import advantages_of, backward, batch_of, sampled_group, weights
-from support.models import EOS, plain_logprobs, save_tiny, tiny_model
+from support.learning import advantages_of, backward, batch_of, learner_of, sampled_group, weights
+from support.models import plain_logprobs, save_tiny, tiny_model
 from tercet.config.algorithm import PRESETS, AlgorithmConfig
 from tercet.errors import TercetError
 from tercet.experience import Batch, Group
 from tercet.schedule import learning_rate
 from tercet_buffer.plans import hyperparameters
 from tercet_explorer.engine.base import Request
-from tercet_explorer.engine.decoders import FastDecoder
-from tercet_explorer.engine.scheduler import Scheduler, Weights
+from tercet_explorer.engine.torch.pooled import PooledDecoder
+from tercet_explorer.engine.torch.runner import Runner
 from tercet_trainer import checkpoints
 from tercet_trainer.algorithms import advantages, kl
-from tercet_trainer.learner import Learner
 
 DIGITS = range(6, 16)
 
 
 def assert_same_gradients(ours, expected):
     for found, wanted in zip(ours.parameters(), expected.parameters(), strict=True):
-        torch.testing.assert_close(found.grad, wanted.grad, atol=3e-5, rtol=2e-3)
+        torch.testing.assert_close(found.grad.cpu(), wanted.grad.cpu(), atol=3e-5, rtol=2e-3)
     assert expected.lm_head.weight.grad.norm() > 1e-2
 
 
@@ -42,7 +43,7 @@ def whiten(parts):
 def learner_for(project, algorithm, *overrides):
     """The policy differs from the reference, which is the project's model."""
     config = project.config(f"algorithm={algorithm}", "optimizer.micro_batch_tokens=60", *overrides)
-    return config, Learner(config, tiny_model(seed=1)), tiny_model(seed=1)
+    return config, learner_of(config, seed=1), tiny_model(seed=1)
 
 
 @pytest.mark.parametrize(
@@ -60,7 +61,7 @@ def test_group_advantages(algorithm, expected):
 
 
 def test_gae_and_returns():
-    rewards, values = torch.tensor([0.0, -0.1, 1.0]), torch.tensor([0.5, 0.2, 0.4])
+    rewards, values = np.array([0.0, -0.1, 1.0]), np.array([0.5, 0.2, 0.4])
     surprises = [0.9 * 0.2 - 0.5, -0.1 + 0.9 * 0.4 - 0.2, 1 - 0.4]
     expected = [sum(0.72**n * each for n, each in enumerate(surprises[start:])) for start in range(3)]
     assert advantages.gae(rewards, values, 0.9, 0.8).tolist() == pytest.approx(expected)
@@ -122,10 +123,10 @@ def test_gradients_are_those_of_the_formula(project, tmp_path, name):
     assert_same_gradients(learner.policy.model, model)
 
 
-@pytest.mark.parametrize("kind", ["llama", "sliding window"])
+@pytest.mark.parametrize("kind", ["llama", "scaled logits"])
 def test_ppo_has_the_formulas_gradient_for_the_policy_and_the_value_head(project, kind):
     config = project.config("algorithm={name: ppo, kl_penalty: 0, gamma: 0.9, gae_lambda: 0.8}")
-    learner, model, head = Learner(config, tiny_model(kind)), tiny_model(kind), torch.nn.Linear(32, 1)
+    learner, model, head = learner_of(config, kind), tiny_model(kind), torch.nn.Linear(32, 1)
     learner.policy.scorer.value_head.load_state_dict(head.state_dict())
     group = sampled_group(model, [1, 0, 0.5], lengths=(1, 3, 50))
     metrics = backward(learner, batch_of(config, [group]))
@@ -141,7 +142,9 @@ def test_ppo_has_the_formulas_gradient_for_the_policy_and_the_value_head(project
     logprobs = torch.cat([chosen(model, each) for each in group.experiences])
     (-torch.cat(whiten(found)) * logprobs + 0.1 * errors).mean().backward()
     assert_same_gradients(learner.policy.model, model)
-    torch.testing.assert_close(learner.policy.scorer.value_head.weight.grad, head.weight.grad, atol=1e-5, rtol=1e-3)
+    torch.testing.assert_close(
+        learner.policy.scorer.value_head.weight.grad.cpu(), head.weight.grad, atol=1e-5, rtol=1e-3
+    )
     assert metrics["critic/loss"] == pytest.approx(errors.mean().item(), rel=1e-3)
 
 
@@ -242,11 +245,8 @@ def test_a_checkpoint_holds_the_value_head_and_a_version_does_not(project):
 
 
 def sample(learner, seed):
-    scheduler, request = Scheduler(64), Request([0, 20 + seed % 3], 16, 4, 1.0, seed)
-    scheduler.use(Weights(0, FastDecoder(learner.policy.model), [EOS]))
-    scheduler.add(request)
-    while not scheduler.idle:
-        scheduler.step()
+    request = Request([0, 20 + seed % 3], 16, 4, 1.0, seed)
+    run(PooledDecoder(Runner(learner.policy.model, sizes_of(rows=16))), [request])
     return [
         experience(
             request.prompt, reply.tokens, logprobs=reply.logprobs, reward=sum(t in DIGITS for t in reply.tokens) / 4
@@ -274,7 +274,7 @@ def teacher(tmp_path_factory):
 def test_each_preset_teaches_a_tiny_model_to_say_digits(project, teacher, name):
     algorithm = f"algorithm={{name: {name}, teacher: {teacher if name == 'distill' else 'null'}}}"
     config = project.config(algorithm, "mode=train", "rollout.max_new_tokens=4")
-    learner = Learner(config, tiny_model())
+    learner = learner_of(config)
 
     def reward():
         return sum(each.reward for seed in range(6) for each in sample(learner, 1000 + seed)) / 96

@@ -2,18 +2,18 @@ import pytest
 import torch
 
 from support.groups import experience, group_of
-from support.learning import advantages_of, backward, batch_of, sampled_group, weights
+from support.learning import advantages_of, backward, batch_of, learner_of, sampled_group, weights
 from support.models import FAST, PLAIN, plain_logprobs, tiny_model
 from tercet.errors import TercetError
 from tercet.experience import Group
 from tercet.models.loading import load_model
 from tercet_buffer.plans import hyperparameters
-from tercet_trainer import checkpoints, logprobs
+from tercet_trainer import checkpoints
 from tercet_trainer.algorithms import losses
-from tercet_trainer.learner import Learner
 from tercet_trainer.optimizer import MasterOptimizer
-from tercet_trainer.packing import pack
 from tercet_trainer.publishing import Publisher
+from tercet_trainer.step import logits
+from tercet_trainer.step.packing import Limit, pack
 
 
 def mixed_groups(model):
@@ -42,42 +42,38 @@ def backpropagate_by_the_formula(model, groups):
 )
 def test_gradients_equal_the_formula_under_every_split(project, name, micro_batch_tokens):
     config, reference = project.config(f"optimizer.micro_batch_tokens={micro_batch_tokens}"), tiny_model(name)
-    learner, groups = Learner(config, tiny_model(name)), mixed_groups(reference)
+    learner, groups = learner_of(config, name), mixed_groups(reference)
     metrics = backward(learner, batch_of(config, groups))
     backpropagate_by_the_formula(reference, groups)
 
     assert learner.policy.scorer.fast == (name in FAST)
     assert metrics["actor/logprob_gap"] < 1e-4 and metrics["actor/skipped_groups"] == 1
     for ours, expected in zip(learner.policy.model.parameters(), reference.parameters(), strict=True):
-        torch.testing.assert_close(ours.grad, expected.grad, atol=2e-5, rtol=1e-3)
+        torch.testing.assert_close(ours.grad.cpu(), expected.grad, atol=2e-5, rtol=1e-3)
 
 
 def test_logits_are_made_in_chunks_and_only_where_the_loss_applies(project, monkeypatch):
     config, reference, rows = project.config(), tiny_model(), []
-    learner, groups = Learner(config, tiny_model()), mixed_groups(reference)[:1]
-    monkeypatch.setattr(logprobs, "CHUNK_LOGITS", 10 * reference.config.vocab_size)
+    learner, groups = learner_of(config), mixed_groups(reference)[:1]
+    monkeypatch.setattr(logits, "chunk_logits", lambda _: 10 * reference.config.vocab_size)
     head = learner.policy.model.get_output_embeddings()
     head.register_forward_pre_hook(lambda _, inputs: rows.append(len(inputs[0])))
     backward(learner, batch_of(config, groups))
     backpropagate_by_the_formula(reference, groups)
 
     assert max(rows) == 10 and sum(rows[:25]) == 1 + 3 + 40 + 200
-    torch.testing.assert_close(head.weight.grad, reference.get_output_embeddings().weight.grad, atol=2e-5, rtol=1e-3)
-
-
-def test_a_prompt_is_packed_once_and_nothing_is_padded():
-    (micro,) = pack([[experience([2, 3, 4], [5, 6, 7]), experience([2, 3, 4], [8]), experience([2, 3, 4], [9, 9])]], 99)
-    assert [(each.tokens, each.parent) for each in micro.segments] == [([2, 3, 4], None), ([5, 6], 0), ([9], 0)]
-    assert micro.predictors == [2, 3, 4, 2, 2, 5]
+    torch.testing.assert_close(
+        head.weight.grad.cpu(), reference.get_output_embeddings().weight.grad, atol=2e-5, rtol=1e-3
+    )
 
 
 @pytest.mark.parametrize("other_prompt", [[2, 9, 4], [9, 9]])
 def test_experiences_with_different_prompts_share_only_what_is_equal(project, other_prompt):
     model, members = tiny_model(), [experience([2, 3, 4], [5, 6]), experience(other_prompt, [7, 8])]
     expected = torch.cat([plain_logprobs(model, member.tokens)[-2:] for member in members])
-    (micro,) = pack([members], 99)
-    scored = Learner(project.config(), model).policy.scorer(micro)
-    torch.testing.assert_close(torch.cat([each.logprobs for each in scored]), expected)
+    (micro,) = pack([members], Limit(99))
+    scored = learner_of(project.config()).policy.scorer(micro)
+    torch.testing.assert_close(scored.logprobs.cpu(), expected)
 
 
 def test_equal_rewards_give_advantages_of_exactly_zero():
@@ -101,7 +97,7 @@ def test_an_older_sampler_is_corrected_by_a_truncated_weight():
 
 def test_a_batch_without_signal_counts_and_still_measures_the_gap(project):
     config = project.config()
-    learner = Learner(config, tiny_model())
+    learner = learner_of(config)
     metrics = learner.step(batch_of(config, [sampled_group(tiny_model(), [1, 1, 1, 1])]))
     assert (metrics["actor/loss"], metrics["actor/grad_norm"]) == (0, 0) and metrics["actor/logprob_gap"] < 1e-4
     assert torch.equal(weights(learner.policy.model), weights(tiny_model()))
@@ -109,7 +105,7 @@ def test_a_batch_without_signal_counts_and_still_measures_the_gap(project):
 
 def test_experiences_without_logprobs_or_episodes_count_as_on_policy_and_separate(project):
     config = project.config()
-    full, bare = Learner(config, tiny_model()), Learner(config, tiny_model())
+    full, bare = learner_of(config), learner_of(config)
     groups = mixed_groups(tiny_model())
     backward(full, batch_of(config, groups))
     for member in (member for group in groups for member in group.experiences):
@@ -122,7 +118,7 @@ def test_experiences_without_logprobs_or_episodes_count_as_on_policy_and_separat
 
 def test_an_empty_batch_changes_nothing_even_with_momentum(project):
     config = project.config()
-    learner = Learner(config, tiny_model())
+    learner = learner_of(config)
     learner.step(batch_of(config, mixed_groups(tiny_model())))
     before = weights(learner.policy.model)
     learner.step(batch_of(config, []))
@@ -151,11 +147,11 @@ def test_a_gradient_that_is_not_finite_is_discarded(project):
 
 def test_in_bfloat16_the_published_model_is_the_one_that_the_trainer_scores_with(project):
     config = project.config("model.dtype=bfloat16")
-    learner = Learner(config, tiny_model())
+    learner = learner_of(config)
     learner.step(batch_of(config, mixed_groups(tiny_model())))
     learner.policy.stage()
     folder = config.run_dir / Publisher(config, 1, learner.policy.staged, chat=None).publish(1)[0].folder
-    published = load_model(config, folder, torch.bfloat16)
+    published = load_model(config, folder, torch.bfloat16).cpu()
     assert backward(learner, batch_of(config, mixed_groups(published)))["actor/logprob_gap"] < 0.02
     assert not torch.equal(weights(published), weights(tiny_model()).bfloat16())
 
@@ -164,7 +160,7 @@ def test_in_bfloat16_the_published_model_is_the_one_that_the_trainer_scores_with
 def test_a_checkpoint_continues_exactly(project, dtype):
     config = project.config(f"model.dtype={dtype}")
     batch = batch_of(config, mixed_groups(tiny_model()))
-    first, second = Learner(config, tiny_model()), Learner(config, tiny_model(seed=1))
+    first, second = learner_of(config), learner_of(config, seed=1)
     first.step(batch)
     checkpoint, random_state = checkpoints.write(first.policy, config.run_dir, 1, 1), torch.get_rng_state()
     torch.rand(1)
@@ -177,7 +173,7 @@ def test_a_checkpoint_continues_exactly(project, dtype):
 
 def test_a_damaged_checkpoint_gives_way_to_the_one_before(project, caplog):
     config = project.config()
-    policy = Learner(config, tiny_model()).policy
+    policy = learner_of(config).policy
     older, newer = (checkpoints.write(policy, config.run_dir, step, 1) for step in (1, 2))
     file = next((config.run_dir / newer.folder).glob("*.distcp"))
     file.write_bytes(file.read_bytes()[:-1] + b"?")

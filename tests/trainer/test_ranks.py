@@ -14,14 +14,14 @@ from support.models import save_tiny
 from support.on_ranks import CASES, batch_for, learner_for
 from support.projects import ROOT, Project
 from tercet_trainer import checkpoints
-from tercet_trainer.packing import pack_evenly
+from tercet_trainer.step.packing import Limit, pack_evenly
 
 
 @settings(derandomize=True, max_examples=100, deadline=None)
 @given(st.lists(st.lists(st.integers(1, 300), min_size=1, max_size=6), min_size=1, max_size=9), st.integers(2, 5))
 def test_ranks_get_equally_many_micro_batches_and_each_experience_once(lengths, ranks):
     groups = [[experience([2] * 9, [3] * length) for length in group] for group in lengths]
-    shares = pack_evenly(groups, 256, ranks)
+    shares = pack_evenly(groups, Limit(256), ranks)
     assert len(shares) == ranks and len({len(share) for share in shares}) == 1
     packed = [each for share in shares for batch in share for each in batch.experiences if each.tokens[0]]
     assert sorted(map(id, packed)) == sorted(id(each) for group in groups for each in group)
@@ -29,8 +29,8 @@ def test_ranks_get_equally_many_micro_batches_and_each_experience_once(lengths, 
 
 
 def test_ranks_get_about_equally_many_tokens():
-    groups = [[experience([2] * 50, [3] * (7 * n * k % 400 + 1)) for k in range(8)] for n in range(32)]
-    loads = [sum(batch.size for batch in share) for share in pack_evenly(groups, 4096, 4)]
+    groups = [[experience([2 + n] * 50, [3 + k] * (7 * n * k % 400 + 1)) for k in range(8)] for n in range(32)]
+    loads = [sum(batch.size for batch in share) for share in pack_evenly(groups, Limit(4096), 4)]
     assert max(loads) < 1.1 * min(loads)
 
 
@@ -38,7 +38,7 @@ def test_ranks_get_about_equally_many_tokens():
 def trained(tmp_path_factory, model_folder):
     """One rank makes step 1. Step 2 is then made from its checkpoint twice: by itself, and by two ranks."""
     folder, alone = Project(tmp_path_factory.mktemp("ranks"), model_folder).folder, {}
-    save_tiny(folder / "plain", "sliding window")
+    save_tiny(folder / "plain", "scaled logits")
     for case in CASES:
         config, learner = learner_for(case, folder)
         learner.step(batch := batch_for(case, config))

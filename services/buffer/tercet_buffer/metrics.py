@@ -32,6 +32,8 @@ def summarize(
             counts.update(demonstrations=1)
             continue
         counts.update(groups=1, samples=episodes, unscored=episodes - len(rewards))
+        if group.prefilled_tokens or group.cached_tokens:
+            counts.update(prefilled_tokens=group.prefilled_tokens, cached_tokens=group.cached_tokens)
         means["reward"] += rewards
         means["no_signal"].append(len({*rewards, group.baseline} - {None}) < 2)
         if rewards:

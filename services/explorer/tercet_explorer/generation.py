@@ -54,7 +54,13 @@ class Generation:
             )
             for reply in job.replies
         ]
-        return explorer_pb2.GenerateResponse(prompt_tokens=prompt, replies=replies, version=version)
+        return explorer_pb2.GenerateResponse(
+            prompt_tokens=prompt,
+            replies=replies,
+            version=version,
+            prefilled_tokens=job.prefilled_tokens,
+            cached_tokens=job.cached_tokens,
+        )
 
 
 class _Given:

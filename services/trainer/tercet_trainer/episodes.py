@@ -4,28 +4,31 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
 import torch
-from torch import Tensor
 
 from tercet.config.algorithm import AlgorithmConfig
 from tercet.experience import DEMONSTRATION, Experience, Group
+from tercet.models.transfers import upload
 from tercet_trainer.algorithms import advantages
+from tercet_trainer.algorithms.advantages import Floats
 from tercet_trainer.algorithms.parts import Parts
+from tercet_trainer.algorithms.sequences import Sequences
 
 
 @dataclass(eq=False)
 class Turn:
-    """One experience. Each tensor has a value for each token with a loss, and is set only if the algorithm uses it."""
+    """One experience. Each array has a value for each token with a loss, and is set only if the algorithm uses it."""
 
     experience: Experience
     length: int
     weight: float = 0.0  # of each of its tokens in the loss
-    old: Tensor | None = None
-    reference: Tensor = field(init=False)
-    teacher: Tensor = field(init=False)
-    values: Tensor = field(init=False)
-    advantages: Tensor = field(init=False)
-    returns: Tensor = field(init=False)
+    old: Floats | None = None
+    reference: Floats = field(init=False)
+    teacher: Floats = field(init=False)
+    values: Floats = field(init=False)
+    advantages: Floats = field(init=False)
+    returns: Floats = field(init=False)
 
 
 @dataclass(eq=False)
@@ -37,11 +40,11 @@ class Episode:
     def length(self) -> int:
         return sum(turn.length for turn in self.turns)
 
-    def joined(self, name: str) -> Tensor:
-        return torch.cat([getattr(turn, name) for turn in self.turns])
+    def joined(self, name: str) -> Floats:
+        return np.concatenate([getattr(turn, name) for turn in self.turns])
 
-    def spread(self, name: str, values: Tensor) -> None:
-        for turn, part in zip(self.turns, values.split([turn.length for turn in self.turns]), strict=True):
+    def spread(self, name: str, values: Floats) -> None:
+        for turn, part in zip(self.turns, _split(values, [turn.length for turn in self.turns]), strict=True):
             setattr(turn, name, part)
 
 
@@ -83,30 +86,43 @@ def set_advantages(
 ) -> dict[str, float]:
     """Give each turn its `advantages` and, for a value head, its `returns`. Returns metrics."""
     episodes = [episode for task in tasks for episode in task.episodes]
-    rewards = {episode: torch.zeros(episode.length, device=device) for episode in episodes}  # for each token
+    rewards = {episode: np.zeros(episode.length, np.float32) for episode in episodes}  # for each token
     metrics = {}
     if settings.kl_penalty:
-        kl = {episode: parts.kl_penalty(episode.joined("old"), episode.joined("reference")) for episode in episodes}
-        metrics["advantage/kl"] = torch.cat(list(kl.values())).mean().item()
-        rewards = {episode: -settings.kl_penalty * kl[episode] for episode in episodes}
+        kl = _kl_to_reference(episodes, parts, device)
+        metrics["advantage/kl"] = float(kl.mean())
+        penalties = _split(-settings.kl_penalty * kl, [episode.length for episode in episodes])
+        rewards = dict(zip(episodes, penalties, strict=True))
 
     if parts.compare:
         per_episode = [value for task in tasks for value in _compare(task, rewards, settings, parts)]
-        found = [torch.full_like(rewards[each], value) for each, value in zip(episodes, per_episode, strict=True)]
+        found = [np.full_like(rewards[each], value) for each, value in zip(episodes, per_episode, strict=True)]
     elif settings.advantage == "teacher":
         gaps = [episode.joined("teacher") - episode.joined("old") for episode in episodes]
-        metrics["advantage/teacher_kl"] = -torch.cat(gaps).mean().item()
+        metrics["advantage/teacher_kl"] = -float(np.concatenate(gaps).mean())
         found = [gap + rewards[episode] for episode, gap in zip(episodes, gaps, strict=True)]
     elif settings.uses_rewards:
         found = advantages.whitened([_credit_tokens(episode, rewards[episode], settings) for episode in episodes])
     else:
-        found = [torch.ones_like(rewards[episode]) for episode in episodes]
+        found = [np.ones_like(rewards[episode]) for episode in episodes]
     for episode, values in zip(episodes, found, strict=True):
         episode.spread("advantages", values)
     return metrics
 
 
-def _compare(task: Task, penalties: dict[Episode, Tensor], settings: AlgorithmConfig, parts: Parts) -> list[float]:
+def _kl_to_reference(episodes: Sequence[Episode], parts: Parts, device: torch.device) -> Floats:
+    """An estimate for each token of the episodes, end to end."""
+    old = upload(np.concatenate([episode.joined("old") for episode in episodes]), device, np.float32)
+    reference = upload(np.concatenate([episode.joined("reference") for episode in episodes]), device, np.float32)
+    kl = parts.kl_penalty(old, reference, Sequences([episode.length for episode in episodes], device))
+    return kl.detach().float().cpu().numpy()
+
+
+def _split(values: Floats, lengths: Sequence[int]) -> list[Floats]:
+    return np.split(values, np.cumsum(lengths)[:-1])
+
+
+def _compare(task: Task, penalties: dict[Episode, Floats], settings: AlgorithmConfig, parts: Parts) -> list[float]:
     """Episodes count, not turns."""
     assert parts.compare
     rewards = [each.reward + (penalties[each].sum().item() if settings.kl_penalty else 0) for each in task.episodes]
@@ -115,7 +131,7 @@ def _compare(task: Task, penalties: dict[Episode, Tensor], settings: AlgorithmCo
     return [float(value) for value in parts.compare(rewards, settings)]
 
 
-def _credit_tokens(episode: Episode, rewards: Tensor, settings: AlgorithmConfig) -> Tensor:
+def _credit_tokens(episode: Episode, rewards: Floats, settings: AlgorithmConfig) -> Floats:
     rewards[-1] += episode.reward
     if settings.advantage == "returns":
         return advantages.discounted(rewards, settings.gamma)

@@ -4,24 +4,36 @@ import logging
 import math
 import random
 import statistics
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from tercet.config import Config
-from tercet.experience import Batch
+from tercet.experience import Batch, Experience
 from tercet.models.loading import Model
+from tercet.models.transfers import upload
 from tercet_trainer import ranks
 from tercet_trainer.algorithms.parts import Parts
 from tercet_trainer.episodes import Task, Turn, set_advantages, tasks_of
-from tercet_trainer.logprobs import Scored, Scorer
-from tercet_trainer.objective import Objective
-from tercet_trainer.packing import MicroBatch, pack, pack_evenly
 from tercet_trainer.policy import Policy
+from tercet_trainer.step.logprobs import Scorer
+from tercet_trainer.step.objective import Objective
+from tercet_trainer.step.sizing import MicroBatches
+from tercet_trainer.step.tally import Tally
 
 log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class _Update:
+    loss: float
+    computed_tokens: int
+    micro_batches: int
+    tally: Tally
 
 
 class Learner:
@@ -29,11 +41,16 @@ class Learner:
         """`model` is as `policy.load_base` gives it."""
         self._config, self._parts = config, Parts(config.algorithm)
         self.policy = Policy(config, model)
+        self._device: torch.device = model.device
+        in_pairs = config.algorithm.advantage == "preference"
+        self.micro_batches = MicroBatches(self.policy.limit, self._device, whole_groups=in_pairs)
 
     def step(self, batch: Batch) -> dict[str, float]:
-        """A batch with nothing scored changes nothing."""
+        """Train on a batch, and return the metrics. A batch with nothing scored changes nothing."""
         metrics: dict[str, float] = {}
-        norms = [self.policy.optimizer.step(batch.hyperparameters) for _ in self.gradients(batch, metrics)]
+        norms = []
+        for _ in self.gradients(batch, metrics):
+            norms.append(self.policy.optimizer.step(batch.hyperparameters))
         if norms:
             metrics["actor/lr"] = batch.hyperparameters["lr"]
         if finite := [norm for norm in norms if math.isfinite(norm)]:
@@ -50,28 +67,32 @@ class Learner:
         settings = settings.model_copy(
             update={key: type(value)(recorded[key]) for key, value in settings if key in recorded}
         )
-        objective = Objective(settings, self._parts, int(recorded["max_new_tokens"]))
+        objective = Objective(settings, self._parts, int(recorded["max_new_tokens"]), self._device)
         tasks = list(tasks_of(batch.groups, settings))
-        metrics |= {"actor/tokens": sum(turn.length for task in tasks for turn in task.turns), "actor/loss": 0.0}
+        metrics["actor/tokens"] = sum(turn.length for task in tasks for turn in task.turns)
+        metrics |= {"actor/loss": 0.0, "actor/computed_tokens": 0, "actor/micro_batches": 0}
         if not tasks:
             return
         if sampled := [task for task in tasks if not task.imitated]:
             self._look_before(sampled, objective)
-            metrics |= set_advantages(sampled, settings, self._parts, self.policy.model.device)
-        learning = [task for task in tasks if objective.has_gradient(task)]
+            metrics |= set_advantages(sampled, settings, self._parts, self._device)
+        learning = {task for task in tasks if objective.has_gradient(task)}
         metrics["actor/skipped_groups"] = len(batch.groups) - len(learning)
 
-        losses, order, count = [], random.Random(batch.number), min(settings.minibatches, len(tasks))
-        for _ in range(settings.passes):
-            tasks = order.sample(tasks, len(tasks)) if count > 1 else tasks
-            for update in (tasks[first::count] for first in range(count)):
-                objective.weigh(update)
-                # With nothing to learn, one group is still scored, to measure the gap to the sampler.
-                computed = [task for task in update if task in learning] or update[:1]
-                with torch.set_grad_enabled(computed[0] in learning):
-                    losses.append(self._backward(computed, objective))
-                yield
-        metrics |= objective.means() | {"actor/loss": statistics.fmean(losses)}
+        losses, tally = [], Tally()
+        for members in _updates(tasks, settings.passes, settings.minibatches, seed=batch.number):
+            objective.weigh(members)
+            # With nothing to learn, one group is still scored, to measure the gap to the sampler.
+            computed = [task for task in members if task in learning] or members[:1]
+            with torch.set_grad_enabled(computed[0] in learning):
+                work = partial(self._backward, computed, objective)
+                update = self.micro_batches.halve_until_it_fits(work, undo=self.policy.optimizer.discard_gradients)
+            losses.append(update.loss)
+            tally.include(update.tally)
+            metrics["actor/computed_tokens"] += update.computed_tokens
+            metrics["actor/micro_batches"] += update.micro_batches
+            yield
+        metrics |= tally.means() | {"actor/loss": statistics.fmean(losses)}
 
     @torch.no_grad()
     def _look_before(self, tasks: Sequence[Task], objective: Objective) -> None:
@@ -79,52 +100,64 @@ class Learner:
         settings, policy = objective.settings, self.policy
         updates = settings.passes * settings.minibatches
         if updates > 1 or settings.kl_penalty or settings.advantage in ("gae", "teacher"):
-            self._keep(tasks, "old", nullcontext(policy.scorer))
+            for turn, (logprobs, values) in self._scores(tasks, policy.scorer):
+                turn.old, turn.values = logprobs, values
         if settings.kl_loss or settings.kl_penalty or settings.advantage == "preference":
-            self._keep(tasks, "reference", policy.reference())
+            with policy.reference() as reference:
+                for turn, (logprobs, _) in self._scores(tasks, reference):
+                    turn.reference = logprobs
         if policy.teacher:
-            self._keep(tasks, "teacher", nullcontext(policy.teacher))
+            for turn, (logprobs, _) in self._scores(tasks, policy.teacher):
+                turn.teacher = logprobs
 
-    def _keep(self, tasks: Sequence[Task], name: str, model: AbstractContextManager[Scorer]) -> None:
-        """Each rank scores its share, and all get the whole."""
-        turns = {turn.experience: turn for task in tasks for turn in task.turns}
-        lengths = [turn.length for turn in turns.values()]
-        table = torch.zeros(2, sum(lengths), device=self.policy.model.device)  # log-probabilities and values
-        places = dict(zip(turns, table.split(lengths, dim=1), strict=True))
-        with model as scorer:
-            for micro in self._micro_batches(tasks):
-                for experience, scored in zip(micro.experiences, scorer(micro), strict=True):
-                    if experience in places:
-                        places[experience][0] = scored.logprobs
-                        places[experience][1] = 0 if scored.values is None else scored.values
-        ranks.add_up(table)
-        for experience, (logprobs, values) in places.items():
-            setattr(turns[experience], name, logprobs)
-            if name == "old":
-                turns[experience].values = values
+    def _scores(self, tasks: Sequence[Task], scorer: Scorer) -> Iterator[tuple[Turn, NDArray[np.float32]]]:
+        """Each turn's log-probabilities and values: [2, loss tokens]. Each rank scores its share, and all get all."""
+        turns = [turn for task in tasks for turn in task.turns]
+        ends = np.cumsum([turn.length for turn in turns])
+        places = {turn.experience: np.arange(end - turn.length, end) for turn, end in zip(turns, ends, strict=True)}
 
-    def _backward(self, tasks: Sequence[Task], objective: Objective) -> float:
+        def score() -> torch.Tensor:
+            table = torch.zeros(2, int(ends[-1]), device=self._device)
+            for micro in self.micro_batches.of(_groups_of(tasks)):
+                scored = scorer(micro)
+                if micro.experiences[0] in places:  # it is not a filler
+                    own = upload(np.concatenate([places[member] for member in micro.experiences]), self._device)
+                    table[0, own] = scored.logprobs
+                    if scored.values is not None:
+                        table[1, own] = scored.values
+            return table
+
+        table = ranks.add_up(self.micro_batches.halve_until_it_fits(score)).cpu().numpy()
+        return zip(turns, np.split(table, ends[:-1], axis=1), strict=True)
+
+    def _backward(self, tasks: Sequence[Task], objective: Objective) -> _Update:
+        """Accumulate one update's gradient. It waits for the device only at the end."""
         owners = {turn.experience: (task, turn) for task in tasks for turn in task.turns}
-        total = torch.zeros((), device=self.policy.model.device)
-        for micro in self._micro_batches(tasks):
-            scores = self.policy.scorer(micro, entropy_gradient=objective.settings.entropy_bonus > 0)
-            found: defaultdict[Task, dict[Turn, Scored]] = defaultdict(dict)
-            for experience, scored in zip(micro.experiences, scores, strict=True):
-                if experience in owners:
-                    task, turn = owners[experience]
-                    found[task][turn] = scored
-            # Even a filler goes backward through every output, since ranks must exchange the same gradients.
-            unused = [0 * each.sum() for each in (scores[0].logprobs, scores[0].values) if each is not None]
-            loss = torch.stack([*(objective.loss(task, scored) for task, scored in found.items()), *unused]).sum()
-            if loss.requires_grad:
-                (loss * ranks.count()).backward()  # FSDP takes the mean over ranks
-            total += loss.detach()
-        return ranks.add_up(total).item()
+        scorer, tally = self.policy.scorer, Tally()
+        total, tokens, count = torch.zeros((), device=self._device), 0, 0
+        for is_imitated in (False, True):
+            for micro in self.micro_batches.of(_groups_of([task for task in tasks if task.imitated == is_imitated])):
+                scored = scorer(micro, entropy_gradient=objective.settings.entropy_bonus > 0)
+                loss = scored.zero_loss()
+                if micro.experiences[0] in owners:  # it is not a filler
+                    loss = loss + objective.loss([owners[member] for member in micro.experiences], scored, tally)
+                    tokens += scorer.computed_tokens(micro)
+                    count += 1
+                if loss.requires_grad:
+                    (loss * ranks.count()).backward()  # FSDP takes the mean over ranks
+                total += loss.detach()
+        return _Update(ranks.add_up(total).item(), sum(ranks.gather(tokens)), sum(ranks.gather(count)), tally)
 
-    def _micro_batches(self, tasks: Sequence[Task]) -> Iterable[MicroBatch]:
-        """This rank's."""
-        groups = [[turn.experience for turn in task.turns] for task in tasks]
-        limit, in_pairs = self._config.optimizer.micro_batch_tokens, self._config.algorithm.advantage == "preference"
-        if ranks.count() == 1:
-            return pack(groups, limit, whole_groups=in_pairs)
-        return pack_evenly(groups, limit, ranks.count(), whole_groups=in_pairs)[ranks.rank()]
+
+def _updates(tasks: list[Task], passes: int, minibatches: int, seed: int) -> Iterator[list[Task]]:
+    """The tasks of each update."""
+    order, count = random.Random(seed), min(minibatches, len(tasks))
+    for _ in range(passes):
+        if count > 1:
+            tasks = order.sample(tasks, len(tasks))
+        for first in range(count):
+            yield tasks[first::count]
+
+
+def _groups_of(tasks: Sequence[Task]) -> list[list[Experience]]:
+    return [[turn.experience for turn in task.turns] for task in tasks]

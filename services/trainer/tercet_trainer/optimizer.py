@@ -58,8 +58,19 @@ class MasterOptimizer:
         if norm.isfinite():
             self._adam.step()
             self.refresh_model()
-        self._adam.zero_grad(set_to_none=False)
+        self.discard_gradients()
         return float(norm)
+
+    def discard_gradients(self) -> None:
+        self._adam.zero_grad(set_to_none=False)
+        for parameter, _ in self._copies:
+            parameter.grad = None
+
+    def gradient_norms(self) -> Tensor:
+        """The norm of each weight's gradient, or of this rank's shard of it."""
+        gradients: list[Any] = [master.grad for master in self._masters.values()]
+        shards = [gradient.to_local() if hasattr(gradient, "to_local") else gradient for gradient in gradients]
+        return torch.stack([shard.norm() for shard in shards])
 
     @torch.no_grad()
     def refresh_model(self) -> None:

@@ -1,6 +1,8 @@
 """The model that is trained, with its optimiser, and the frozen models that it is compared with."""
 
 import copy
+import dataclasses
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -10,14 +12,19 @@ from torch.utils.checkpoint import checkpoint
 
 from tercet.config import Config
 from tercet.errors import TercetError
-from tercet.models import lora
-from tercet.models.attention import use_fast_path
-from tercet.models.loading import Model, choose_dtype, load_model
+from tercet.models import lora, memory
+from tercet.models.fast_path import use_fast_path
+from tercet.models.loading import Model, choose_dtype, layers_of, load_model
+from tercet.models.shape import measure
+from tercet.models.speedups import compiler_for
 from tercet_trainer import ranks
-from tercet_trainer.logprobs import Scorer
 from tercet_trainer.optimizer import MasterOptimizer, computing_dtype
-from tercet_trainer.packing import filler
-from tercet_trainer.sharding import layers_of, shard
+from tercet_trainer.sharding import shard
+from tercet_trainer.step import startup
+from tercet_trainer.step.logprobs import Scorer
+from tercet_trainer.step.packing import Limit, filler
+
+log = logging.getLogger(__name__)
 
 
 def load_base(config: Config) -> Model:
@@ -36,14 +43,20 @@ class Policy:
         value_head = _value_head(model) if config.algorithm.advantage == "gae" else None
         sharded = shard(model, None if config.model.lora else dtype, value_head) if ranks.count() > 1 else None
         self.optimizer = MasterOptimizer(model, torch.float32 if sharded else dtype, value_head)
-        self.scorer = Scorer(model, fast, value_head, sharded)
+        compiler = compiler_for(model.device, "the trainer") if fast else None
+        self.scorer = startup.speed_up(Scorer(model, fast, value_head, sharded), choose_dtype(config), compiler)
         if sharded:  # FSDP learns what is trained in its first pass, which must not be one with the adapter off
             with torch.no_grad():
                 self.scorer(filler())
-        self.teacher = self._frozen(config.algorithm.teacher) if config.algorithm.teacher else None
-        self._reference: Scorer | None = None
         if config.optimizer.gradient_checkpointing:
             _recompute_layers(model)
+        self.limit = Limit(min(ranks.gather(memory.micro_batch_tokens(config, measure(model), model.device))))
+        log.info("A micro-batch has up to %d tokens.", self.limit.tokens)
+        if compiler:
+            startup.check_compiled(self.scorer, choose_dtype(config), compiler, self.limit, self.optimizer)
+            memory.release_cached(model.device)  # an engine may be about to start on this GPU
+        self.teacher = self._frozen(config.algorithm.teacher, "the teacher") if config.algorithm.teacher else None
+        self._reference: Scorer | None = None
 
     @torch.no_grad()
     def stage(self) -> None:
@@ -62,14 +75,20 @@ class Policy:
         """The untrained model."""
         if self._config.model.lora:
             with self._adapted.disable_adapter():
-                yield Scorer(self.model, self.scorer.fast, sharded=self.scorer.sharded)
+                yield dataclasses.replace(self.scorer, value_head=None)
         else:
-            self._reference = self._reference or self._frozen(self._config.model.path)
+            self._reference = self._reference or self._frozen(self._config.model.path, "the reference")
             yield self._reference
 
-    def _frozen(self, source: str) -> Scorer:
-        model = load_model(self._config, source, choose_dtype(self._config)).requires_grad_(False)
-        return Scorer(model, use_fast_path(model), sharded=shard(model) if ranks.count() > 1 else None)
+    def _frozen(self, source: str, name: str) -> Scorer:
+        dtype = choose_dtype(self._config)
+        model = load_model(self._config, source, dtype).requires_grad_(False)
+        scorer = Scorer(model, use_fast_path(model), sharded=shard(model) if ranks.count() > 1 else None)
+        compiler = compiler_for(model.device, name) if scorer.fast else None
+        scorer = startup.speed_up(scorer, dtype, compiler)
+        if compiler:
+            startup.check_compiled(scorer, dtype, compiler, self.limit)
+        return scorer
 
 
 def _blank_copy(model: Model, dtype: torch.dtype) -> Model:

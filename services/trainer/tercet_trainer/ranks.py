@@ -34,9 +34,9 @@ def join(config: Config) -> Config:
     global _orders
     size, local = int(os.environ.get("WORLD_SIZE", 1)), int(os.environ.get("LOCAL_RANK", 0))
     if devices := config.trainer.devices:
-        config = config.on_device(devices[local % len(devices)])
+        config = config.with_own_device(devices[local % len(devices)])
     elif size > 1 and choose_device(config).type == "cuda":
-        config = config.on_device(f"cuda:{local}")
+        config = config.with_own_device(f"cuda:{local}")
     if (device := choose_device(config)).type == "cuda":
         torch.cuda.set_device(device.index or 0)
     if size > 1:

@@ -5,9 +5,8 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers.modeling_layers import GradientCheckpointingLayer
 
-from tercet.models.loading import Model
+from tercet.models.loading import Model, layers_of
 from tercet_trainer import ranks
 
 
@@ -20,10 +19,6 @@ class Sharded(nn.Module):
 
     def forward(self, work: Callable[[], Any]) -> Any:
         return work()
-
-
-def layers_of(model: Model) -> list[nn.Module]:
-    return [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
 
 
 def shard(model: Model, dtype: torch.dtype | None = None, value_head: nn.Module | None = None) -> Sharded:

@@ -4,30 +4,19 @@ import math
 import shutil
 from collections import Counter
 from dataclasses import dataclass
-from typing import Any
 
 import psutil
 import torch
-import transformers
 
 from tercet.config import Config
-from tercet.errors import TO_SAVE_MEMORY, TercetError, first_line
-from tercet.models import lora
+from tercet.errors import TO_SAVE_MEMORY
+from tercet.models import memory
 from tercet.models.loading import choose_device, choose_dtype
-from tercet_trainer.logprobs import CHUNK_LOGITS, KEPT_CHUNKS
+from tercet.models.shape import Shape, shape_of
+from tercet_trainer.step.logits import KEPT_CHUNKS, chunk_logits
 
 _PROCESS = 0.5e9  # torch and transformers, or a CUDA context
 _BYTES_A_TOKEN = 9  # in the ledger
-
-
-@dataclass(frozen=True)
-class Shape:
-    parameters: int
-    trained: int
-    layers: int
-    kept_a_layer: int  # numbers that a token leaves for the backward pass
-    hidden: int
-    cached: int  # keys and values of one token
 
 
 @dataclass(frozen=True)
@@ -39,42 +28,20 @@ class Needs:
     disk: float
 
 
-def shape_of(config: Config, path: str) -> Shape:
-    trust = config.model.trust_remote_code
-    try:
-        with torch.device("meta"):
-            settings = transformers.AutoConfig.from_pretrained(path, trust_remote_code=trust)
-            model: Any = transformers.AutoModelForCausalLM.from_config(settings, trust_remote_code=trust)
-    except (OSError, ValueError, ImportError) as error:
-        raise TercetError(f"The model {path} cannot be loaded as a decoder: {first_line(error)}") from None
-    parameters, text = sum(each.numel() for each in model.parameters()), settings.get_text_config()
-    if config.model.lora and path == config.model.path:
-        with torch.device("meta"):
-            model = lora.add_adapter(model, config.model.lora)
-    hidden, layers = model.get_input_embeddings().weight.shape[1], getattr(text, "num_hidden_layers", 1)
-    heads, inner = getattr(text, "num_attention_heads", 0), getattr(text, "intermediate_size", None) or 4 * hidden
-    head_size = getattr(text, "head_dim", None) or hidden // max(1, heads)
-    cached = 2 * layers * (getattr(text, "num_key_value_heads", None) or heads) * head_size
-    trained = sum(each.numel() for each in model.parameters() if each.requires_grad)
-    return Shape(parameters, trained, layers, 16 * hidden + 4 * inner, hidden, cached)
-
-
 def needs_of(config: Config, shape: Shape, prompt: int, steps: int) -> Needs:
-    width, algorithm, rollout = choose_dtype(config).itemsize, config.algorithm, config.rollout
-    length = prompt + (0 if algorithm.is_supervised else rollout.max_new_tokens)
-    ranks, frozen = config.trainer.count, shape.parameters if config.model.lora else 0
-    if not config.model.lora and (algorithm.kl_loss or algorithm.kl_penalty or algorithm.advantage == "preference"):
-        frozen += shape.parameters
-    frozen += shape_of(config, algorithm.teacher).parameters if algorithm.teacher else 0
-    rounded_copy = 2 if width == 2 and ranks == 1 and not config.model.lora else 0
-    weights = (shape.trained * (16 + rounded_copy) + frozen * width) / ranks  # weight, gradient and two moments
-    kept = shape.layers * shape.kept_a_layer
-    kept = shape.layers * shape.hidden + shape.kept_a_layer if config.optimizer.gradient_checkpointing else kept
-    activations = max(config.optimizer.micro_batch_tokens, length) * kept * width
-    logits = (KEPT_CHUNKS + 3) * CHUNK_LOGITS * width
+    """A size that is `auto` grows into spare memory, so it counts as the least that it can be."""
+    width, rollout, device = choose_dtype(config).itemsize, config.rollout, choose_device(config)
+    length = prompt + (0 if config.algorithm.is_supervised else rollout.max_new_tokens)
+    weights = memory.rank_weight_bytes(config, shape)
+    micro_batch = config.optimizer.micro_batch_tokens
+    if micro_batch == "auto":
+        micro_batch = length if device.type == "cuda" else memory.micro_batch_tokens(config, shape, device)
+    activations = max(micro_batch, length) * memory.activation_bytes(config, shape)
+    logits = (KEPT_CHUNKS + 3) * chunk_logits(device) * width
 
-    rows = min(rollout.max_sequences, config.tasks.per_step * rollout.samples)
-    copies = 2 if choose_device(config).type == "cpu" else 1  # the second is laid out for oneDNN
+    rows = config.tasks.per_step * rollout.samples
+    rows = min(rows, rollout.samples if rollout.max_sequences == "auto" else rollout.max_sequences)
+    copies = 2 if device.type == "cpu" else 1  # the second is laid out for oneDNN
     engine = (copies * shape.parameters + rows * length * shape.cached) * width
 
     version = shape.trained * (4 if config.model.lora else width)

@@ -28,7 +28,7 @@ _MODULES = (
     "tercet.cli.services",
     "tercet_trainer.trainer",
     "tercet_explorer.explorer",
-    "tercet_explorer.engine.torch_engine",
+    "tercet_explorer.engine.torch.engine",
 )
 _PR_SET_PDEATHSIG = 1
 _MAX_MESSAGE = 1 << 20

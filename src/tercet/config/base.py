@@ -1,8 +1,9 @@
 """What every section of the config has in common."""
 
-from typing import Annotated, Any, get_args
+from collections.abc import Callable
+from typing import Annotated, Any, Literal, get_args
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, WrapValidator, field_validator
 from pydantic.fields import FieldInfo
 
 MAX_SAMPLES = 1024
@@ -11,6 +12,17 @@ MIN_TEMPERATURE = 0.01
 MAX_TEMPERATURE = 100.0
 
 Device = Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")]
+
+
+def _explain_size(value: Any, validate: Callable[[Any], Any]) -> Any:
+    """One message, in place of one for each side of the union."""
+    try:
+        return validate(value)
+    except ValidationError:
+        raise ValueError(f"it should be `auto` or a whole number from 1 up, not {value!r:.40}") from None
+
+
+Size = Annotated[Annotated[int, Field(ge=1)] | Literal["auto"], WrapValidator(_explain_size)]
 
 
 class Section(BaseModel):

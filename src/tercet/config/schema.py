@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, JsonValue, model_validator
 
 from tercet.config.algorithm import AlgorithmConfig
-from tercet.config.base import MAX_SAMPLES, MAX_STEPS, MAX_TEMPERATURE, MIN_TEMPERATURE, Device, Section
+from tercet.config.base import MAX_SAMPLES, MAX_STEPS, MAX_TEMPERATURE, MIN_TEMPERATURE, Device, Section, Size
 from tercet.config.data import EvalConfig, FunctionConfig, RewardConfig, Source, TasksConfig
 from tercet.config.serve import SERVE_STALENESS, ServeConfig
 from tercet.config.vllm import VllmConfig
@@ -54,7 +54,9 @@ class RolloutConfig(Section):
     timeout_s: float = Field(
         600.0, gt=0, description="Seconds of your code (map, workflow, rewards) for one task. Sampling does not count."
     )
-    max_sequences: int = Field(64, ge=1, description="Replies that an engine decodes at once. Lower it to save memory.")
+    max_sequences: Size = Field(
+        "auto", description="The most replies that an engine decodes at once. `auto` goes by the device's memory."
+    )
     engines: int = Field(1, ge=1, le=64, description="Engines in each explorer, each with a copy of the weights.")
     devices: list[Device] = Field(
         default_factory=list, description="The engines' devices, taken in turn. Empty: `model.device` for all."
@@ -112,10 +114,10 @@ class OptimizerConfig(Section):
     betas: tuple[Beta, Beta] = Field((0.9, 0.999), description="Decay rates of Adam's two averages.")
     weight_decay: float = Field(0.0, ge=0, description="Applied to matrices, not to biases and norms.")
     max_grad_norm: float = Field(1.0, gt=0, description="Larger gradients are scaled down to this norm.")
-    micro_batch_tokens: int = Field(
-        1536,
-        ge=1,
-        description="Tokens in one forward pass. It sets memory and speed, not the result; raise it on a GPU.",
+    micro_batch_tokens: Size = Field(
+        "auto",
+        description="Tokens in one forward pass. It sets memory and speed, not the result. `auto` goes by the "
+        "device's memory. Either way, it is halved if the trainer runs out.",
     )
 
 
@@ -310,6 +312,15 @@ class Config(Section):
 
     def on_device(self, device: str) -> Self:
         return self.model_copy(update={"model": self.model.model_copy(update={"device": device})})
+
+    def with_own_device(self, device: str) -> Self:
+        """The config for a process on one of `rollout.devices` or `trainer.devices`. It still places the others."""
+        default = [self.model.device]
+        rollout = self.rollout.model_copy(update={"devices": self.rollout.devices or default})
+        trainer = self.trainer
+        if trainer.count == 1:
+            trainer = trainer.model_copy(update={"devices": trainer.devices or default})
+        return self.on_device(device).model_copy(update={"rollout": rollout, "trainer": trainer})
 
     @property
     def takes_turns_on_gpu(self) -> bool:

@@ -59,14 +59,34 @@ def share_threads(config: Config, role: Literal["trainer", "explorer"]) -> None:
 
 def load_model(config: Config, source: str | Path, dtype: torch.dtype) -> Model:
     transformers.logging.disable_progress_bar()
+    # cuDNN's attention builds a plan for each shape, and ours differ in every pass.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     try:
         model: Model = transformers.AutoModelForCausalLM.from_pretrained(
-            source, dtype=dtype, trust_remote_code=config.model.trust_remote_code
+            source,
+            dtype=dtype,
+            trust_remote_code=config.model.trust_remote_code,
+            use_kernels=False,  # or transformers would fetch code from the Hub
         )
     except (OSError, ValueError, ImportError) as error:
         raise TercetError(f"The model {source} cannot be loaded as a decoder: {first_line(error)}") from None
     # Never in training mode: dropout would make the trainer score under another distribution than the sampler's.
     return model.to(choose_device(config)).eval()
+
+
+def layers_of(model: Model) -> list[torch.nn.Module]:
+    from transformers.modeling_layers import GradientCheckpointingLayer
+
+    return [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
+
+
+def layer_configs(model: Model) -> list[Any]:
+    """The language model's config as each layer sees it. In some models, sizes differ from layer to layer."""
+    config = model.config.get_text_config()
+    if config.is_heterogeneous:
+        return list(config.per_layer_config)
+    layers: int = getattr(config, "num_hidden_layers", 1)
+    return [config] * layers
 
 
 def vocab_size(model: Model) -> int:

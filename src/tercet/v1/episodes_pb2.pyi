@@ -68,6 +68,8 @@ class Completion(_message.Message):
     SEED_FIELD_NUMBER: _builtins.int
     MAX_TOKENS_FIELD_NUMBER: _builtins.int
     STOP_FIELD_NUMBER: _builtins.int
+    PREFILLED_TOKENS_FIELD_NUMBER: _builtins.int
+    CACHED_TOKENS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     version: _builtins.int
     """The oldest version that drew any of the tokens."""
@@ -80,6 +82,11 @@ class Completion(_message.Message):
     """0 is no cut-off."""
     seed: _builtins.int
     max_tokens: _builtins.int
+    prefilled_tokens: _builtins.int
+    """Prompt tokens that the engine computed, and those that it found in its KV cache. Tokens that it computed again,
+    under new weights or after a preemption, count again. Both are 0 from vLLM.
+    """
+    cached_tokens: _builtins.int
     @_builtins.property
     def prompt_tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -101,10 +108,12 @@ class Completion(_message.Message):
         seed: _builtins.int = ...,
         max_tokens: _builtins.int = ...,
         stop: _abc.Iterable[_builtins.str] | None = ...,
+        prefilled_tokens: _builtins.int = ...,
+        cached_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["choices", b"choices", "engine", b"engine", "id", b"id", "max_tokens", b"max_tokens", "opening", b"opening", "prompt_tokens", b"prompt_tokens", "seed", b"seed", "stop", b"stop", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "choices", b"choices", "engine", b"engine", "id", b"id", "max_tokens", b"max_tokens", "opening", b"opening", "prefilled_tokens", b"prefilled_tokens", "prompt_tokens", b"prompt_tokens", "seed", b"seed", "stop", b"stop", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -256,8 +256,13 @@ class GenerateResponse(_message.Message):
     PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
     REPLIES_FIELD_NUMBER: _builtins.int
     VERSION_FIELD_NUMBER: _builtins.int
+    PREFILLED_TOKENS_FIELD_NUMBER: _builtins.int
+    CACHED_TOKENS_FIELD_NUMBER: _builtins.int
     version: _builtins.int
     """The oldest version that drew any of the tokens."""
+    prefilled_tokens: _builtins.int
+    """As in Completion."""
+    cached_tokens: _builtins.int
     @_builtins.property
     def prompt_tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -268,10 +273,12 @@ class GenerateResponse(_message.Message):
         prompt_tokens: _abc.Iterable[_builtins.int] | None = ...,
         replies: _abc.Iterable[Global___Reply] | None = ...,
         version: _builtins.int = ...,
+        prefilled_tokens: _builtins.int = ...,
+        cached_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["prompt_tokens", b"prompt_tokens", "replies", b"replies", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "prefilled_tokens", b"prefilled_tokens", "prompt_tokens", b"prompt_tokens", "replies", b"replies", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

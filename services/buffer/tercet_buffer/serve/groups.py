@@ -8,7 +8,7 @@ import numpy as np
 import sqlalchemy as sa
 
 from tercet import wire
-from tercet.experience import Experience, join_turns
+from tercet.experience import Experience, Group, join_turns
 from tercet_buffer.schema import choices, completions, episodes
 from tercet_buffer.serve.completions import load
 
@@ -29,6 +29,14 @@ def experiences_of(db: sa.Connection, episode: sa.Row[Any]) -> list[Experience]:
             {"msg_ids": [name], "run_id": episode.run_id},
         )
     return join_turns(turns)
+
+
+def count_prompt_tokens(db: sa.Connection, group: Group, counted: set[int]) -> None:
+    """Give a group the prompt counts of its completions, but for those in `counted`, to which they are added."""
+    query = sa.select(choices.c.completion).where(choices.c.episode.in_(set(group.episodes())))
+    serials = set(db.scalars(query)) - counted
+    wire.count_prompt_tokens(group, (load(db, serial) for serial in serials))
+    counted |= serials
 
 
 def fits(experiences: Sequence[Experience]) -> bool:

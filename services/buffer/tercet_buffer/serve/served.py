@@ -134,10 +134,12 @@ class ServedEpisodes:
         db.execute(episodes.update().filter_by(state="waiting", version=None).values(state="untrainable"))
         outcomes = Counter(stale=db.execute(stale).rowcount)
         recent, serials = groups.recent_rewards(db), list[int]()
+        counted: set[int] = set()  # episodes of several groups can share a completion
         for task in _by_task(chosen, oldest):
             for members in groups.split(_take(db, task, outcomes)):
                 group = Group(members, f"{step}.{len(serials)}", TRAIN_TABLE, task[0].task_id)
                 self._set_baseline(group, recent)
+                groups.count_prompt_tokens(db, group, counted)
                 serials.append(tables.add_group(db, group, wire.encode_group(group)))
 
         counters.add(db, "batched", batched := outcomes.pop("batched", 0))

@@ -2,12 +2,12 @@
 
 import asyncio
 import math
-import random
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import xxhash
 from prometheus_client import Counter
 
 from tercet.errors import TercetError
@@ -28,9 +28,19 @@ def check_prompt_length(prompt: Sequence[int], limit: int) -> None:
         raise PromptTooLongError(f"the prompt has {len(prompt):,} tokens; `tasks.max_prompt_tokens` is {limit:,}")
 
 
-@dataclass
+def check_finite(logprob: float) -> None:
+    if not math.isfinite(logprob):
+        raise TercetError("The model's logits are not finite. Its weights have diverged or are damaged.")
+
+
+def derive_seed(seed: int, number: int) -> int:
+    """One of many unrelated 64-bit seeds that a seed stands for."""
+    return xxhash.xxh3_64_intdigest(f"{seed}/{number}".encode())
+
+
+@dataclass(eq=False)
 class Reply:
-    numbers: random.Random
+    seed: int
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     likeliest: list[list[tuple[int, float]]] = field(default_factory=list)
@@ -40,11 +50,13 @@ class Reply:
 class Request:
     def __init__(self, prompt: Sequence[int], samples: int, max_new_tokens: int, temperature: float, seed: int) -> None:
         self.prompt, self.max_new_tokens, self.temperature = prompt, max_new_tokens, temperature
-        self.replies = [Reply(random.Random(f"{seed}/{index}")) for index in range(samples)]
+        self.replies = [Reply(derive_seed(seed, index)) for index in range(samples)]
         self.top_p, self.top_k = 1.0, 0
         self.likeliest = 0  # how many tokens to report at each position
         self.watched = False  # whether its caller wants each token as it comes
         self.versions: set[int] = set()
+        # Of the prompt, as far as the engine can tell. What it computes again, as under new weights, counts again.
+        self.prefilled_tokens = self.cached_tokens = 0
         self.cancelled = False
         self.refusal: ValueError | None = None
 
@@ -58,8 +70,7 @@ class Request:
 
     def extend(self, reply: Reply, token: int, logprob: float, version: int, end_tokens: Collection[int]) -> None:
         """Other threads read replies, so a token is appended after all that describes it."""
-        if not math.isfinite(logprob):
-            raise TercetError("The model's logits are not finite. Its weights have diverged or are damaged.")
+        check_finite(logprob)
         self.versions.add(version)
         reply.logprobs.append(logprob)
         reply.tokens.append(token)
@@ -146,7 +157,7 @@ class Engine(ABC):
     def _begin(self, request: Request) -> None: ...
 
     def _abandon(self, request: Request) -> None:
-        """It is marked as cancelled, which is enough for an engine that looks."""
+        """Stop work on a request whose caller has left. Engines that poll `request.cancelled` need not."""
         return
 
     def _announce(self, requests: Iterable[Request]) -> None:

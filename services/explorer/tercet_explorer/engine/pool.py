@@ -59,7 +59,7 @@ def make_engine(config: Config, index: int = 0) -> Engine:
         from tercet_explorer.engine.vllm_engine import VllmEngine
 
         return VllmEngine(config, index)
-    from tercet_explorer.engine.torch_engine import TorchEngine
+    from tercet_explorer.engine.torch.engine import TorchEngine
 
     devices = config.rollout.devices
-    return TorchEngine(config.on_device(devices[index % len(devices)]) if devices else config)
+    return TorchEngine(config.with_own_device(devices[index % len(devices)]) if devices else config)

@@ -12,7 +12,7 @@ from tercet.errors import TercetError
 from tercet.models import lora
 from tercet.models.source import model_limits
 from tercet.service import wait
-from tercet_explorer.engine.base import Engine, Reply, Request
+from tercet_explorer.engine.base import Engine, Reply, Request, derive_seed
 from tercet_explorer.engine.vllm_server import Server, ServerError
 
 log = logging.getLogger(__name__)
@@ -162,7 +162,7 @@ class VllmEngine(Engine):
             "temperature": request.temperature,
             "top_p": max(request.top_p, 1e-9),
             "top_k": min(request.top_k, self._vocab_size),
-            "seed": reply.numbers.getrandbits(63),
+            "seed": derive_seed(reply.seed, len(reply.tokens)) >> 1,
             "stop_token_ids": sorted(self.end_tokens),
             "logprobs": request.likeliest,
             "stream_interval": 1 if request.watched else _TOKENS_AN_EVENT,

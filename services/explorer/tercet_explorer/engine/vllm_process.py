@@ -35,7 +35,7 @@ def command(config: Config, index: int, model: str, port: int) -> tuple[list[str
         "dtype": str(choose_dtype(config)).removeprefix("torch."),
         "logprobs-mode": "processed_logprobs",  # the default ignores the temperature
         "generation-config": "vllm",
-        "max-num-seqs": config.rollout.max_sequences,
+        "max-num-seqs": None if config.rollout.max_sequences == "auto" else config.rollout.max_sequences,
         "max-model-len": settings.context,
         "tensor-parallel-size": len(gpus) or 1,
         "gpu-memory-utilization": settings.fraction

@@ -95,6 +95,7 @@ class Completions:
                     break
 
         record.id, record.version = responses.id, job.version
+        record.prefilled_tokens, record.cached_tokens = job.prefilled_tokens, job.cached_tokens
         record.prompt_tokens[:], record.opening = prompt, earlier.opening if earlier else digest(str(prompt))
         record.choices.extend(_recorded(choice, conversation) for choice in choices)
         await records.record(record)  # before any finish reason is sent: a client may answer that with feedback at once

@@ -59,7 +59,11 @@ class ExplorerPolicy:
 
         def read(response: Any) -> Answer:
             completion = Completion(
-                prompt_tokens=response.prompt_tokens, version=response.version, temperature=self._sampling.temperature
+                prompt_tokens=response.prompt_tokens,
+                version=response.version,
+                temperature=self._sampling.temperature,
+                prefilled_tokens=response.prefilled_tokens,
+                cached_tokens=response.cached_tokens,
             )
             for reply in response.replies:
                 completion.choices.add(tokens=reply.tokens, logprobs=reply.logprobs, finish_reason=reply.finish_reason)

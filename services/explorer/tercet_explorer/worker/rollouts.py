@@ -129,7 +129,10 @@ class Rollouts:
                 experience.reward, experience.rewards = scores.totals[index], scores.by_function[index]
                 experience.episode, experience.info = index, episode.info | scores.extras[index]
                 experiences.append(experience)
-        return Group(experiences, metrics=scores.metrics, error=scores.error, filtered=scores.filtered)
+        group = Group(experiences, metrics=scores.metrics, error=scores.error, filtered=scores.filtered)
+        completions = {id(completion): completion for episode in episodes for completion, _ in episode._turns}
+        wire.count_prompt_tokens(group, completions.values())
+        return group
 
     async def _play(self, rollout: _Rollout, task: Task) -> tuple[list[Episode], list[Sample]]:
         is_ours = self._config.rollout.workflow == "single_turn"

@@ -4,10 +4,12 @@ import math
 import statistics
 from collections.abc import Sequence
 
-import torch
-from torch import Tensor
+import numpy as np
+from numpy.typing import NDArray
 
 from tercet.config.algorithm import AlgorithmConfig
+
+Floats = NDArray[np.float32]
 
 _STD_FLOOR = 1e-4
 
@@ -41,24 +43,25 @@ def best(rewards: Sequence[float], settings: AlgorithmConfig) -> list[float]:
     return [float(min(rewards) < reward == max(rewards)) for reward in rewards]
 
 
-def discounted(rewards: Tensor, discount: float) -> Tensor:
+def discounted(rewards: Floats, discount: float) -> Floats:
     """Each token's sum of the rewards from it on."""
     total, totals = 0.0, []
     for reward in reversed(rewards.tolist()):
-        totals.append(total := reward + discount * total)
-    return rewards.new_tensor(totals[::-1])
+        total = reward + discount * total
+        totals.append(total)
+    return np.array(totals[::-1], np.float32)
 
 
-def gae(rewards: Tensor, values: Tensor, gamma: float, smoothing: float) -> Tensor:
-    """The value after the last token is 0."""
-    surprises = rewards + gamma * torch.cat([values[1:], values.new_zeros(1)]) - values
+def gae(rewards: Floats, values: Floats, gamma: float, smoothing: float) -> Floats:
+    """Generalised advantage estimates. The value after the last token is 0."""
+    surprises = rewards + gamma * np.append(values[1:], 0) - values
     return discounted(surprises, gamma * smoothing)
 
 
-def whitened(advantages: Sequence[Tensor]) -> list[Tensor]:
+def whitened(advantages: Sequence[Floats]) -> list[Floats]:
     """To mean 0 and spread 1 over all their tokens."""
-    everything = torch.cat(list(advantages)).double()
+    everything = np.concatenate(advantages, dtype=np.float64)
     if everything.min() == everything.max():
-        return [torch.zeros_like(each) for each in advantages]
-    mean, spread = everything.mean().item(), everything.std().item()
-    return [(each - mean) / (spread + _STD_FLOOR) for each in advantages]
+        return [np.zeros_like(own) for own in advantages]
+    mean, spread = float(everything.mean()), float(everything.std(ddof=1))
+    return [(own - mean) / (spread + _STD_FLOOR) for own in advantages]

@@ -1,48 +1,70 @@
-"""Policy losses. Each takes one sequence's tensors, all [tokens], and returns each token's loss.
+"""Policy losses. Each takes a micro-batch's tokens, and returns each token's loss."""
 
-`old` is the policy before this batch's first update.
-"""
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
 from tercet.config.algorithm import AlgorithmConfig
+from tercet_trainer.algorithms.sequences import Sequences
 
 _MAX_LOG_RATIO = 20.0  # a long sequence's ratio would otherwise overflow
 
 
-def clip(logprobs: Tensor, old: Tensor, advantages: Tensor, settings: AlgorithmConfig) -> Tensor:
-    return _clipped(logprobs - old, advantages, settings)
+@dataclass(frozen=True)
+class Tokens:
+    """The tokens with a loss of several sequences, end to end. Each tensor is [tokens]."""
+
+    logprobs: Tensor
+    old: Tensor  # under the policy before this batch's first update
+    advantages: Tensor
+    sequences: Sequences
+
+    @property
+    def log_ratios(self) -> Tensor:
+        return self.logprobs - self.old
 
 
-def sequence_mean_clip(logprobs: Tensor, old: Tensor, advantages: Tensor, settings: AlgorithmConfig) -> Tensor:
-    """GSPO: one ratio for the sequence, the geometric mean of its tokens'. Each token keeps its own gradient."""
-    return _clipped((logprobs - old).mean().detach() + (logprobs - logprobs.detach()), advantages, settings)
+def clip(tokens: Tokens, settings: AlgorithmConfig) -> Tensor:
+    return _clipped(tokens.log_ratios, tokens.advantages, settings)
 
 
-def sequence_clip(logprobs: Tensor, old: Tensor, advantages: Tensor, settings: AlgorithmConfig) -> Tensor:
-    """RLOO: the whole sequence is one action."""
-    return _clipped((logprobs - old).sum().detach() + (logprobs - logprobs.detach()), advantages, settings)
+def sequence_mean_clip(tokens: Tokens, settings: AlgorithmConfig) -> Tensor:
+    """GSPO: one ratio for a sequence, the geometric mean of its tokens'."""
+    return _clipped_by_sequence(tokens.sequences.means(tokens.log_ratios.detach()), tokens, settings)
 
 
-def cispo(logprobs: Tensor, old: Tensor, advantages: Tensor, settings: AlgorithmConfig) -> Tensor:
+def sequence_clip(tokens: Tokens, settings: AlgorithmConfig) -> Tensor:
+    """RLOO: a whole sequence is one action."""
+    return _clipped_by_sequence(tokens.sequences.sums(tokens.log_ratios.detach()), tokens, settings)
+
+
+def cispo(tokens: Tokens, settings: AlgorithmConfig) -> Tensor:
     """The weight is clipped, not the update, so no token loses its gradient."""
-    return -(logprobs - old).exp().clamp(max=1 + settings.clip_high).detach() * advantages * logprobs
+    weights = tokens.log_ratios.exp().clamp(max=1 + settings.clip_high).detach()
+    return -weights * tokens.advantages * tokens.logprobs
 
 
-def sapo(logprobs: Tensor, old: Tensor, advantages: Tensor, settings: AlgorithmConfig) -> Tensor:
+def sapo(tokens: Tokens, settings: AlgorithmConfig) -> Tensor:
     """A smooth gate in place of the clip."""
-    temperature = torch.where(advantages > 0, settings.sapo_positive, settings.sapo_negative)
-    return -advantages * 4 / temperature * torch.sigmoid(temperature * ((logprobs - old).exp() - 1))
+    temperatures = torch.full_like(tokens.advantages, settings.sapo_negative)
+    temperatures.masked_fill_(tokens.advantages > 0, settings.sapo_positive)
+    return -tokens.advantages * 4 / temperatures * torch.sigmoid(temperatures * (tokens.log_ratios.exp() - 1))
 
 
-def opmd(logprobs: Tensor, old: Tensor, advantages: Tensor, settings: AlgorithmConfig) -> Tensor:
-    return -advantages * logprobs / (1 + settings.tau)
+def opmd(tokens: Tokens, settings: AlgorithmConfig) -> Tensor:
+    return likelihood(tokens, settings) / (1 + settings.tau)
 
 
-def likelihood(logprobs: Tensor, old: Tensor, advantages: Tensor, settings: AlgorithmConfig) -> Tensor:
-    return -advantages * logprobs
+def likelihood(tokens: Tokens, settings: AlgorithmConfig) -> Tensor:
+    return -tokens.advantages * tokens.logprobs
+
+
+def _clipped_by_sequence(log_ratios: Tensor, tokens: Tokens, settings: AlgorithmConfig) -> Tensor:
+    """Each token takes its sequence's ratio, and keeps its own gradient."""
+    own_gradient = tokens.logprobs - tokens.logprobs.detach()
+    return _clipped(tokens.sequences.spread(log_ratios) + own_gradient, tokens.advantages, settings)
 
 
 def _clipped(log_ratio: Tensor, advantages: Tensor, settings: AlgorithmConfig) -> Tensor:

@@ -6,11 +6,12 @@ With a few queries for each key, torch's own kernels spend most of their time ge
 import ctypes
 import functools
 import logging
+import math
 import os
 import platform
 import subprocess
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import torch
@@ -18,52 +19,61 @@ import xxhash
 from torch import Tensor
 
 from tercet import scratch
+from tercet.models.attention import AttentionLayer
+from tercet_explorer.engine.torch.kernels.interface import LayerCache, Places
 
 log = logging.getLogger(__name__)
 
-BLOCK = 64  # as in kernel.c
-
-# (query, key, value, the table that kernel.c describes, own keys and values, prompts' keys and values, scale)
-Kernel = Callable[[Tensor, Tensor, Tensor, Tensor, list[Tensor], list[Tensor], float], Tensor]
+_NO_WINDOW = 1 << 30
 
 
-def kernel_for(query: Tensor, key: Tensor, value: Tensor) -> Kernel | None:
-    """For an attention layer with such inputs. None if torch has to do it."""
-    if not query.is_cpu or key.shape != value.shape or not query.dtype == key.dtype == value.dtype:
-        return None
-    if query.dtype not in (torch.float32, torch.bfloat16):
-        return None
-    return _compile(query.dtype == torch.bfloat16, key.shape[3], key.shape[1], query.shape[1] // key.shape[1])
+def is_available(layers: Iterable[AttentionLayer], dtype: torch.dtype) -> bool:
+    """Compile the kernel for these layers, and say whether that worked."""
+    try:
+        for layer in layers:
+            _compiled(*_sizes(layer, dtype))
+    except (OSError, subprocess.SubprocessError) as error:
+        log.info("Sampling is slower without a C compiler that has OpenMP: %s", error)
+        return False
+    return True
+
+
+def attend(
+    layer: AttentionLayer, query: Tensor, key: Tensor, value: Tensor, cache: LayerCache, places: Places
+) -> Tensor:
+    dtype = cache.keys.dtype
+    inputs = [tensor.to(dtype).contiguous() for tensor in (query, key, value)]
+    output = inputs[0].new_empty(len(query), layer.heads, layer.value_dim)
+    tensors = (*inputs, output, cache.keys, cache.values, places.table, places.rows, places.positions)
+    _compiled(*_sizes(layer, dtype))(
+        *(tensor.data_ptr() for tensor in tensors),
+        places.table.shape[1],
+        len(query),
+        layer.window or _NO_WINDOW,
+        layer.scale,
+        torch.get_num_threads(),
+    )
+    return output
+
+
+def _sizes(layer: AttentionLayer, dtype: torch.dtype) -> tuple[bool, int, int, int, int]:
+    return dtype == torch.bfloat16, layer.key_dim, layer.value_dim, layer.kv_heads, layer.heads // layer.kv_heads
 
 
 @functools.cache
-def _compile(bfloat16: bool, dim: int, kv_heads: int, sharing: int) -> Kernel | None:
-    sizes = [f"-DBFLOAT16={bfloat16:d}", f"-DDIM={dim}", f"-DKV_HEADS={kv_heads}", f"-DSHARING={sharing}"]
-    try:
-        attend = ctypes.CDLL(str(_library(sizes))).attend
-    except (OSError, subprocess.SubprocessError) as error:
-        log.info("Sampling is slower without a C compiler that has OpenMP: %s", error)
-        return None
-    pointer, number = ctypes.c_void_p, ctypes.c_int64
-    attend.argtypes = [*[pointer] * 7, number, pointer, pointer, number, number, ctypes.c_float, number]
-
-    def call(
-        query: Tensor, key: Tensor, value: Tensor, table: Tensor, own: list[Tensor], prompts: list[Tensor], scale: float
-    ) -> Tensor:
-        inputs = [each.transpose(1, 2).contiguous() for each in (query, key, value)]
-        output = torch.empty_like(inputs[0])
-        attend(
-            *(each.data_ptr() for each in (*inputs, output, table)),
-            *(
-                part
-                for keys, values in (own, prompts)
-                for part in (keys.data_ptr(), values.data_ptr(), values.shape[2])
-            ),
-            *(len(table), scale, torch.get_num_threads()),
-        )
-        return output
-
-    return call
+def _compiled(bfloat16: bool, key_dim: int, value_dim: int, kv_heads: int, sharing: int) -> Callable[..., None]:
+    register = 16 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 8  # numbers in a vector register
+    sizes = {
+        "BFLOAT16": int(bfloat16),
+        "KEY_DIM": key_dim,
+        "VALUE_DIM": value_dim,
+        "KV_HEADS": kv_heads,
+        "SHARING": sharing,
+        "LANES": math.gcd(key_dim, register),
+    }
+    function = ctypes.CDLL(str(_library([f"-D{name}={size}" for name, size in sizes.items()]))).attend
+    function.argtypes = [*[ctypes.c_void_p] * 9, *[ctypes.c_int64] * 3, ctypes.c_float, ctypes.c_int64]
+    return function
 
 
 def _library(sizes: list[str]) -> Path:

@@ -1,0 +1,57 @@
+"""What the scheduler asks of a model: take rows in, draw a token for each, and let them go."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tercet.models.memory import EngineSizes
+from tercet.models.transfers import Download
+from tercet.models.trees import Ints
+
+
+@dataclass(frozen=True)
+class Pass:
+    """One decoding pass. Each array has an entry for each row in it."""
+
+    rows: Ints
+    positions: Ints  # of the token that the row is fed, which is the last one drawn for it
+    top_ks: Ints
+    # [4, rows]: the temperature, `top_p`, and two uniform numbers for the draw
+    settings: NDArray[np.float32]
+    cut_rows: int  # the first so many rows have a `top_k` or `top_p`
+    likeliest: int  # how many of each row's likeliest tokens to report
+
+
+@dataclass(frozen=True)
+class Admission:
+    rows: int = 0  # how many of the rows on offer now decode
+    computed: int = 0  # tokens that are prefilled for them
+    cached: int = 0  # tokens that did not have to be
+
+
+class Decoder(Protocol):
+    sizes: EngineSizes
+
+    @property
+    def room(self) -> int:
+        """How many rows the next pass has memory for."""
+
+    def admit(self, tokens: Ints, rows: Ints, new_tokens: int, prefill: int) -> Admission:
+        """Start the first few of some free rows on a sequence, each to add up to `new_tokens` to it.
+
+        It aims to compute at most `prefill` tokens, so a long sequence may take several calls before any row starts.
+        """
+
+    def prefill(self) -> None:
+        """Compute what has been admitted since the last call."""
+
+    def decode(self, work: Pass) -> Download:
+        """Start a pass. Its results are as `sampler.sample` gives them, with any padding after the pass's rows."""
+
+    def dismiss(self, row: int, tokens: Ints) -> None:
+        """Free a row, whose sequence is now `tokens`."""
+
+    def reset(self) -> None:
+        """Forget all rows, and all that has been computed."""

@@ -1,0 +1,97 @@
+"""The plain path's decoder: the model's own attention and cache, with one forward pass for each prompt."""
+
+import inspect
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tercet.models.loading import Model
+from tercet.models.memory import EngineSizes
+from tercet.models.transfers import Download, upload
+from tercet.models.trees import Ints
+from tercet_explorer.engine.torch.decoder import Admission, Pass
+from tercet_explorer.engine.torch.sampler import sample
+
+_CACHE_KEYWORDS = ("cache", "past_key_values", "cache_params", "state")
+# A prompt cannot be computed in parts here, so a long one is computed for fewer rows at once.
+_PREFILLS_AT_ONCE = 16
+
+
+@dataclass(eq=False)
+class _Batch:
+    """Rows that started together on one sequence, and so need no padding."""
+
+    rows: Ints
+    tokens: Ints
+    reserved: int  # tokens of the cache's budget
+    running: int
+    cache: dict[str, Any] = field(default_factory=dict)  # under the keyword that this model uses for it
+
+
+class PlainDecoder:
+    """Not every kind of cache can drop a row or be shared. So a batch reserves all that it may come to need."""
+
+    def __init__(self, model: Model, sizes: EngineSizes) -> None:
+        self._model, self.sizes = model, sizes
+        takes_count = "logits_to_keep" in inspect.signature(model.forward).parameters
+        self._last_logits_only = {"logits_to_keep": 1} if takes_count else {}
+        self._last_tokens = torch.zeros(sizes.rows, dtype=torch.int64, device=model.device)
+        self._batch_of: dict[int, _Batch] = {}
+        self._reserved = 0
+
+    @property
+    def room(self) -> int:
+        return self.sizes.rows
+
+    def admit(self, tokens: Ints, rows: Ints, new_tokens: int, prefill: int) -> Admission:
+        length = len(tokens) + new_tokens
+        fitting = (self.sizes.slots - self._reserved) // length
+        if self._batch_of and (fitting < len(rows) or prefill <= 0):
+            return Admission()
+        count = max(1, min(len(rows), fitting, _PREFILLS_AT_ONCE * self.sizes.prefill // len(tokens)))
+        batch = _Batch(rows[:count], tokens, count * length, count)
+        self._batch_of |= dict.fromkeys(batch.rows.tolist(), batch)
+        self._reserved += batch.reserved
+        return Admission(count, computed=count * len(tokens) - 1)
+
+    def prefill(self) -> None:
+        """Does nothing: a batch's first decoding pass computes its whole sequence."""
+
+    def decode(self, work: Pass) -> Download:
+        rows, device = work.rows.tolist(), self._model.device
+        logits_of: dict[int, Tensor] = {}
+        for batch in dict.fromkeys(self._batch_of[row] for row in rows):
+            for row, own_logits in zip(batch.rows.tolist(), self._forward(batch), strict=True):
+                if self._batch_of.get(row) is batch:
+                    logits_of[row] = own_logits
+        logits = torch.stack([logits_of[row] for row in rows])
+        settings = upload(work.settings, device, np.float32)
+        results = sample(logits, upload(work.top_ks, device), settings, work.cut_rows, work.likeliest)
+        self._last_tokens[upload(work.rows, device)] = results[0]
+        return Download(results)
+
+    def dismiss(self, row: int, tokens: Ints) -> None:
+        batch = self._batch_of.pop(row)
+        batch.running -= 1
+        if not batch.running:
+            self._reserved -= batch.reserved
+
+    def reset(self) -> None:
+        self._batch_of, self._reserved = {}, 0
+
+    def _forward(self, batch: _Batch) -> Tensor:
+        """The next logits: [the batch's rows, vocabulary]. A row that has left is still fed, and ignored."""
+        if batch.cache:
+            ids = self._last_tokens[upload(batch.rows, self._model.device), None]
+        else:
+            ids = upload(np.tile(batch.tokens, (len(batch.rows), 1)), self._model.device)
+        output = self._model(input_ids=ids, use_cache=True, **batch.cache, **self._last_logits_only)
+        keywords = [keyword for keyword in _CACHE_KEYWORDS if keyword in output]
+        if not keywords:
+            raise NotImplementedError(f"{type(self._model).__name__} returns no cache to decode from")
+        batch.cache = {keywords[0]: output[keywords[0]]}
+        logits: Tensor = output.logits[:, -1].clone()
+        return logits

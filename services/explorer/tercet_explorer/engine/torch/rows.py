@@ -1,0 +1,131 @@
+"""The replies that are being decoded, as arrays, so that a pass costs the host no work for each row."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tercet.models.trees import Ints
+from tercet_explorer.engine.base import Reply, Request, check_finite
+from tercet_explorer.engine.torch.decoder import Pass
+from tercet_explorer.engine.torch.sampler import uniforms
+
+_FREE = 0  # the serial of a row without a reply
+
+
+@dataclass(frozen=True)
+class Seat:
+    request: Request
+    reply: Reply
+
+
+class Rows:
+    """A reply keeps its row until it leaves. Its tokens gather here, and reach the reply when they are delivered."""
+
+    def __init__(self, count: int, version: int, end_tokens: Collection[int]) -> None:
+        self._version, self._end_tokens = version, np.array(list(end_tokens), np.int64)
+        self.seats: dict[int, Seat] = {}  # by row, oldest first
+        self.row_of: dict[Reply, int] = {}
+        self._last_serial = _FREE
+        self.serials = np.full(count, _FREE, np.int64)  # tell a row's reply from the ones that had the row before
+        self._lengths = np.zeros(count, np.int64)  # with the prompt, as far as the host has heard
+        self._limits = np.zeros(count, np.int64)
+        self._positions = np.zeros(count, np.int64)  # of the token to feed next
+        self._seeds = np.zeros(count, np.uint64)
+        self._temperatures = np.zeros(count, np.float32)
+        self._top_ps = np.ones(count, np.float32)
+        self._top_ks = np.zeros(count, np.int64)
+        self._likeliest = np.zeros(count, np.int64)
+        self._is_watched = np.zeros(count, np.bool_)
+        self._tokens = np.zeros((count, 0), np.int32)  # [rows, positions]
+        self._logprobs = np.zeros((count, 0), np.float32)
+
+    def __len__(self) -> int:
+        return len(self.seats)
+
+    def free(self) -> Ints:
+        return np.flatnonzero(self.serials == _FREE)
+
+    def seat(self, row: int, seat: Seat, tokens: Ints, limit: int) -> None:
+        """Give a row to a reply whose sequence is `tokens` so far, and may grow to `limit`."""
+        request = seat.request
+        self.seats[row], self.row_of[seat.reply] = seat, row
+        self._last_serial += 1
+        self.serials[row] = self._last_serial
+        self._widen(len(tokens))
+        self._tokens[row, : len(tokens)] = tokens
+        self._lengths[row], self._positions[row], self._limits[row] = len(tokens), len(tokens) - 1, limit
+        self._seeds[row], self._temperatures[row] = seat.reply.seed, request.temperature
+        is_greedy = not request.temperature
+        self._top_ps[row] = 1 if is_greedy else request.top_p
+        self._top_ks[row] = 0 if is_greedy else request.top_k
+        self._likeliest[row], self._is_watched[row] = request.likeliest, request.watched
+
+    def leave(self, row: int) -> Seat:
+        """Free a row. A token that is still being drawn for it will be ignored."""
+        self.deliver(row)
+        seat = self.seats.pop(row)
+        del self.row_of[seat.reply]
+        self.serials[row] = _FREE
+        return seat
+
+    def tokens(self, row: int) -> Ints:
+        return self._tokens[row, : self._lengths[row]].copy()
+
+    def unfinished(self) -> Ints:
+        """The rows that need another pass, unless the one under way ends them."""
+        return np.flatnonzero((self.serials != _FREE) & (self._positions + 1 < self._limits))
+
+    def advance(self, rows: Ints) -> Pass:
+        """Describe the next pass of these rows, and move them on by one position."""
+        is_cut = (self._top_ps[rows] < 1) | (self._top_ks[rows] > 0)
+        rows = np.concatenate([rows[is_cut], rows[~is_cut]])
+        positions = self._positions[rows]
+        self._positions[rows] += 1
+        settings = np.stack([self._temperatures[rows], self._top_ps[rows], *uniforms(self._seeds[rows], positions)])
+        return Pass(rows, positions, self._top_ks[rows], settings, int(is_cut.sum()), int(self._likeliest[rows].max()))
+
+    def record(self, rows: Ints, serials: Ints, results: list[NDArray[Any]]) -> tuple[dict[int, str], Ints]:
+        """Take in a pass's results. Returns the finish reason of each row that it ended, and the watched rows."""
+        current = np.flatnonzero(self.serials[rows] == serials)
+        rows = rows[current]
+        tokens, logprobs, *likeliest = (result[current] for result in results)
+        check_finite(float(logprobs.sum()))
+        places = self._lengths[rows]
+        self._widen(int(places.max(initial=0)) + 1)
+        self._tokens[rows, places], self._logprobs[rows, places] = tokens, logprobs
+        self._lengths[rows] += 1
+        if likeliest:
+            self._record_likeliest(rows, *likeliest)
+        reasons = dict.fromkeys(rows[self._lengths[rows] >= self._limits[rows]].tolist(), "length")
+        reasons |= dict.fromkeys(rows[(tokens[:, None] == self._end_tokens).any(axis=1)].tolist(), "stop")
+        return reasons, rows[self._is_watched[rows]]
+
+    def deliver(self, row: int) -> None:
+        """Append a row's new tokens to its reply. Other threads read replies, so tokens come after all else."""
+        request, reply = self.seats[row].request, self.seats[row].reply
+        start, end = len(request.prompt) + len(reply.tokens), int(self._lengths[row])
+        if start < end:
+            request.versions.add(self._version)
+            reply.logprobs += self._logprobs[row, start:end].tolist()
+            reply.tokens += self._tokens[row, start:end].tolist()
+
+    def _record_likeliest(self, rows: Ints, tokens: Ints, logprobs: NDArray[np.float32]) -> None:
+        for place in np.flatnonzero(self._likeliest[rows]):
+            seat = self.seats[int(rows[place])]
+            pairs = zip(tokens[place].tolist(), logprobs[place].tolist(), strict=True)
+            seat.reply.likeliest.append(list(pairs)[: seat.request.likeliest])
+
+    def _widen(self, width: int) -> None:
+        self._tokens, self._logprobs = widened(self._tokens, width), widened(self._logprobs, width)
+
+
+def widened(table: NDArray[Any], width: int) -> NDArray[Any]:
+    """The table itself if it has `width` columns, or else a copy with room to spare."""
+    if table.shape[1] >= width:
+        return table
+    wider = np.zeros((len(table), 2 * width), table.dtype)
+    wider[:, : table.shape[1]] = table
+    return wider

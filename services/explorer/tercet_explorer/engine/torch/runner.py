@@ -1,0 +1,121 @@
+"""The device's side of the fast path: the KV cache's tensors, and the passes that read and write them."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tercet.errors import first_line, is_out_of_memory
+from tercet.models.attention import AttentionLayer, attention_layers, hidden_states
+from tercet.models.backends.choice import TreeBackend
+from tercet.models.backends.portable import PortableAttention
+from tercet.models.loading import Model
+from tercet.models.memory import EngineSizes
+from tercet.models.speedups import warn_switched_off
+from tercet.models.transfers import Download, upload
+from tercet.models.trees import Ints, Segment, positions_of
+from tercet_explorer.engine.torch import sampler
+from tercet_explorer.engine.torch.decoder import Pass
+from tercet_explorer.engine.torch.graphs import GRAPH_REPLAY, Graphs, padded_size
+from tercet_explorer.engine.torch.kernels import portable
+from tercet_explorer.engine.torch.kernels.interface import Kernel, LayerCache, Places
+from tercet_explorer.engine.torch.slots import SCRATCH_SLOT
+
+
+class Variant(NamedTuple):
+    """What a decoding pass depends on besides its tensors. A graph is recorded for each."""
+
+    cut_rows: int
+    likeliest: int
+    longest: int | None  # None where it must not matter
+
+
+class Runner:
+    """It starts with portable calls only. `speed_up` replaces them with what the device has."""
+
+    def __init__(self, model: Model, sizes: EngineSizes) -> None:
+        self.model, self.sizes = model, sizes
+        self.device: torch.device = model.device
+        self.tree_backend: TreeBackend = PortableAttention
+        self.kernel: Kernel = portable.attend
+        self.block_totals = sampler.block_totals
+        self.graphs: Graphs | None = None
+
+        # These stay at one address for the runner's life, so that a graph can be replayed on them.
+        layers = {layer.cache: layer for layer in attention_layers(model)}
+        self._caches = {
+            number: LayerCache.empty(layer, sizes.slots + 1, self.device, model.dtype)
+            for number, layer in layers.items()
+        }
+        self._padding_row = sizes.rows
+        self._table = torch.empty(sizes.rows + 1, sizes.longest, dtype=torch.int32, device=self.device)
+        self._last_tokens = torch.zeros(sizes.rows + 1, dtype=torch.int64, device=self.device)
+
+    def prefill(self, tokens: Ints, segments: Sequence[Segment]) -> Tensor:
+        """Compute the segments' keys and values into their slots. Returns hidden states: [tokens, hidden]."""
+        if len(tokens) == 1:  # compiled layers would be compiled again for this size
+            tokens, segments = np.append(tokens, 0), [*segments, Segment(1, np.array([SCRATCH_SLOT]))]
+        own_slots = np.concatenate([segment.keys[segment.first_position :] for segment in segments])
+        ids, positions, slots = upload(np.stack([tokens, positions_of(segments), own_slots]), self.device)
+        attend_to_cache = self.tree_backend(segments, self.device)
+
+        def attend(layer: AttentionLayer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+            cache = self._caches[layer.cache]
+            cache.store(slots, key, value)
+            return attend_to_cache(layer, query, cache.keys, cache.values)
+
+        return hidden_states(self.model, ids, positions, attend)
+
+    def seat(self, rows: Ints, slots: Ints, last_token: int) -> None:
+        """Start rows on a sequence that is in the slots, but for its last token."""
+        places = upload(rows, self.device)
+        self._table[places, : len(slots)] = upload(slots, self.device, np.int32)
+        self._last_tokens.index_fill_(0, places, last_token)
+
+    def decode(self, work: Pass, slots: Ints) -> Download:
+        """Start a decoding pass, in which each row stores its token in the slot given for it."""
+        if self.graphs:
+            try:
+                return self.replay(self.graphs, work, slots)
+            except RuntimeError as error:  # a size is recorded when it first comes, which can be long after the check
+                if is_out_of_memory(error):
+                    raise
+                self.graphs = None
+                warn_switched_off(GRAPH_REPLAY, first_line(error))
+        indices = upload(np.stack([work.rows, work.positions, slots, work.top_ks]), self.device)
+        settings = upload(work.settings, self.device, np.float32)
+        variant = Variant(work.cut_rows, work.likeliest, int(work.positions.max()) + 1)
+        return Download(self._run_pass(variant, indices, settings))
+
+    def replay(self, graphs: Graphs, work: Pass, slots: Ints) -> Download:
+        """As `decode`, by one of a few graphs. Rows of padding fill it, and touch nothing of the others'."""
+        count, size = len(work.rows), padded_size(len(work.rows))
+        likeliest = max(work.likeliest, sampler.USUAL_LIKELIEST) if work.likeliest else 0
+        variant = Variant(size if work.cut_rows else 0, likeliest, None)
+        indices = np.repeat([[self._padding_row], [0], [SCRATCH_SLOT], [0]], size, axis=1)
+        settings = np.ones((4, size), np.float32)
+        graph = graphs.get((size, variant), partial(self._run_pass, variant), harmless=[indices, settings])
+        indices[:, :count] = work.rows, work.positions, slots, work.top_ks
+        settings[:, :count] = work.settings
+        return Download(graph.replay([indices, settings]))
+
+    def _run_pass(self, variant: Variant, indices: Tensor, settings: Tensor) -> list[Tensor]:
+        """Feed each row its last token, and draw the next. It never waits for the device.
+
+        `indices` is [4, rows]: the row, its position, its slot and its `top_k`. `settings` is as in `Pass`.
+        """
+        rows, positions, slots, top_ks = indices
+        self._table.index_put_((rows, positions), slots.int())
+        places = Places(self._table, rows, positions, slots, variant.longest)
+
+        def attend(layer: AttentionLayer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+            return self.kernel(layer, query, key, value, self._caches[layer.cache], places)
+
+        hidden = hidden_states(self.model, self._last_tokens[rows], positions, attend)
+        logits = self.model.get_output_embeddings()(hidden)  # [rows, vocabulary]
+        results = sampler.sample(logits, top_ks, settings, variant.cut_rows, variant.likeliest, self.block_totals)
+        self._last_tokens.index_put_((rows,), results[0])
+        return results

@@ -1,0 +1,236 @@
+"""Continuous batching: requests join, rows leave and weights change between any two tokens."""
+
+import logging
+from collections import deque
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from tercet.errors import is_out_of_memory
+from tercet.models.transfers import Download
+from tercet.models.trees import Ints
+from tercet_explorer.engine.base import PromptTooLongError, Reply, Request
+from tercet_explorer.engine.torch.decoder import Admission, Decoder
+from tercet_explorer.engine.torch.rows import Rows, Seat
+
+log = logging.getLogger(__name__)
+
+_LEAST_PREFILL = 32  # tokens; if even these do not fit, the request is refused
+
+
+@dataclass(frozen=True)
+class Weights:
+    version: int
+    decoder: Decoder
+    end_tokens: Collection[int]
+
+
+@dataclass
+class _Waiting:
+    """Replies to one request that have the same tokens so far: all of a new request's, or one that gave up its row."""
+
+    request: Request
+    replies: list[Reply]
+    tokens: Ints
+
+
+@dataclass(frozen=True)
+class _Flight:
+    """A pass whose results the host has not read yet."""
+
+    rows: Ints
+    serials: Ints
+    results: Download
+
+
+class Scheduler:
+    """Requests are served in order. When the KV cache is full, the youngest rows wait and go on later."""
+
+    def __init__(self, *, alone: bool = False) -> None:
+        """With `alone`, a request is decoded by itself from an empty cache, so that no other affects its rounding."""
+        self._alone = alone
+        self._weights: Weights | None = None
+        self._waiting: deque[_Waiting] = deque()
+        self._rows = Rows(0, 0, ())
+        self._flight: _Flight | None = None
+        self._news: dict[Request, None] = {}
+        self._latest: Request | None = None  # the last to be admitted
+        self._max_rows = self._max_prefill = 0  # below the decoder's sizes after running out of memory
+
+    @property
+    def idle(self) -> bool:
+        return not self._weights or not (self._waiting or self._rows or self._news)
+
+    def add(self, request: Request) -> None:
+        if self.idle:
+            self._restore_limits()
+        self._waiting.append(_Waiting(request, list(request.replies), np.array(request.prompt)))
+
+    def end(self, reply: Reply) -> None:
+        """Stop extending one reply."""
+        if reply in self._rows.row_of:
+            self._finish(self._rows.row_of[reply], "stop")
+        else:
+            reply.finish_reason = reply.finish_reason or "stop"
+
+    def cancel(self, request: Request) -> None:
+        """Free a request's rows. If it is waiting, it is dropped when its turn comes."""
+        request.cancelled = True
+        for reply in request.replies:
+            if reply in self._rows.row_of:
+                self._dismiss(self._rows.row_of[reply])
+
+    def use(self, weights: Weights | None) -> None:
+        """Change the weights. Replies under way go back to the front of the queue, to go on from their token ids."""
+        self._start_over()
+        self._weights = weights
+        if weights:
+            self._rows = Rows(weights.decoder.sizes.rows, weights.version, weights.end_tokens)
+            self._restore_limits()
+
+    @torch.no_grad()
+    def step(self) -> list[Request]:
+        """Run up to one prefill and one decoding pass. Returns the requests that ended, and watched ones that grew."""
+        ran_out = False
+        try:
+            self._admit()
+            self._decode()
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+            ran_out = True  # dealt with below, once the error no longer holds the pass's tensors
+        if ran_out:
+            self._back_off()
+        news, self._news = list(self._news), {}
+        return news
+
+    @property
+    def _decoder(self) -> Decoder:
+        assert self._weights
+        return self._weights.decoder
+
+    def _admit(self) -> None:
+        """Give rows to the front of the queue while there is room, and prefill what they need."""
+        prefill = self._max_prefill
+        while self._waiting and len(self._rows) < self._max_rows:
+            waiting = self._waiting[0]
+            waiting.replies = [reply for reply in waiting.replies if not reply.finish_reason]
+            if waiting.request.cancelled or not waiting.replies:
+                self._note_if_whole(self._waiting.popleft().request)
+            elif len(waiting.tokens) >= self._decoder.sizes.longest:
+                self._refuse_first(f"this device has memory for {self._decoder.sizes.longest:,} in a sequence")
+            else:
+                prefill -= self._seat(waiting, prefill).computed
+                if waiting.replies:
+                    break
+                self._waiting.popleft()
+        self._decoder.prefill()
+
+    def _seat(self, waiting: _Waiting, prefill: int) -> Admission:
+        """Move as many waiting replies to rows as fit, computing at most `prefill` tokens for them."""
+        request, tokens = waiting.request, waiting.tokens
+        if self._alone and request is not self._latest:
+            if self._rows:
+                return Admission()
+            self._decoder.reset()
+        self._latest = request
+        limit = min(len(request.prompt) + request.max_new_tokens, self._decoder.sizes.longest)
+        rows = self._rows.free()[: min(len(waiting.replies), self._max_rows - len(self._rows))]
+        admission = self._decoder.admit(tokens, rows, limit - len(tokens), prefill)
+        for row, reply in zip(rows[: admission.rows].tolist(), waiting.replies, strict=False):
+            self._rows.seat(row, Seat(request, reply), tokens, limit)
+        del waiting.replies[: admission.rows]
+
+        if not request.prefilled_tokens and (admission.rows or admission.computed):
+            request.cached_tokens = admission.cached
+            request.prefilled_tokens = 1  # the prompt's last token, which the first decoding pass computes
+        request.prefilled_tokens += admission.computed
+        return admission
+
+    def _decode(self) -> None:
+        """Start the next pass before reading the last one's tokens, so that a GPU always has work."""
+        if len(self._rows.unfinished()) > self._decoder.room:
+            self._land()  # it may end some rows
+            while len(self._rows) > self._decoder.room:
+                self._preempt(next(reversed(self._rows.seats)))
+        rows, flight = self._rows.unfinished(), None
+        if len(rows):
+            work = self._rows.advance(rows)
+            flight = _Flight(work.rows, self._rows.serials[work.rows], self._decoder.decode(work))
+        self._land()
+        self._flight = flight
+        if flight and flight.results.has_arrived():
+            self._land()
+
+    def _land(self) -> None:
+        """Wait for the pass under way, if there is one, and act on its tokens."""
+        flight, self._flight = self._flight, None
+        if not flight:
+            return
+        reasons, watched = self._rows.record(flight.rows, flight.serials, flight.results.wait())
+        for row in watched.tolist():
+            self._rows.deliver(row)
+            self._news[self._rows.seats[row].request] = None
+        for row, reason in reasons.items():
+            self._finish(row, reason)
+
+    def _finish(self, row: int, reason: str) -> None:
+        seat = self._dismiss(row)
+        seat.reply.finish_reason = reason
+        if reason == "length" and len(seat.reply.tokens) < seat.request.max_new_tokens:
+            log.warning(
+                "A reply was cut short: this device has memory for %s tokens in a sequence.",
+                f"{self._decoder.sizes.longest:,}",
+            )
+        self._note_if_whole(seat.request)
+
+    def _note_if_whole(self, request: Request) -> None:
+        if all(reply.finish_reason for reply in reversed(request.replies)):
+            self._news[request] = None
+
+    def _dismiss(self, row: int) -> Seat:
+        self._decoder.dismiss(row, self._rows.tokens(row))
+        return self._rows.leave(row)
+
+    def _preempt(self, row: int) -> None:
+        tokens = self._rows.tokens(row)
+        seat = self._dismiss(row)
+        self._waiting.appendleft(_Waiting(seat.request, [seat.reply], tokens))
+
+    def _start_over(self) -> None:
+        """Put every reply back in the queue, and empty the KV cache."""
+        self._flight = None
+        for row in reversed(list(self._rows.seats)):
+            tokens = self._rows.tokens(row)
+            seat = self._rows.leave(row)
+            self._waiting.appendleft(_Waiting(seat.request, [seat.reply], tokens))
+        if self._weights:
+            self._decoder.reset()
+
+    def _back_off(self) -> None:
+        """After running out of memory, try again with half as much. A request that does not fit alone is refused."""
+        running = len(self._rows)
+        self._start_over()
+        if running <= 1 and self._max_rows == 1 and self._max_prefill <= _LEAST_PREFILL:
+            self._refuse_first("this device ran out of memory for it, even alone")
+            self._restore_limits()
+            return
+        self._max_rows = max(1, (running or self._max_rows) // 2)
+        self._max_prefill = max(_LEAST_PREFILL, self._max_prefill // 2)
+        log.warning(
+            "Out of memory while sampling. For now, a pass takes at most %d replies or %d prompt tokens.",
+            self._max_rows,
+            self._max_prefill,
+        )
+
+    def _refuse_first(self, cause: str) -> None:
+        waiting = self._waiting.popleft()
+        waiting.request.refusal = PromptTooLongError(f"the sequence has {len(waiting.tokens):,} tokens; {cause}")
+        self.cancel(waiting.request)
+        self._news[waiting.request] = None
+
+    def _restore_limits(self) -> None:
+        if self._weights:
+            self._max_rows, self._max_prefill = self._decoder.sizes.rows, self._decoder.sizes.prefill

@@ -1,0 +1,114 @@
+"""From logits to the log-probabilities of the sampled tokens, and the entropies."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from tercet.models.speedups import Compiler
+
+# Logits dwarf every other activation. They are made a chunk at a time, and those past the budget are not kept
+# for the backward pass but made again, so their memory does not grow with vocabulary x length.
+CHUNK_LOGITS = 1 << 25
+KEPT_CHUNKS = 4
+_GPU_BYTES_A_CHUNK_LOGIT = 150  # a GPU needs chunks of thousands of rows, so there they grow with its memory
+_CACHED_LOGITS = 1 << 20  # a CPU makes several passes over this many without going to memory
+
+# (logits [rows, vocabulary], targets [rows], temperatures [rows]) -> log-probabilities and entropies, both [rows],
+# and the slopes: each token's probability, less 1 for the target, in the logits' own type
+_Measure = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor, Tensor]]
+
+
+def chunk_logits(device: torch.device) -> int:
+    """How many logits are made at a time."""
+    if device.type != "cuda":
+        return CHUNK_LOGITS
+    return max(CHUNK_LOGITS, torch.cuda.get_device_properties(device).total_memory // _GPU_BYTES_A_CHUNK_LOGIT)
+
+
+class LogProbs:
+    """Each method returns log-probabilities and entropies, both [rows]. The entropies have a gradient on request."""
+
+    def __init__(self, compiler: Compiler | None = None) -> None:
+        self._measure: _Measure = _measure_in_blocks
+        self._with_entropy_gradient = _with_entropy_gradient
+        if compiler:
+            self._measure = compiler.wrap(_measure_fused, otherwise=_measure_in_blocks)
+            self._with_entropy_gradient = compiler.wrap(_with_entropy_gradient)
+
+    def from_logits(
+        self, logits: Tensor, targets: Tensor, temperatures: Tensor, entropy_gradient: bool
+    ) -> tuple[Tensor, Tensor]:
+        if entropy_gradient:
+            return self._with_entropy_gradient(logits, targets, temperatures)
+        return _KeepSlopes.apply(logits, targets, temperatures, self._measure)  # type: ignore[no-untyped-call, no-any-return]
+
+    def from_hidden(
+        self, head: Any, hidden: Tensor, targets: Tensor, temperatures: Tensor, entropy_gradient: bool
+    ) -> tuple[Tensor, Tensor]:
+        """Apply the model's output layer to hidden states, [rows, hidden], a chunk of rows at a time."""
+
+        def score(own_hidden: Tensor, own_targets: Tensor, own_temperatures: Tensor) -> tuple[Tensor, Tensor]:
+            return self.from_logits(head(own_hidden), own_targets, own_temperatures, entropy_gradient)
+
+        rows_a_chunk = max(1, chunk_logits(hidden.device) // head.weight.shape[0])
+        count = -(-len(hidden) // rows_a_chunk)
+        sizes = [(len(hidden) + number) // count for number in range(count)]  # as equal as can be
+        chunks = zip(hidden.split(sizes), targets.split(sizes), temperatures.split(sizes), strict=True)
+        scored = [
+            score(*chunk) if number < KEPT_CHUNKS else checkpoint(score, *chunk, use_reentrant=False)
+            for number, chunk in enumerate(chunks)
+        ]
+        logprobs, entropies = zip(*scored, strict=True)
+        return torch.cat(logprobs), torch.cat(entropies)
+
+
+class _KeepSlopes(torch.autograd.Function):
+    """Keeps one tensor for the backward pass, in the logits' own type. The entropies get no gradient."""
+
+    @staticmethod
+    def forward(
+        context: Any, logits: Tensor, targets: Tensor, temperatures: Tensor, measure: _Measure
+    ) -> tuple[Tensor, Tensor]:
+        logprobs, entropies, slopes = measure(logits.detach(), targets, temperatures)
+        context.save_for_backward(slopes, temperatures)
+        context.mark_non_differentiable(entropies)
+        return logprobs, entropies
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None, None, None]:
+        slopes, temperatures = context.saved_tensors
+        return slopes * (-gradients[0] / temperatures).to(slopes.dtype)[:, None], None, None, None
+
+
+def _measure_in_blocks(logits: Tensor, targets: Tensor, temperatures: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """A few rows at a time, so that the float32 intermediates stay small."""
+    slopes = torch.empty_like(logits)
+    chosen, entropies = temperatures.new_empty(len(logits)), temperatures.new_empty(len(logits))
+    rows = max(1, (_CACHED_LOGITS if logits.is_cpu else CHUNK_LOGITS) // logits.shape[1])
+    for start in range(0, len(logits), rows):
+        part = slice(start, start + rows)
+        logprobs = (logits[part] / temperatures[part, None]).log_softmax(dim=-1)  # in float32, as temperatures are
+        chosen[part] = logprobs.gather(1, targets[part, None])[:, 0]
+        slopes[part] = probabilities = logprobs.exp()
+        entropies[part] = -logprobs.mul_(probabilities).nansum(dim=-1)
+    slopes.scatter_(1, targets[:, None], chosen.expm1().to(slopes.dtype)[:, None])
+    return chosen, entropies, slopes
+
+
+def _measure_fused(logits: Tensor, targets: Tensor, temperatures: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The same for the compiler, which makes one kernel of it that stores no intermediate."""
+    scores = logits / temperatures[:, None]
+    totals = scores.logsumexp(dim=-1, keepdim=True)
+    chosen = logits.gather(1, targets[:, None]) / temperatures[:, None] - totals
+    probabilities = (scores - totals).exp()
+    entropies = -(probabilities * (scores - totals).clamp(min=-1e4)).sum(dim=-1)
+    is_target = torch.arange(logits.shape[1], device=logits.device) == targets[:, None]
+    return chosen[:, 0], entropies, (probabilities - is_target.float()).to(logits.dtype)
+
+
+def _with_entropy_gradient(logits: Tensor, targets: Tensor, temperatures: Tensor) -> tuple[Tensor, Tensor]:
+    logprobs = (logits / temperatures[:, None]).log_softmax(dim=-1)
+    return logprobs.gather(1, targets[:, None])[:, 0], -(logprobs.exp() * logprobs.clamp(min=-1e4)).sum(dim=-1)

@@ -1,0 +1,147 @@
+"""Lay experiences out in micro-batches: prefix trees with no padding, in which a shared prefix is computed once."""
+
+import heapq
+import math
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from tercet.experience import Experience
+from tercet.models.trees import Ints, common_length, lay_out, sort_key
+
+# Attention copies out each sequence's keys, shared ones too. This bounds them, as a multiple of a micro-batch's limit.
+_KEYS_A_TOKEN = 64
+
+
+class MicroBatch:
+    """Experiences, each with at least one token that has a loss."""
+
+    def __init__(self, experiences: Sequence[Experience]) -> None:
+        self.experiences = list(experiences)
+        self.tree = lay_out([inputs_of(experience) for experience in experiences])
+        self.size = len(self.tree.tokens)
+        predictors = [
+            places[np.flatnonzero(experience.mask) - 1]
+            for experience, places in zip(experiences, self.tree.places, strict=True)
+        ]
+        self.lengths = [len(places) for places in predictors]  # each experience's tokens with a loss
+        # For each token with a loss, in order: the place in the tree whose hidden state predicts it.
+        self.predictors = np.concatenate(predictors)
+
+
+@dataclass(frozen=True)
+class Limit:
+    """The most tokens in a micro-batch. An experience that is longer goes alone."""
+
+    tokens: int
+    # Unless it is strict, replies may take as much room as their prompt. Or a long one would be computed for each.
+    is_strict: bool = False
+
+    def under(self, prompt_length: int) -> int:
+        return self.tokens if self.is_strict else max(self.tokens, 2 * prompt_length)
+
+
+@dataclass(frozen=True)
+class _Piece:
+    """Experiences that go into one micro-batch together, in sorted order."""
+
+    experiences: list[Experience]
+    first: Ints  # the first one's inputs
+    last: Ints
+    prompt_length: int  # of the prompt that all have in common
+    size: int  # tokens in their tree
+    keys: int
+
+    @classmethod
+    def of(cls, experience: Experience) -> Self:
+        inputs = inputs_of(experience)
+        return cls([experience], inputs, inputs, experience.prompt_length, len(inputs), len(inputs))
+
+    def followed_by(self, other: "_Piece") -> "_Piece":
+        return _Piece(
+            self.experiences + other.experiences,
+            self.first,
+            other.last,
+            min(self.prompt_length, other.prompt_length, common_length(self.first, other.first)),
+            self.size + other.size - common_length(self.last, other.first),
+            self.keys + other.keys,
+        )
+
+    def fits(self, limit: Limit) -> bool:
+        room = limit.under(self.prompt_length)
+        return self.size <= room and self.keys <= _KEYS_A_TOKEN * room
+
+
+def pack(groups: Iterable[Sequence[Experience]], limit: Limit, *, whole_groups: bool = False) -> Iterator[MicroBatch]:
+    """Micro-batches for one rank. A group stays together if it fits, and groups that begin alike are neighbours."""
+    for piece in _join(_split(groups, _NO_LIMIT if whole_groups else limit), limit):
+        yield MicroBatch(piece.experiences)
+
+
+def pack_evenly(
+    groups: Sequence[Sequence[Experience]], limit: Limit, ranks: int, *, whole_groups: bool = False
+) -> list[list[MicroBatch]]:
+    """For each rank, equally many micro-batches of about equally many tokens. A rank with too little gets fillers."""
+    pieces = _split(groups, _NO_LIMIT)
+    (everything,) = _join(pieces, _NO_LIMIT)
+    shared = everything.prompt_length  # every micro-batch computes this much, whatever else is in it
+    if not whole_groups:
+        share = shared + math.ceil(sum(piece.size - shared for piece in pieces) / ranks)
+        pieces = _split(groups, Limit(min(limit.tokens, share), limit.is_strict))
+    pieces.sort(key=lambda piece: -piece.size)
+    sizes = [max(1, piece.size - shared) for piece in pieces]
+    room = max(1, limit.under(shared) - shared)
+
+    rounds = math.ceil(sum(min(size, room) for size in sizes) / room / ranks)
+    while not (places := _deal(sizes, rounds * ranks, room)):
+        rounds += 1
+    members: list[list[Experience]] = [[] for _ in range(rounds * ranks)]
+    for place, piece in zip(places, pieces, strict=True):
+        members[place] += piece.experiences
+    batches = [MicroBatch(experiences) if experiences else filler() for experiences in members]
+    batches.sort(key=lambda batch: -batch.size)  # ranks wait for each other in every pass
+    return [batches[rank::ranks] for rank in range(ranks)]
+
+
+def filler() -> MicroBatch:
+    """The least that can be scored."""
+    return MicroBatch([Experience([0, 0], prompt_length=1)])
+
+
+def inputs_of(experience: Experience) -> Ints:
+    """The tokens that go through the model. The last with a loss, and whatever follows it, predict nothing."""
+    return experience.tokens[: np.flatnonzero(experience.mask)[-1]]
+
+
+_NO_LIMIT = Limit(sys.maxsize)
+
+
+def _split(groups: Iterable[Sequence[Experience]], limit: Limit) -> list[_Piece]:
+    """Each group as one piece or, if it is too large, as several, which each compute its prompt again."""
+    return [piece for group in groups for piece in _join(map(_Piece.of, group), limit)]
+
+
+def _join(pieces: Iterable[_Piece], limit: Limit) -> list[_Piece]:
+    """Sort pieces, and join each to the one before it where they fit together."""
+    joined: list[_Piece] = []
+    for piece in sorted(pieces, key=lambda piece: sort_key(piece.first)):
+        if joined and (both := joined[-1].followed_by(piece)).fits(limit):
+            joined[-1] = both
+        else:
+            joined.append(piece)
+    return joined
+
+
+def _deal(sizes: Sequence[int], count: int, room: int) -> list[int] | None:
+    """Give each size in turn to the emptiest of `count` micro-batches, and return which. None if one overflows."""
+    loads, places = [(0, place) for place in range(count)], []
+    for size in sizes:
+        load, place = loads[0]
+        if load and load + size > room:
+            return None
+        heapq.heapreplace(loads, (load + size, place))
+        places.append(place)
+    return places

@@ -1,0 +1,175 @@
+"""Share a device's memory between the trainer and the engines, which is what `auto` means in a config.
+
+The services start at the same time, so neither can go by free memory alone. Each works out the same plan from the
+config, and takes less if less is free.
+"""
+
+import os
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import torch
+
+from tercet.config import Config
+from tercet.models.loading import choose_dtype
+from tercet.models.shape import Shape, shape_of
+
+_USABLE = 0.92  # of a GPU's memory; the rest is lost between allocations
+_CUDA_CONTEXT = 1e9  # for each process
+_ENGINES_SHARE = 1 / 3  # of what the weights leave on a GPU that engines share with the trainer
+_LEAST_SHARE = 0.1  # of the free memory, for a service that the plan leaves nothing
+_HOST_SHARE = 0.1  # of the machine's memory, for all KV caches together
+
+# Past these sizes, a device gains no more speed.
+_GPU_ROWS, _CPU_ROWS = 1024, 128
+_GPU_PREFILL, _CPU_PREFILL = 8192, 2048
+_GPU_MICRO_BATCH, _CPU_MICRO_BATCH = 16384, 1536
+
+_LEAST_ROWS = 8
+_LEAST_TOKENS = 256  # in a micro-batch or a prefill
+_LEAST_SLOTS = 2048
+_MOST_SLOTS = 1 << 22
+_BYTES_A_LOGIT = 40  # in a decoding pass that sorts them for `top_p`
+_BYTES_A_TABLE_ENTRY = 4
+UNLIMITED_CONTEXT = 1 << 30
+
+
+@dataclass(frozen=True)
+class EngineSizes:
+    rows: int  # replies that are decoded at once
+    slots: int  # tokens that the KV cache holds
+    prefill: int  # prompt tokens in one pass
+    longest: int  # tokens in one sequence: the model's context, if the KV cache has room for it
+
+
+def engine_sizes(config: Config, shape: Shape, device: torch.device) -> EngineSizes:
+    """Sizes for an engine whose weights are already on the device."""
+    width, on_gpu = choose_dtype(config).itemsize, device.type == "cuda"
+    context = shape.context or UNLIMITED_CONTEXT
+    token_bytes = max(1, shape.cached * width)
+    row_bytes, prefill_bytes = shape.vocabulary * _BYTES_A_LOGIT, shape.kept_a_layer * width
+    budget = _gpu_budget_of_engine(config, device) if on_gpu else _host_budget_of_engine(config, context * token_bytes)
+
+    rows = config.rollout.max_sequences
+    if rows == "auto":
+        rows = _between(_LEAST_ROWS, budget / 4 / row_bytes, _GPU_ROWS) if on_gpu else _CPU_ROWS
+    prefill = _between(_LEAST_TOKENS, budget / 10 / prefill_bytes, _GPU_PREFILL) if on_gpu else _CPU_PREFILL
+    if on_gpu:
+        table = rows * min(context, budget / token_bytes) * _BYTES_A_TABLE_ENTRY
+        budget = max(budget / 2, budget - rows * row_bytes - prefill * prefill_bytes - table)
+    slots = _between(_LEAST_SLOTS, min(budget / token_bytes, rows * context), _MOST_SLOTS)
+    return EngineSizes(rows, slots, prefill, longest=min(context, slots))
+
+
+def micro_batch_tokens(config: Config, shape: Shape, device: torch.device) -> int:
+    """The micro-batch for a trainer whose weights and optimiser are already on the device."""
+    if config.optimizer.micro_batch_tokens != "auto":
+        return config.optimizer.micro_batch_tokens
+    if config.deterministic:  # the size decides the rounding
+        return _CPU_MICRO_BATCH
+    token_bytes = activation_bytes(config, shape)
+    if device.type != "cuda":
+        return _between(_LEAST_TOKENS, free_bytes(device) / 2 / token_bytes, _CPU_MICRO_BATCH)
+    token_bytes += shape.vocabulary * choose_dtype(config).itemsize  # a GPU keeps a micro-batch's logits
+    plan, free = _plan_for(config, device), free_bytes(device) * _USABLE
+    planned = plan.spare * (1 - _ENGINES_SHARE if plan.engines else 1) / max(1, plan.ranks)
+    return _between(_LEAST_TOKENS, min(free, max(planned, free * _LEAST_SHARE)) / token_bytes, _GPU_MICRO_BATCH)
+
+
+def activation_bytes(config: Config, shape: Shape) -> int:
+    """What one token of a micro-batch keeps for the backward pass."""
+    numbers = shape.layers * shape.kept_a_layer
+    if config.optimizer.gradient_checkpointing:
+        numbers = shape.layers * shape.hidden + shape.kept_a_layer
+    return numbers * choose_dtype(config).itemsize
+
+
+def rank_weight_bytes(config: Config, shape: Shape) -> float:
+    """What one rank of the trainer holds between steps: weights, optimiser and frozen models."""
+    width, algorithm = choose_dtype(config).itemsize, config.algorithm
+    ranks = int(os.environ.get("WORLD_SIZE", config.trainer.count))
+    has_reference = algorithm.kl_loss or algorithm.kl_penalty or algorithm.advantage == "preference"
+    frozen = shape.parameters if config.model.lora or has_reference else 0
+    if algorithm.teacher:
+        frozen += shape_of(config, algorithm.teacher).parameters
+    trained_bytes = 16  # a weight, its gradient and two moments
+    if width == 2 and ranks == 1 and not config.model.lora:
+        trained_bytes += width  # and its rounded copy
+    return (shape.trained * trained_bytes + frozen * width) / ranks
+
+
+def free_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info(device)[0]
+    return min(psutil.virtual_memory().available, _host_bytes())
+
+
+def release_cached(device: torch.device) -> None:
+    """Hand the memory that torch keeps for reuse back to the device."""
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+    elif device.type == "mps":
+        torch.mps.empty_cache()
+
+
+@dataclass(frozen=True)
+class _Plan:
+    """Who uses one GPU, and the bytes that their weights leave."""
+
+    ranks: int
+    engines: int
+    spare: float
+
+
+def _plan_for(config: Config, device: torch.device) -> _Plan:
+    def count_here(names: list[str], processes: int) -> int:
+        here = {f"cuda:{device.index or 0}", *(() if device.index else ("auto", "cuda"))}
+        return sum(names[number % len(names)] in here for number in range(processes))
+
+    rollout, rank_count = config.rollout, config.trainer.count
+    by_rank = [f"cuda:{rank}" for rank in range(rank_count)] if rank_count > 1 else [config.model.device]
+    ranks = count_here(config.trainer.devices or by_rank, rank_count) if config.trains else 0
+    samples = config.samples_tasks or config.mode == "serve"
+    engines = 0
+    if samples and rollout.engine == "torch":
+        engines = count_here(rollout.devices or [config.model.device], rollout.engines) * rollout.explorers
+
+    shape = shape_of(config, config.model.path)
+    total = torch.cuda.get_device_properties(device).total_memory
+    spare = total * _USABLE - (ranks + engines) * _CUDA_CONTEXT
+    spare -= engines * shape.parameters * choose_dtype(config).itemsize
+    if ranks:
+        spare -= ranks * rank_weight_bytes(config, shape)
+    if samples and rollout.engine == "vllm" and not (rollout.vllm.devices or rollout.vllm.sleep):
+        spare -= total * rollout.vllm.fraction
+    return _Plan(ranks, engines, spare)
+
+
+def _gpu_budget_of_engine(config: Config, device: torch.device) -> float:
+    plan, free = _plan_for(config, device), free_bytes(device) * _USABLE
+    share = (_ENGINES_SHARE if plan.ranks else 1) / max(1, plan.engines)
+    # Another program on the card makes the plan too generous, and the other services still need their part.
+    most = free if share == 1 else free / 2
+    return min(most, max(plan.spare * share, free * _LEAST_SHARE))
+
+
+def _host_budget_of_engine(config: Config, context_bytes: int) -> float:
+    """A share of the memory, or more if one whole context needs it. A page costs nothing until it is used."""
+    memory = _host_bytes() / (config.rollout.engines * config.rollout.explorers)
+    budget = max(memory * _HOST_SHARE, min(context_bytes, memory / 4))
+    return budget if config.deterministic else min(budget, free_bytes(torch.device("cpu")) / 2)
+
+
+def _host_bytes() -> int:
+    """The machine's memory, or the container's limit."""
+    total = psutil.virtual_memory().total
+    with suppress(OSError, ValueError):  # no such file, or "max"
+        return min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return total
+
+
+def _between(least: int, value: float, most: int) -> int:
+    return max(least, min(int(value), most))

@@ -1,0 +1,104 @@
+"""Speed-ups that prove themselves at start-up, and are switched off with a warning if they cannot."""
+
+import logging
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor
+
+from tercet.errors import first_line
+from tercet.models.attention import keep_attention_uncompiled
+from tercet.models.loading import Model, layers_of
+
+log = logging.getLogger(__name__)
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# One compiled variant of a layer for each window, adapter switch and gradient mode, in up to three models.
+_MAX_VARIANTS = 64
+
+
+def passes_check(name: str, error_of: Callable[[], float], tolerance: float) -> bool:
+    """Try a speed-up against the step below it. `error_of` runs both, and returns how far apart they are."""
+    try:
+        error = error_of()
+    except Exception as problem:  # drivers, compilers and model code can fail in any way
+        warn_switched_off(name, first_line(problem))
+        return False
+    if error <= tolerance:
+        log.info("%s is on: it is within %.1e of the plain result.", name, error)
+        return True
+    warn_switched_off(name, f"its result is off by {error:.2g}")
+    return False
+
+
+def warn_switched_off(name: str, cause: str) -> None:
+    log.warning("%s is switched off, so the run goes on more slowly: %s.", name, cause.rstrip("."))
+
+
+def relative_error(found: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
+    """The largest relative distance between a tensor and its counterpart; NaN if any is not finite."""
+    errors = [
+        torch.dist(ours.detach().float(), theirs.detach().float()) / theirs.detach().float().norm().clamp(min=1e-12)
+        for ours, theirs in zip(found, expected, strict=True)
+    ]
+    return torch.stack(errors).max().item()
+
+
+def kernel_tolerance(dtype: torch.dtype) -> float:
+    """The relative error that rounding can explain in one operation."""
+    return 1e-3 if dtype == torch.float32 else 0.03
+
+
+def model_tolerance(dtype: torch.dtype) -> float:
+    """The relative error that rounding can explain in a whole forward and backward pass."""
+    return 5e-3 if dtype == torch.float32 else 0.15
+
+
+class Compiler:
+    """`torch.compile` behind a switch. What it wraps runs as it is until `is_on` is set."""
+
+    def __init__(self, name: str, backend: str = "inductor") -> None:
+        self.name, self._backend = name, backend
+        self.is_on = False
+        torch._dynamo.config.recompile_limit = _MAX_VARIANTS
+        keep_attention_uncompiled()
+
+    def wrap(self, function: Function, otherwise: Function | None = None) -> Function:
+        """The function, compiled while the switch is on. When off, it or `otherwise` runs as it is."""
+        compiled = torch.compile(function, dynamic=True, backend=self._backend)
+
+        def call(*arguments: Any, **keywords: Any) -> Any:
+            if self.is_on:
+                try:
+                    return compiled(*arguments, **keywords)
+                except torch._dynamo.exc.TorchDynamoException as error:  # a new shape can fail long after the check
+                    self.is_on = False
+                    warn_switched_off(self.name, first_line(error))
+            return (otherwise or function)(*arguments, **keywords)
+
+        return cast(Function, call)
+
+    def wrap_layers(self, model: Model) -> None:
+        """Compile a model layer by layer. Equal layers share their code, so this costs as much as one does."""
+        for layer in layers_of(model):
+            layer.forward = self.wrap(layer.forward)
+
+    def check(self, trial: Callable[[], Sequence[Tensor]], tolerance: float) -> None:
+        """Switch on if `trial` gives the same compiled as it does plain."""
+
+        def error_of() -> float:
+            expected = trial()
+            self.is_on = True
+            return relative_error(trial(), expected)
+
+        has_passed = passes_check(self.name, error_of, tolerance)
+        self.is_on = self.is_on and has_passed
+
+
+def compiler_for(device: torch.device, name: str) -> Compiler | None:
+    """A compiler for a GPU, which gains enough to be worth the wait, unless `TORCH_COMPILE_DISABLE=1` is set."""
+    if device.type != "cuda" or torch._dynamo.config.disable:
+        return None
+    return Compiler(f"Compiling {name}")
