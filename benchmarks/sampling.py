@@ -22,6 +22,7 @@ import aiohttp
 from step_project import HERE, prepare
 from tercet.cli.machine import allocator_environment, free_ports
 from tercet.config import Config, load_config
+from tercet.threads import spin_briefly
 from tercet_explorer.engine.base import Engine, Request
 from tercet_explorer.engine.pool import make_engine
 from tercet_explorer.engine.vllm_process import command
@@ -87,6 +88,7 @@ async def compare(config: Config, url: str, rounds: int) -> float:
 
 def main() -> None:
     if allocator := allocator_environment():
+        spin_briefly()
         os.execve(sys.executable, [sys.executable, *sys.argv], os.environ | allocator)
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)

@@ -26,6 +26,7 @@ from tercet.cli.machine import allocator_environment
 from tercet.config import load_config
 from tercet.models.loading import choose_device, choose_dtype
 from tercet.models.shape import shape_of
+from tercet.threads import spin_briefly
 
 # The slower side, the faster one, and the least and the most that their ratio should be.
 CPU_TARGETS = [("TRL", "Tercet", 3.5, math.inf), ("Tercet", "limit", 0, 2), ("Tercet", "Direct", 0, 1.05)]
@@ -148,6 +149,7 @@ def main() -> None:
     parser.add_argument("--only", action="append", choices=["TRL", "Tercet", "Direct"], help="run these sides alone")
     arguments = parser.parse_args()
     os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "USE_HUB_KERNELS": "0"}
+    spin_briefly()  # for every side
     if arguments.gpu and not torch.cuda.is_available():
         sys.exit("--gpu needs CUDA, and PyTorch finds no such device.")
 

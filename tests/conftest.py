@@ -9,8 +9,10 @@ from support.postgresql import postgresql_server
 from support.projects import Project, wait_for
 from tercet import streams
 from tercet.cli import machine
+from tercet.threads import spin_briefly
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+spin_briefly()  # tests run side by side
 
 
 @pytest.fixture(scope="session")

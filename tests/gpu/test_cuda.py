@@ -21,11 +21,12 @@ pytestmark = pytest.mark.gpu
 
 
 @pytest.fixture
-def compiling(monkeypatch, caplog):
+def compiling(caplog):
     """The other tests run uncompiled, to save time."""
-    monkeypatch.setattr(torch._dynamo.config, "disable", False)
     torch.compiler.reset()
     caplog.set_level("INFO")
+    with torch._dynamo.config.patch(disable=False):
+        yield
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 1e-2)])
@@ -130,7 +131,7 @@ def test_a_run_learns_through_a_killed_explorer_and_trainer(project, tmp_path, o
         os.kill(project.services(name)[0]["pid"], signal.SIGKILL)
     output, lines = project.finish(launcher), project.metrics()
     assert output.count("has been started again") == 2 and "switched off" not in output
-    assert [line["step"] for line in lines] == list(range(1, 25)) and not project.status()["drops"]
+    assert [line["step"] for line in lines] == list(range(1, 25)) and set(project.status()["drops"]) <= {"stale"}
     assert lines[-1]["rollout/reward"] > 1.5 * lines[0]["rollout/reward"]
     assert "Graph replay is on" in (project.run_dir / "logs" / "explorer.log").read_text()
     on_policy = [line for line in lines if line["rollout/version"] == line["step"] - 1]

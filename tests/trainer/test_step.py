@@ -20,6 +20,13 @@ from tercet_trainer import policy
 from tercet_trainer.step.packing import Limit, pack, pack_evenly
 
 
+@pytest.fixture(autouse=True)
+def may_compile(request):
+    """`make test-gpu` switches the compiler off for all but the tests that are about it."""
+    with torch._dynamo.config.patch(disable="compile" not in request.node.name):
+        yield
+
+
 @pytest.fixture
 def with_flash(monkeypatch):
     """The CUDA back end's calls, on the CPU."""

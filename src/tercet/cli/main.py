@@ -10,6 +10,7 @@ import typer
 
 from tercet import __version__
 from tercet.errors import EXIT_ERROR, TercetError
+from tercet.threads import spin_briefly
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -223,6 +224,7 @@ def worker(config: ConfigFile, overrides: Overrides = None, redis: RedisUrl = DE
 def main() -> None:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    spin_briefly()
     if isinstance(sys.stdout, io.TextIOWrapper):
         # Any text can be shown in any locale; and a job's fork exits without flushing what a reward printed.
         sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
