@@ -10,7 +10,7 @@ tasks: {path: train.jsonl, map: "prompts.py:ask", answer: answer, per_step: 16}
 eval: {path: test.jsonl, every: 50}
 rewards:
   - {fn: math, weight: 1.0}
-rollout: {samples: 8, max_new_tokens: 512, temperature: 1.0, max_sequences: 128}
+rollout: {samples: 8, max_new_tokens: 512, temperature: 1.0}
 algorithm: {name: grpo}
-optimizer: {lr: 1.0e-6, micro_batch_tokens: 4096}
+optimizer: {lr: 1.0e-6}
 checkpoint: {every: 50, keep: 2}

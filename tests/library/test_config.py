@@ -17,6 +17,8 @@ from tercet.schedule import Schedule
         ("rollout.top_p=0.5", "samples from the whole distribution"),
         ("steps=many", "'steps' is 'many'"),
         ("steps=true", "not a true-or-false setting"),
+        ("rollout.max_sequences=0", "'rollout.max_sequences': it should be `auto` or a whole number from 1 up, not 0"),
+        ("optimizer.micro_batch_tokens=lots", "it should be `auto` or a whole number from 1 up, not 'lots'"),
         ("optimizer.lr=.nan", "finite"),
         ("rollout.samples=1", "must be at least 2"),
         ("rollout.temperature=0", "rollout.temperature"),

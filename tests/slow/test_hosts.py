@@ -93,3 +93,20 @@ def test_a_killed_rank_is_recovered_and_the_run_resumes_on_fewer(project, tmp_pa
     assert [row["tokens"] for row in project.dump()] == [row["tokens"] for row in alone.dump()]
     start = torch.cat([each.flatten() for each in load_file(model_folder / "model.safetensors").values()])
     assert (final(project) - final(alone)).norm() < 0.01 * (final(alone) - start).norm()
+
+
+FAILS_ONCE = """
+import os, pathlib, torch
+def loss(logprobs, old, advantages, settings):
+    if os.environ["RANK"] == "1" and not pathlib.Path("failed").exists():
+        pathlib.Path("failed").touch()
+        raise torch.OutOfMemoryError("CUDA out of memory.")
+    return -advantages * logprobs
+"""
+
+
+def test_when_one_rank_runs_out_of_memory_all_start_again_with_smaller_micro_batches(project):
+    project.write("parts.py", FAILS_ONCE)
+    output = project.run("trainer.ranks=2", "algorithm.loss=parts.py:loss")
+    assert "Out of memory in the trainer" in output and output.count("has been started again") == 1
+    assert [line["step"] for line in project.metrics() if line["actor/micro_batches"] > 2] == [1, 2]

@@ -65,6 +65,10 @@ def test_a_run_learns_and_leaves_a_model_that_loads(project):
     first = [row for row in dumped if row["step"] == 1]
     assert statistics.fmean(row["reward"] for row in first) == pytest.approx(lines[1]["rollout/reward"])
     assert statistics.fmean(row["finish_reason"] == "length" for row in first) == lines[1]["rollout/truncated"]
+    prompts = {row["group"]: row["mask"].index(1) for row in first}
+    assert lines[1]["rollout/prefilled_tokens"] + lines[1]["rollout/cached_tokens"] == sum(prompts.values())
+    assert lines[1]["rollout/cached_tokens"] == 3 * (2 + len("what is "))  # all but one find how they begin
+    assert 0 < lines[1]["actor/computed_tokens"] < sum(len(row["tokens"]) for row in first) / 2
     for row in first:
         start = row["mask"].index(1)
         assert row["prompt"] == f"<s><user>what is {row['task_id']} + 1?</s><assistant>"

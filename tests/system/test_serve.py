@@ -239,6 +239,8 @@ def test_ten_agents_feedback_is_trained_on_and_every_engine_gets_the_new_version
     trained = {row["info"]["msg_ids"][0]: row["reward"] for row in served.dump() if row["step"] == step}
     assert trained == {name: number for number, name in enumerate(ids)}
     assert served.metrics()[-1]["actor/logprob_gap"] < 1e-4 < served.metrics()[-1]["actor/grad_norm"]
+    prompt_tokens = sum(row["mask"].index(1) for row in served.dump() if row["step"] == step)
+    assert sum(served.metrics()[-1][f"rollout/{name}_tokens"] for name in ("prefilled", "cached")) == prompt_tokens
 
     said = [
         {"role": "user", "content": "what is 1 + 1?"},

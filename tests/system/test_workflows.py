@@ -67,7 +67,8 @@ def test_own_workflows_and_agents_on_a_url_are_trained_on_and_their_failures_are
         assert "10" in (mask := "".join(map(str, row["mask"]))) and mask.endswith("1")
     assert all(row["reward"] == row["rewards"]["workflow"] + row["rewards"]["score"] for row in rows[:4])
     assert rows[0]["info"] == {"seen": "1"} and len({json.dumps(row["tokens"]) for row in rows}) == 8
-    assert project.metrics()[0]["actor/logprob_gap"] < 1e-4
+    (line,) = project.metrics()
+    assert line["actor/logprob_gap"] < 1e-4 and line["rollout/cached_tokens"] > 2 * line["rollout/prefilled_tokens"] > 0
 
 
 def test_tools_run_and_their_results_are_seen_but_have_no_loss(project, tmp_path):

@@ -42,8 +42,7 @@ class Learner:
         self._config, self._parts = config, Parts(config.algorithm)
         self.policy = Policy(config, model)
         self._device: torch.device = model.device
-        in_pairs = config.algorithm.advantage == "preference"
-        self.micro_batches = MicroBatches(self.policy.limit, self._device, whole_groups=in_pairs)
+        self.micro_batches = MicroBatches(config, self.policy.limit, self._device)
 
     def step(self, batch: Batch) -> dict[str, float]:
         """Train on a batch, and return the metrics. A batch with nothing scored changes nothing."""

@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -15,16 +14,14 @@ from tercet.errors import TercetError
 from tercet.models import lora, memory
 from tercet.models.fast_path import use_fast_path
 from tercet.models.loading import Model, choose_dtype, layers_of, load_model
-from tercet.models.shape import measure
 from tercet.models.speedups import compiler_for
 from tercet_trainer import ranks
 from tercet_trainer.optimizer import MasterOptimizer, computing_dtype
 from tercet_trainer.sharding import shard
 from tercet_trainer.step import startup
 from tercet_trainer.step.logprobs import Scorer
-from tercet_trainer.step.packing import Limit, filler
-
-log = logging.getLogger(__name__)
+from tercet_trainer.step.packing import filler
+from tercet_trainer.step.sizing import first_limit
 
 
 def load_base(config: Config) -> Model:
@@ -50,8 +47,7 @@ class Policy:
                 self.scorer(filler())
         if config.optimizer.gradient_checkpointing:
             _recompute_layers(model)
-        self.limit = Limit(min(ranks.gather(memory.micro_batch_tokens(config, measure(model), model.device))))
-        log.info("A micro-batch has up to %d tokens.", self.limit.tokens)
+        self.limit = first_limit(config, model)
         if compiler:
             startup.check_compiled(self.scorer, choose_dtype(config), compiler, self.limit, self.optimizer)
             memory.release_cached(model.device)  # an engine may be about to start on this GPU

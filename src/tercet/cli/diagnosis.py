@@ -82,7 +82,7 @@ def _idling(config: Config, last: Mapping[str, float]) -> Iterator[tuple[str, st
         yield (
             "explorer_idle",
             (
-                f"Sampling takes only {last['time/rollout'] / step:.0%} of a step: training is the slower side. Raise "
-                f"`optimizer.micro_batch_tokens`, or move devices to `trainer.devices`.{overlap}"
+                f"Sampling takes only {last['time/rollout'] / step:.0%} of a step: training is the slower side. Move "
+                f"devices to `trainer.devices`, or raise `optimizer.micro_batch_tokens` if you have set it.{overlap}"
             ),
         )

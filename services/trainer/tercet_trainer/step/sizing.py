@@ -1,15 +1,20 @@
 """The size of a micro-batch, which halves when the trainer runs out of memory."""
 
 import gc
+import json
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 import torch
 
+from tercet import folders
+from tercet.config import Config
 from tercet.errors import is_out_of_memory
 from tercet.experience import Experience
 from tercet.models import memory
+from tercet.models.loading import Model
+from tercet.models.shape import measure
 from tercet_trainer import ranks
 from tercet_trainer.step.packing import Limit, MicroBatch, pack, pack_evenly
 
@@ -17,22 +22,37 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
+_NOTE_FORMAT = 1
+_LEAST = Limit(1, is_strict=True)
+
+
+class RestartNeededError(Exception):
+    """Ends the trainer's processes in a way that has them started again."""
+
+
+def first_limit(config: Config, model: Model) -> Limit:
+    """The limit to start with: the config's, or a lower one that earlier ranks have left. Every rank calls this."""
+    tokens = min(ranks.gather(memory.micro_batch_tokens(config, measure(model), model.device)))
+    noted = min(ranks.gather(_noted_tokens(config) or tokens + 1))
+    limit = Limit(noted, is_strict=True) if noted <= tokens else Limit(tokens)
+    log.info("A micro-batch has up to %d tokens.", limit.tokens)
+    return limit
+
 
 class MicroBatches:
-    def __init__(self, limit: Limit, device: torch.device, *, whole_groups: bool) -> None:
-        self.limit, self._device, self._whole_groups = limit, device, whole_groups
+    def __init__(self, config: Config, limit: Limit, device: torch.device) -> None:
+        self._config, self.limit, self._device = config, limit, device
         self._latest: MicroBatch | None = None
 
     def of(self, groups: Sequence[Sequence[Experience]]) -> Iterator[MicroBatch]:
         """This rank's micro-batches."""
         if not groups:
             return
+        in_pairs = self._config.algorithm.advantage == "preference"
         if ranks.count() == 1:
-            batches = pack(groups, self.limit, whole_groups=self._whole_groups)
+            batches = pack(groups, self.limit, whole_groups=in_pairs)
         else:
-            batches = iter(
-                pack_evenly(groups, self.limit, ranks.count(), whole_groups=self._whole_groups)[ranks.rank()]
-            )
+            batches = iter(pack_evenly(groups, self.limit, ranks.count(), whole_groups=in_pairs)[ranks.rank()])
         for batch in batches:
             self._latest = batch
             yield batch
@@ -40,24 +60,49 @@ class MicroBatches:
     def halve_until_it_fits(self, work: Callable[[], T], undo: Callable[[], None] | None = None) -> T:
         """Do work on micro-batches. If it runs out of memory, undo it, and do it again with smaller ones.
 
-        Raises once a smaller limit cannot help. With several ranks it raises at once, since the others are by then
-        waiting in an exchange that this one has left.
+        The error is raised once a smaller limit cannot help. With several ranks, the others are by then waiting in an
+        exchange that this one has left. So it leaves the limit in the run folder, and they all start again.
         """
         while True:
             self._latest = None
             try:
                 return work()
             except (RuntimeError, MemoryError) as error:
-                if not (is_out_of_memory(error) and self._can_halve()):
+                if not (is_out_of_memory(error) and self._halve()):
                     raise
-            assert self._latest
+            log.warning("Out of memory in the trainer. It goes on with micro-batches of %d tokens.", self.limit.tokens)
+            if ranks.count() > 1:
+                _note_tokens(self._config, self.limit.tokens)
+                raise RestartNeededError("The ranks start again, with smaller micro-batches.")
             gc.collect()  # here, where the error no longer holds the pass's tensors
             if undo:
                 undo()
             memory.release_cached(self._device)
-            self.limit = Limit(max(1, min(self.limit.tokens, self._latest.size) // 2), is_strict=True)
-            log.warning("Out of memory in the trainer. It goes on with micro-batches of %d tokens.", self.limit.tokens)
 
-    def _can_halve(self) -> bool:
-        is_least = self.limit == Limit(1, is_strict=True)
-        return ranks.count() == 1 and self._latest is not None and len(self._latest.experiences) > 1 and not is_least
+    def _halve(self) -> bool:
+        """Lower the limit, unless that would not make the latest micro-batch any smaller."""
+        if not self._latest or len(self._latest.experiences) == 1 or self.limit == _LEAST:
+            return False
+        self.limit = Limit(max(1, min(self.limit.tokens, self._latest.size) // 2), is_strict=True)
+        return True
+
+
+def _note_tokens(config: Config, tokens: int) -> None:
+    note = {"format": _NOTE_FORMAT, "settings": _settings_of(config), "tokens": tokens}
+    folders.replace_text(config.run_dir / folders.MICRO_BATCH, json.dumps(note) + "\n")
+
+
+def _noted_tokens(config: Config) -> int | None:
+    """The limit that ranks with the same settings have left."""
+    path = config.run_dir / folders.MICRO_BATCH
+    note = json.loads(path.read_text()) if path.exists() else {}
+    applies = note.get("format") == _NOTE_FORMAT and note["settings"] == _settings_of(config)
+    return int(note["tokens"]) if applies else None
+
+
+def _settings_of(config: Config) -> dict[str, object]:
+    return {
+        "ranks": ranks.count(),
+        "micro_batch_tokens": config.optimizer.micro_batch_tokens,
+        "gradient_checkpointing": config.optimizer.gradient_checkpointing,
+    }
