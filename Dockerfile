@@ -22,7 +22,7 @@ ENV HOME=/tmp \
     USER=tercet \
     PYTHONDONTWRITEBYTECODE=1 \
     LD_PRELOAD=libjemalloc.so.2 \
-    MALLOC_CONF=oversize_threshold:0,dirty_decay_ms:-1,muzzy_decay_ms:-1,thp:always
+    MALLOC_CONF=oversize_threshold:0,dirty_decay_ms:-1,muzzy_decay_ms:-1,lg_extent_max_active_fit:40,thp:always
 USER tercet
 WORKDIR /project
 ENTRYPOINT ["tercet-entrypoint"]

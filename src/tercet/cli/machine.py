@@ -18,8 +18,9 @@ MIN_REDIS = 7
 # Below the ranges that systems give to outgoing connections, which could take a port while its service restarts.
 _PORTS = range(15_000, 32_000)
 # Keep freed memory: faulting fresh pages in for each large tensor is a good share of a step on a CPU.
+# Let a small tensor reuse part of a large free block, or memory would grow with every micro-batch of a new size.
 # Huge pages spare the lookups of streaming the weights for every token.
-_JEMALLOC_OPTIONS = "oversize_threshold:0,dirty_decay_ms:-1,muzzy_decay_ms:-1,thp:always"
+_JEMALLOC_OPTIONS = "oversize_threshold:0,dirty_decay_ms:-1,muzzy_decay_ms:-1,lg_extent_max_active_fit:40,thp:always"
 
 
 def find_redis() -> str:
