@@ -140,7 +140,8 @@ def _flash_forward(query: Tensor, key: Tensor, value: Tensor, *bounds: Any, **op
     output = torch.empty_like(query)
     for queries, keys, weights in _sequences(query, key, bounds, options):
         output[queries] = torch.einsum("hqk,khd->qhd", weights, _for_each_head(value[keys], query))
-    return output, *(torch.empty(0) for _ in range(4))
+    log_totals = torch.empty(query.shape[1], len(query))  # the backward pass here does not read them
+    return output, log_totals, *(torch.empty(0) for _ in range(3))
 
 
 def _flash_backward(

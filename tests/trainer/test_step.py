@@ -115,8 +115,8 @@ def test_a_step_costs_the_same_calls_and_waits_for_any_number_of_sequences(proje
         return counts
 
     few, many, split = cost(2, 2), cost(6, 8), cost(6, 8, limit=60)
-    assert few == many and few.operators["_flash_attention_backward"] == 2  # one for each layer
-    assert split.waits == few.waits and split.operators["_flash_attention_backward"] == 12
+    assert few == many and few.operators["tree_attention_backward"] == 2  # one for each layer
+    assert split.waits == few.waits and split.operators["tree_attention_backward"] == 12
 
 
 def fail_above(learner, most_tokens, in_backward):
@@ -175,6 +175,8 @@ def test_compiled_layers_and_logprobs_give_the_same_gradients(project, monkeypat
     assert backward(compiled, batch) == pytest.approx(expected, abs=1e-5)
     torch.testing.assert_close(gradients(compiled.policy.model), gradients(plain.policy.model), atol=2e-5, rtol=1e-3)
     assert compiler.is_on and graphs and "switched off" not in caplog.text
+    # The host launches a layer as one graph, with its attention inside.
+    assert any("tree_attention" in graph.code and "silu" in graph.code for graph in graphs)
 
 
 def test_a_compiler_that_spoils_only_the_gradients_is_switched_off(project, monkeypatch, caplog):

@@ -15,6 +15,7 @@ from transformers import AttentionInterface
 from tercet.models.loading import Model
 
 IMPLEMENTATION = "tercet"
+_UNCOMPILED = "tercet_uncompiled"
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,9 +81,10 @@ def _attention(
     return options["tercet_attend"](module, *by_token, options)[None], None
 
 
-def keep_attention_uncompiled() -> None:
-    """Have `torch.compile` work around attention, whose plan is other Python objects in every pass."""
-    AttentionInterface.register(IMPLEMENTATION, torch.compiler.disable(_attention))
+def keep_attention_uncompiled(model: Model) -> None:
+    """Have `torch.compile` work around a model's attention, for a back end that is not an operator."""
+    AttentionInterface.register(_UNCOMPILED, torch.compiler.disable(_attention))
+    model.set_attn_implementation(_UNCOMPILED)
 
 
 AttentionInterface.register(IMPLEMENTATION, _attention)

@@ -63,13 +63,13 @@ def engine_sizes(config: Config, shape: Shape, device: torch.device) -> EngineSi
     return EngineSizes(rows, slots, prefill, longest=min(context, slots))
 
 
-def micro_batch_tokens(config: Config, shape: Shape, device: torch.device) -> int:
+def micro_batch_tokens(config: Config, shape: Shape, device: torch.device, *, is_compiled: bool = False) -> int:
     """The micro-batch for a trainer whose weights and optimiser are already on the device."""
     if config.optimizer.micro_batch_tokens != "auto":
         return config.optimizer.micro_batch_tokens
     if config.deterministic:  # the size decides the rounding
         return _CPU_MICRO_BATCH
-    token_bytes = activation_bytes(config, shape)
+    token_bytes = activation_bytes(config, shape, is_compiled=is_compiled)
     if device.type != "cuda":
         return _between(_LEAST_TOKENS, free_bytes(device) / 2 / token_bytes, _CPU_MICRO_BATCH)
     token_bytes += shape.vocabulary * choose_dtype(config).itemsize  # a GPU keeps a micro-batch's logits
@@ -78,11 +78,12 @@ def micro_batch_tokens(config: Config, shape: Shape, device: torch.device) -> in
     return _between(_LEAST_TOKENS, min(free, max(planned, free * _LEAST_SHARE)) / token_bytes, _GPU_MICRO_BATCH)
 
 
-def activation_bytes(config: Config, shape: Shape) -> int:
+def activation_bytes(config: Config, shape: Shape, *, is_compiled: bool = False) -> int:
     """What one token of a micro-batch keeps for the backward pass."""
-    numbers = shape.layers * shape.kept_a_layer
+    kept = shape.kept_when_compiled if is_compiled else shape.kept_a_layer
+    numbers = shape.layers * kept
     if config.optimizer.gradient_checkpointing:
-        numbers = shape.layers * shape.hidden + shape.kept_a_layer
+        numbers = shape.layers * shape.hidden + kept
     return numbers * choose_dtype(config).itemsize
 
 

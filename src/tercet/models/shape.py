@@ -19,6 +19,7 @@ class Shape:
     trained: int
     layers: int
     kept_a_layer: int  # numbers that a token leaves for the backward pass
+    kept_when_compiled: int  # the same, where the compiler stores nothing that is cheap to work out again
     hidden: int
     cached: int  # keys and values of one token
     vocabulary: int
@@ -43,12 +44,14 @@ def measure(model: Any) -> Shape:
     """The shape of a model that has been built, with or without weights."""
     vocabulary, hidden = model.get_input_embeddings().weight.shape
     layers = layer_configs(model)
-    inner = max(getattr(layer, "intermediate_size", None) or 4 * hidden for layer in layers)
+    widths = max(getattr(layer, "intermediate_size", None) or 4 * hidden for layer in layers)
+    inner = max(widths) if isinstance(widths, list) else widths
     return Shape(
         parameters=sum(weight.numel() for name, weight in model.named_parameters() if "lora_" not in name),
         trained=sum(weight.numel() for weight in model.parameters() if weight.requires_grad),
         layers=len(layers),
-        kept_a_layer=16 * hidden + 4 * (max(inner) if isinstance(inner, list) else inner),
+        kept_a_layer=16 * hidden + 4 * inner,
+        kept_when_compiled=8 * hidden + 3 * inner,
         hidden=hidden,
         cached=_cached_numbers(model, hidden),
         vocabulary=vocabulary,

@@ -63,7 +63,7 @@ class Compiler:
         self.name, self._backend = name, backend
         self.is_on = False
         torch._dynamo.config.recompile_limit = _MAX_VARIANTS
-        keep_attention_uncompiled()
+        torch.fx.experimental._config.use_duck_shape = False  # sizes that happen to be equal need not stay so
 
     def wrap(self, function: Function, otherwise: Function | None = None) -> Function:
         """The function, compiled while the switch is on. When off, it or `otherwise` runs as it is."""
@@ -80,8 +80,10 @@ class Compiler:
 
         return cast(Function, call)
 
-    def wrap_layers(self, model: Model) -> None:
+    def wrap_layers(self, model: Model, *, with_attention: bool = False) -> None:
         """Compile a model layer by layer. Equal layers share their code, so this costs as much as one does."""
+        if not with_attention:
+            keep_attention_uncompiled(model)
         for layer in layers_of(model):
             layer.forward = self.wrap(layer.forward)
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from tercet.experience import Experience
 from tercet.models.backends.choice import choose_backend
+from tercet.models.backends.flash import FlashAttention
 from tercet.models.loading import vocab_size
 from tercet.models.speedups import Compiler, model_tolerance
 from tercet.models.transfers import upload
@@ -24,9 +25,10 @@ def speed_up(scorer: Scorer, dtype: torch.dtype, compiler: Compiler | None) -> S
     """The scorer with the best attention for its device, and compiled once `check_compiled` has passed."""
     if not scorer.fast:
         return scorer
+    backend = choose_backend(scorer.model, dtype)
     if compiler:
-        compiler.wrap_layers(scorer.model)
-    return dataclasses.replace(scorer, backend=choose_backend(scorer.model, dtype), logprobs=LogProbs(compiler))
+        compiler.wrap_layers(scorer.model, with_attention=backend is FlashAttention)
+    return dataclasses.replace(scorer, backend=backend, logprobs=LogProbs(compiler))
 
 
 def check_compiled(

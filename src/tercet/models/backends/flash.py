@@ -1,4 +1,8 @@
-"""Attention over a prefix tree in one call to torch's FlashAttention. It needs a 16-bit type, and sm_80 or newer."""
+"""Attention over a prefix tree in one call to torch's FlashAttention. It needs a 16-bit type, and sm_80 or newer.
+
+Each direction is an operator of its own, so `torch.compile` makes one graph of a whole layer, attention included.
+With a break at attention, a layer is four graphs, and the host cannot launch them as fast as a GPU runs them.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -18,53 +22,104 @@ class FlashAttention:
     def __init__(self, segments: Sequence[Segment], device: torch.device) -> None:
         query_counts = [segment.length for segment in segments]
         key_counts = [len(segment.keys) for segment in segments]
-        self.keys = upload(np.concatenate([segment.keys for segment in segments]), device)
-        query_starts = upload(np.cumsum([0, *query_counts]), device, np.int32)
-        key_starts = upload(np.cumsum([0, *key_counts]), device, np.int32)
+        self.places = upload(np.concatenate([segment.keys for segment in segments]), device)
+        self.starts = upload(np.cumsum([[0, *query_counts], [0, *key_counts]], axis=1), device, np.int32)
         # Told of single queries, the kernel takes a short cut that is meant for decoding.
-        longest_query = max(2, *query_counts)
-        self.bounds = (query_starts, key_starts, longest_query, max(longest_query, *key_counts))
+        self.most_queries = max(2, *query_counts)
+        self.most_keys = max(self.most_queries, *key_counts)
 
     def __call__(self, layer: AttentionLayer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        output: Tensor = _Flash.apply(query.contiguous(), key, value, self, layer)  # type: ignore[no-untyped-call]
+        plan = (self.places, self.starts, self.most_queries, self.most_keys)
+        output: Tensor = _forward(query.contiguous(), key, value, *plan, layer.scale, layer.window or 0)[0]
         return output
 
 
-class _Flash(torch.autograd.Function):
-    """Gathers the keys again for the backward pass. Kept, a long prompt's would take its room once for each reply."""
+@torch.library.custom_op("tercet::tree_attention", mutates_args=())
+def _forward(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    places: Tensor,
+    starts: Tensor,
+    most_queries: int,
+    most_keys: int,
+    scale: float,
+    window: int,
+) -> tuple[Tensor, Tensor]:
+    """Returns the output, and the logarithm of each softmax's total: [heads, tokens].
 
-    @staticmethod
-    def forward(
-        context: Any, query: Tensor, key: Tensor, value: Tensor, plan: FlashAttention, layer: AttentionLayer
-    ) -> Tensor:
-        keys, values = key.index_select(0, plan.keys), value.index_select(0, plan.keys)
-        output, log_totals, *random_state, _ = torch.ops.aten._flash_attention_forward(
-            query, keys, values, *plan.bounds, dropout_p=0.0, is_causal=True, return_debug_mask=False, **_options(layer)
-        )
-        context.save_for_backward(query, key, value, output, log_totals, *random_state)
-        context.plan, context.layer = plan, layer
-        return output  # type: ignore[no-any-return]
-
-    @staticmethod
-    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, Tensor, Tensor, None, None]:
-        query, key, value, output, log_totals, *random_state = context.saved_tensors
-        plan = context.plan
-        keys, values = key.index_select(0, plan.keys), value.index_select(0, plan.keys)
-        inputs = (gradients[0].contiguous(), query, keys, values, output, log_totals)
-        dropout, is_causal = 0.0, True
-        for_query, for_keys, for_values = torch.ops.aten._flash_attention_backward(
-            *inputs, *plan.bounds, dropout, is_causal, *random_state, **_options(context.layer)
-        )
-        return for_query, _add_up(for_keys, plan.keys, key), _add_up(for_values, plan.keys, value), None, None
+    `places` names each segment's keys in turn. `starts` is [2, segments + 1]: where its queries and its places start.
+    """
+    keys, values = key.index_select(0, places), value.index_select(0, places)
+    bounds = (starts[0], starts[1], most_queries, most_keys)
+    output, log_totals, *_ = torch.ops.aten._flash_attention_forward(
+        query, keys, values, *bounds, dropout_p=0.0, is_causal=True, return_debug_mask=False, **_options(scale, window)
+    )
+    return output.contiguous(), log_totals
 
 
-def _options(layer: AttentionLayer) -> dict[str, float]:
-    if layer.window:
-        return {"scale": layer.scale, "window_size_left": layer.window - 1, "window_size_right": 0}
-    return {"scale": layer.scale}
+@torch.library.custom_op("tercet::tree_attention_backward", mutates_args=())
+def _backward(
+    gradient: Tensor,
+    output: Tensor,
+    log_totals: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    places: Tensor,
+    starts: Tensor,
+    most_queries: int,
+    most_keys: int,
+    scale: float,
+    window: int,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns the gradients of the query, the key and the value.
+
+    It gathers the keys again. Kept, a long prompt's would take its room once for each reply.
+    """
+    keys, values = key.index_select(0, places), value.index_select(0, places)
+    inputs = (gradient.contiguous(), query, keys, values, output, log_totals)
+    bounds = (starts[0], starts[1], most_queries, most_keys)
+    dropout, is_causal = 0.0, True
+    unused_random_state = query.new_empty(2, dtype=torch.uint64), query.new_empty((), dtype=torch.uint64)
+    for_query, for_keys, for_values = torch.ops.aten._flash_attention_backward(
+        *inputs, *bounds, dropout, is_causal, *unused_random_state, **_options(scale, window)
+    )
+    return for_query.contiguous(), _add_up(for_keys, places, key), _add_up(for_values, places, value)
+
+
+def _options(scale: float, window: int) -> dict[str, float]:
+    if window:
+        return {"scale": scale, "window_size_left": window - 1, "window_size_right": 0}
+    return {"scale": scale}
 
 
 def _add_up(gradients: Tensor, places: Tensor, source: Tensor) -> Tensor:
     """The gradient of `source`, from those of its gathered copies. They add up in float32."""
     total = source.new_zeros(source.shape, dtype=torch.float32)
     return total.index_add_(0, places, gradients.float()).to(source.dtype)
+
+
+@_forward.register_fake
+def _shapes_of_forward(query: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    tokens, heads, _dim = query.shape
+    return query.new_empty(query.shape), query.new_empty((heads, tokens), dtype=torch.float32)
+
+
+@_backward.register_fake
+def _shapes_of_backward(*arguments: Any) -> tuple[Tensor, ...]:
+    return tuple(tensor.new_empty(tensor.shape) for tensor in arguments[3:6])
+
+
+def _keep_for_backward(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.save_for_backward(*output, *inputs[:5])
+    ctx.numbers = inputs[5:]
+    ctx.mark_non_differentiable(output[1])
+
+
+def _gradients(ctx: Any, gradient: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    """One for each argument of the forward operator."""
+    return *_backward(gradient, *ctx.saved_tensors, *ctx.numbers), None, None, None, None, None, None
+
+
+_forward.register_autograd(_gradients, setup_context=_keep_for_backward)
