@@ -83,7 +83,8 @@ def system_prompt_is_shared() -> bool:
     print(
         f"{len(sequences)} sequences of {sum(map(len, sequences))} tokens in all share the first {shared}. "
         f"The engine prefilled {line['rollout/prefilled_tokens']:.0f}. The trainer computed "
-        f"{line['actor/computed_tokens']:.0f} in {line['actor/micro_batches']:.0f} micro-batches (target: at most {most:.0f})."
+        f"{line['actor/computed_tokens']:.0f} in {line['actor/micro_batches']:.0f} micro-batches "
+        f"(target: at most {most:.0f})."
     )
     return bool(line["actor/computed_tokens"] <= most)
 

@@ -5,7 +5,6 @@ from contextlib import closing
 import pytest
 import redis
 
-from support.postgresql import postgresql_server
 from support.projects import Project, wait_for
 from tercet import streams
 from tercet.cli import machine
@@ -30,6 +29,8 @@ def project(tmp_path, model_folder):
 
 @pytest.fixture(scope="session")
 def new_database():
+    from support.postgresql import postgresql_server
+
     with postgresql_server() as create:
         yield create
 

@@ -134,4 +134,5 @@ def test_an_experience_refuses_what_it_would_have_to_guess_at(arguments, message
 def test_the_golden_file_of_format_1_still_reads():
     group = wire.decode_group((GOLDEN / "group-1.msgpack").read_bytes())
     not_in_the_file = {"baseline": None, "baseline_scale": 1.0, "filtered": None}
+    not_in_the_file |= {"prefilled_tokens": 0, "cached_tokens": 0}
     assert as_plain(group) == json.loads((GOLDEN / "group-1.json").read_text()) | not_in_the_file

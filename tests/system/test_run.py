@@ -65,9 +65,11 @@ def test_a_run_learns_and_leaves_a_model_that_loads(project):
     first = [row for row in dumped if row["step"] == 1]
     assert statistics.fmean(row["reward"] for row in first) == pytest.approx(lines[1]["rollout/reward"])
     assert statistics.fmean(row["finish_reason"] == "length" for row in first) == lines[1]["rollout/truncated"]
-    prompts = {row["group"]: row["mask"].index(1) for row in first}
-    assert lines[1]["rollout/prefilled_tokens"] + lines[1]["rollout/cached_tokens"] == sum(prompts.values())
-    assert lines[1]["rollout/cached_tokens"] == 3 * (2 + len("what is "))  # all but one find how they begin
+    # New weights empty the cache. So step 2 computes each prefix once, and feeds each prompt's last token by itself.
+    prompts = {row["group"]: row["tokens"][: row["mask"].index(1)] for row in dumped if row["step"] == 2}.values()
+    prefixes = {tuple(prompt[:end]) for prompt in prompts for end in range(1, len(prompt))}
+    assert lines[2]["rollout/prefilled_tokens"] == len(prefixes) + len(prompts)
+    assert lines[2]["rollout/cached_tokens"] == sum(map(len, prompts)) - lines[2]["rollout/prefilled_tokens"] > 0
     assert 0 < lines[1]["actor/computed_tokens"] < sum(len(row["tokens"]) for row in first) / 2
     for row in first:
         start = row["mask"].index(1)

@@ -103,6 +103,7 @@ class Parts:
             experience.reward = place  # so that there is always a gradient
         self._learner.step(Batch(number, [Group(experiences)], hyperparameters(self._config) | {"lr": 0.0}))
         self._learner.policy.stage()
+        self._submit(self._engines.load(Snapshot())).result()  # as after each step of a run, this empties the KV cache
 
     @cached_property
     def _samples(self) -> list[Sample]:

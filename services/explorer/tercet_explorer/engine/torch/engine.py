@@ -36,6 +36,7 @@ class TorchEngine(Engine):
         self._model: Model = None
         self._adapter: Model | None = None
         self._description: dict[str, str] = {}
+        self._is_untrained = False
 
     async def run(self) -> None:
         try:
@@ -84,8 +85,9 @@ class TorchEngine(Engine):
             lora.replace_adapter(self._adapter, folder)
         elif folder and self._description and self._description == _description(folder):
             self._refill(folder)
-        else:
+        elif folder or not self._is_untrained:
             self._start_anew(folder)
+        self._is_untrained = folder is None
         assert self._decoder
         self._end_at(end_token, self._model.generation_config.eos_token_id)
         self._vocab_size = vocab_size(self._model)
@@ -109,6 +111,7 @@ class TorchEngine(Engine):
         """Load a model, and make a decoder for it."""
         config, device = self._config, choose_device(self._config)
         if self._model:  # so that two sets of weights are never in memory together
+            self._is_untrained = False
             self._model = self._adapter = self._decoder = None
             gc.collect()
         if device.type == "cuda":
