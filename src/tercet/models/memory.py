@@ -25,7 +25,8 @@ _HOST_SHARE = 0.1  # of the machine's memory, for all KV caches together
 # Past these sizes, a device gains no more speed.
 _GPU_ROWS, _CPU_ROWS = 1024, 128
 _GPU_PREFILL, _CPU_PREFILL = 8192, 2048
-_GPU_MICRO_BATCH, _CPU_MICRO_BATCH = 16384, 1536
+_GPU_MICRO_BATCH, _CPU_MICRO_BATCH = 16384, 1024
+_DETERMINISTIC_MICRO_BATCH = 1536  # the size decides the rounding, so this one never changes
 
 _LEAST_ROWS = 8
 _LEAST_TOKENS = 256  # in a micro-batch or a prefill
@@ -67,8 +68,8 @@ def micro_batch_tokens(config: Config, shape: Shape, device: torch.device, *, is
     """The micro-batch for a trainer whose weights and optimiser are already on the device."""
     if config.optimizer.micro_batch_tokens != "auto":
         return config.optimizer.micro_batch_tokens
-    if config.deterministic:  # the size decides the rounding
-        return _CPU_MICRO_BATCH
+    if config.deterministic:
+        return _DETERMINISTIC_MICRO_BATCH
     token_bytes = activation_bytes(config, shape, is_compiled=is_compiled)
     if device.type != "cuda":
         return _between(_LEAST_TOKENS, free_bytes(device) / 2 / token_bytes, _CPU_MICRO_BATCH)
