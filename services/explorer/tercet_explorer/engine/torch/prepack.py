@@ -14,7 +14,7 @@ _TYPICAL_ROWS = 32
 class PackedLinear(nn.Module):
     def __init__(self, linear: nn.Linear) -> None:
         super().__init__()
-        # The plain weight stays, for model code that reads it. It is a mapped file, which the system can reclaim.
+        # The plain weight stays: model code may read it, and the next version is copied into it.
         self.weight, self.bias = linear.weight, linear.bias
         self._packed = torch.ops.mkldnn._reorder_linear_weight(linear.weight, _TYPICAL_ROWS)
 
