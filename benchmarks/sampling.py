@@ -28,7 +28,7 @@ from tercet_explorer.engine.pool import make_engine
 from tercet_explorer.engine.vllm_process import command
 
 PROMPTS, PROMPT_TOKENS, SAMPLES, NEW_TOKENS = 8, 100, 8, 64
-TARGET = 1.2
+TARGET = 1.78
 
 
 @contextmanager

@@ -38,7 +38,7 @@ def test_the_triton_kernel_against_float64(name, dtype, tolerance):
         assert kernel_error(cuda.attend, LAYERS[name], lengths, "cuda", dtype) < tolerance
 
 
-@pytest.mark.parametrize("name", [name for name in LAYERS if name != "narrower values"])
+@pytest.mark.parametrize("name", [name for name, layer in LAYERS.items() if layer.key_dim == layer.value_dim])
 def test_tree_attention_against_float64(name):
     for seed in range(4):
         assert tree_error(FlashAttention, LAYERS[name], random_tree(seed, 150), "cuda", torch.bfloat16) < 1e-2

@@ -26,7 +26,7 @@ def test_a_tree_holds_each_distinct_prefix_once_and_spells_every_sequence(seed):
 
 
 @pytest.mark.parametrize("seed", range(4))
-@pytest.mark.parametrize("name", [name for name in LAYERS if name != "narrower values"])
+@pytest.mark.parametrize("name", [name for name, layer in LAYERS.items() if layer.key_dim == layer.value_dim])
 @pytest.mark.parametrize("backend", [PortableAttention, FlashAttention])
 def test_outputs_and_gradients_are_those_of_whole_sequences(backend, name, seed):
     standins.install_flash()

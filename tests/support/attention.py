@@ -14,6 +14,7 @@ LAYERS = {
     "odd sizes": AttentionLayer(0, 9, 3, 80, 80, 0.1, window=1),
     "narrow heads": AttentionLayer(0, 2, 2, 8, 8, 0.3, window=33),
     "narrower values": AttentionLayer(0, 2, 1, 48, 32, 0.2),
+    "values that fill no vector": AttentionLayer(0, 2, 1, 32, 18, 0.2),
 }
 
 

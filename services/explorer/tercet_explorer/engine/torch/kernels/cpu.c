@@ -1,93 +1,136 @@
 // Attention for one new token in each row, on a CPU. cpu.py compiles it, with these defined:
 // BFLOAT16 (or float32), KEY_DIM and VALUE_DIM (of a head), KV_HEADS, SHARING (query heads for each key head),
-// and LANES (a power of two that divides KEY_DIM).
+// and LANES (a power of two that divides both dimensions).
+//
+// Vectors are spelled out. Left to itself, GCC reads values with gather instructions, which are several times slower.
 #include <math.h>
 #include <stdint.h>
 #include <string.h>
 
 #define BLOCK 32
+#define KEY_VECTORS (KEY_DIM / LANES)
+#define VALUE_VECTORS (VALUE_DIM / LANES)
 #define INLINE static inline __attribute__((always_inline))
+#define UNROLLED _Pragma("GCC unroll 32")
 
-typedef union { float number; uint32_t bits; } word;
+typedef float floats __attribute__((vector_size(4 * LANES)));
+typedef int32_t integers __attribute__((vector_size(4 * LANES)));
 
 #if BFLOAT16
 typedef uint16_t stored;
-INLINE float widen(stored x) { return (word){.bits = (uint32_t)x << 16}.number; }
+INLINE floats load(const stored *numbers) {
+  stored upper_halves __attribute__((vector_size(2 * LANES)));
+  memcpy(&upper_halves, numbers, sizeof upper_halves);
+  return (floats)(__builtin_convertvector(upper_halves, integers) << 16);
+}
 INLINE stored narrow(float x) {
-  uint32_t bits = (word){.number = x}.bits;
+  uint32_t bits;
+  memcpy(&bits, &x, sizeof bits);
   return x != x ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;  // to the nearest, ties to even
 }
 #else
 typedef float stored;
-INLINE float widen(stored x) { return x; }
+INLINE floats load(const stored *numbers) {
+  floats result;
+  memcpy(&result, numbers, sizeof result);
+  return result;
+}
 INLINE stored narrow(float x) { return x; }
 #endif
 
-// exp(x) for x <= 0, to float32's precision. Unlike the library's, it vectorizes.
-INLINE float decay(float x) {
-  x = x < -80 ? -80 : x;
-  int32_t power = x * 1.44269504f - 0.5f;
-  float r = x - power * 0.693359375f + power * 2.12194440e-4f;
-  float series = 1 + r * (1 + r * (1.f / 2 + r * (1.f / 6 + r * (1.f / 24 + r * (1.f / 120 + r * (1.f / 720))))));
-  return series * (word){.bits = (uint32_t)(power + 127) << 23}.number;
+// exp(x) for x <= 0, to float32's precision. It is 0 below -80.
+INLINE floats decay(floats x) {
+  integers is_tiny = x < -80;
+  x = (floats)((integers)x & ~is_tiny);
+  integers power = __builtin_convertvector(x * 1.44269504f - 0.5f, integers);
+  floats whole = __builtin_convertvector(power, floats);
+  floats r = x - whole * 0.693359375f + whole * 2.12194440e-4f;
+  floats series = 1 + r * (1 + r * (1.f / 2 + r * (1.f / 6 + r * (1.f / 24 + r * (1.f / 120 + r * (1.f / 720))))));
+  floats two_to_the_power = (floats)((power + 127) << 23);
+  return (floats)((integers)(series * two_to_the_power) & ~is_tiny);
 }
 
-// The queries of one key head, and their softmax so far.
+// One query head, and its softmax so far.
 typedef struct {
-  float query[SHARING][KEY_DIM], mixed[SHARING][VALUE_DIM], top[SHARING], total[SHARING];
-} state;
+  floats query[KEY_VECTORS], mixed[VALUE_VECTORS];
+  floats total;  // the sum of its lanes is the softmax's denominator
+  float top;
+} head_state;
+
+// A number for each key of a block.
+typedef union {
+  float numbers[BLOCK];
+  floats vectors[BLOCK / LANES];
+} block;
 
 INLINE void prefetch(const stored *numbers, int count) {
   for (int byte = 0; byte < count * (int)sizeof(stored); byte += 64) __builtin_prefetch((const char *)numbers + byte);
 }
 
-// One head's scores for a block. Each key's products are first summed down to LANES numbers, and then neighbours
-// are added for the whole block at once, which vectorizes better than one sum across a register for each key.
-INLINE void score(const float *query, const stored *keys, const int32_t *slots, int count, float *scores) {
+// One head's scores for a block, with -inf past `count`. Each key's products are first summed down to one vector, and
+// then neighbours are added for the whole block at once, which is faster than a sum across the lanes for each key.
+INLINE void score(const head_state *head, const stored *keys, const int32_t *slots, int count, block *scores) {
   float sums[2 * BLOCK * LANES];
   for (int p = 0; p < BLOCK; p++) {
     const stored *key = keys + (int64_t)slots[p < count ? p : 0] * KV_HEADS * KEY_DIM;
-#pragma omp simd
-    for (int lane = 0; lane < LANES; lane++) {
-      float sum = 0;
-#pragma GCC unroll 32
-      for (int d = 0; d < KEY_DIM; d += LANES) sum += query[d + lane] * widen(key[d + lane]);
-      sums[p * LANES + lane] = sum;
-    }
+    floats sum = {0};
+    UNROLLED for (int d = 0; d < KEY_VECTORS; d++) sum += head->query[d] * load(key + d * LANES);
+    memcpy(sums + p * LANES, &sum, sizeof sum);
   }
   float *pairs = sums;
-#pragma GCC unroll 4
-  for (int size = BLOCK * LANES / 2; size >= BLOCK; pairs += 2 * size, size /= 2)
+  UNROLLED for (int size = BLOCK * LANES / 2; size >= BLOCK; pairs += 2 * size, size /= 2)
 #pragma omp simd
     for (int i = 0; i < size; i++) pairs[2 * size + i] = pairs[2 * i] + pairs[2 * i + 1];
-  memcpy(scores, pairs, BLOCK * sizeof(float));
+  memcpy(scores, pairs, sizeof *scores);
+  for (int p = count; p < BLOCK; p++) scores->numbers[p] = -INFINITY;
 }
 
-// Add the keys and values in `length` slots to the softmax. Both point at this key head's part of slot 0.
-INLINE void take_in(state *s, const stored *keys, const stored *values, const int32_t *slots, int64_t length) {
+// Add the keys and values in `count` slots, at most a block, to one head's softmax.
+INLINE void take_in(head_state *head, const stored *keys, const stored *values, const int32_t *slots, int count) {
+  block weights;
+  score(head, keys, slots, count, &weights);
+  float top = head->top;
+#pragma omp simd reduction(max : top)
+  for (int p = 0; p < BLOCK; p++) top = weights.numbers[p] > top ? weights.numbers[p] : top;
+
+  floats fading = decay((floats){0} + (head->top - top));
+  head->top = top;
+  head->total *= fading;
+  UNROLLED for (int i = 0; i < BLOCK / LANES; i++) {
+    weights.vectors[i] = decay(weights.vectors[i] - top);
+    head->total += weights.vectors[i];
+  }
+
+  floats mixed[VALUE_VECTORS];
+  UNROLLED for (int d = 0; d < VALUE_VECTORS; d++) mixed[d] = head->mixed[d] * fading;
+  for (int p = 0; p < count; p++) {
+    const stored *value = values + (int64_t)slots[p] * KV_HEADS * VALUE_DIM;
+    UNROLLED for (int d = 0; d < VALUE_VECTORS; d++) mixed[d] += weights.numbers[p] * load(value + d * LANES);
+  }
+  UNROLLED for (int d = 0; d < VALUE_VECTORS; d++) head->mixed[d] = mixed[d];
+}
+
+// The attention of one key head's queries over `length` slots. `keys` and `values` point at that head's part of slot 0.
+INLINE void attend_to_slots(const stored *query, const stored *keys, const stored *values, const int32_t *slots,
+                            int64_t length, float scale, stored *output) {
+  head_state heads[SHARING] = {0};
+  for (int h = 0; h < SHARING; h++) {
+    heads[h].top = -INFINITY;
+    for (int d = 0; d < KEY_VECTORS; d++) heads[h].query[d] = load(query + h * KEY_DIM + d * LANES) * scale;
+  }
   for (int64_t start = 0; start < length; start += BLOCK) {
     int count = length - start < BLOCK ? length - start : BLOCK;
     for (int64_t p = start; p < start + count; p++) {
       prefetch(values + (int64_t)slots[p] * KV_HEADS * VALUE_DIM, VALUE_DIM);
       if (p + BLOCK < length) prefetch(keys + (int64_t)slots[p + BLOCK] * KV_HEADS * KEY_DIM, KEY_DIM);
     }
-    for (int head = 0; head < SHARING; head++) {
-      float weights[BLOCK], mixed[VALUE_DIM], top = s->top[head], total = 0;
-      score(s->query[head], keys, slots + start, count, weights);
-#pragma omp simd reduction(max : top)
-      for (int p = 0; p < BLOCK; p++) top = weights[p] > top ? weights[p] : top;
-#pragma omp simd reduction(+ : total)
-      for (int p = 0; p < BLOCK; p++) total += weights[p] = p < count ? decay(weights[p] - top) : 0;
-      float fading = decay(s->top[head] - top);
-      for (int d = 0; d < VALUE_DIM; d++) mixed[d] = s->mixed[head][d] * fading;
-      for (int p = 0; p < count; p++) {
-        const stored *value = values + (int64_t)slots[start + p] * KV_HEADS * VALUE_DIM;
-        for (int d = 0; d < VALUE_DIM; d++) mixed[d] += weights[p] * widen(value[d]);
-      }
-      memcpy(s->mixed[head], mixed, sizeof mixed);
-      s->top[head] = top;
-      s->total[head] = s->total[head] * fading + total;
-    }
+    for (int h = 0; h < SHARING; h++) take_in(&heads[h], keys, values, slots + start, count);
+  }
+  for (int h = 0; h < SHARING; h++) {
+    float total = 0, mixed[VALUE_DIM];
+    for (int lane = 0; lane < LANES; lane++) total += heads[h].total[lane];
+    memcpy(mixed, heads[h].mixed, sizeof mixed);
+    for (int d = 0; d < VALUE_DIM; d++) output[h * VALUE_DIM + d] = narrow(mixed[d] / total);
   }
 }
 
@@ -103,14 +146,7 @@ void attend(const stored *query, const stored *key, const stored *value, stored 
     int64_t entry = (int64_t)slots[length - 1] * KV_HEADS + kv, first = length > window ? length - window : 0;
     memcpy(keys + entry * KEY_DIM, key + place * KEY_DIM, KEY_DIM * sizeof(stored));
     memcpy(values + entry * VALUE_DIM, value + place * VALUE_DIM, VALUE_DIM * sizeof(stored));
-    state s = {0};
-    for (int head = 0; head < SHARING; head++) {
-      s.top[head] = -INFINITY;
-      for (int d = 0; d < KEY_DIM; d++) s.query[head][d] = widen(query[(place * SHARING + head) * KEY_DIM + d]) * scale;
-    }
-    take_in(&s, keys + kv * KEY_DIM, values + kv * VALUE_DIM, slots + first, length - first);
-    for (int head = 0; head < SHARING; head++)
-      for (int d = 0; d < VALUE_DIM; d++)
-        output[(place * SHARING + head) * VALUE_DIM + d] = narrow(s.mixed[head][d] / s.total[head]);
+    attend_to_slots(query + place * SHARING * KEY_DIM, keys + kv * KEY_DIM, values + kv * VALUE_DIM, slots + first,
+                    length - first, scale, output + place * SHARING * VALUE_DIM);
   }
 }

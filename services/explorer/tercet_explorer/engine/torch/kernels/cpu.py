@@ -69,7 +69,7 @@ def _compiled(bfloat16: bool, key_dim: int, value_dim: int, kv_heads: int, shari
         "VALUE_DIM": value_dim,
         "KV_HEADS": kv_heads,
         "SHARING": sharing,
-        "LANES": math.gcd(key_dim, register),
+        "LANES": math.gcd(key_dim, value_dim, register),
     }
     function = ctypes.CDLL(str(_library([f"-D{name}={size}" for name, size in sizes.items()]))).attend
     function.argtypes = [*[ctypes.c_void_p] * 9, *[ctypes.c_int64] * 3, ctypes.c_float, ctypes.c_int64]
