@@ -10,6 +10,6 @@ rewards:
   - {fn: "rewards.py:correct_sum", weight: 1.0}
 rollout: {samples: 8, max_new_tokens: 16, temperature: 1.0}
 algorithm: {name: grpo}
-optimizer: {lr: 2.0e-5}
+optimizer: {lr: 2.0e-5, decay: linear} # at a constant rate, the last few groups can undo what was learnt
 sync: {interval: 1, offset: 0}
 checkpoint: {every: 6, keep: 1}
