@@ -53,6 +53,11 @@ def test_sizes_that_are_set_are_kept(plan):
     assert (engine.rows, tokens) == (7, 99999) and engine.slots == 7 * 32_768
 
 
+def test_a_huge_max_sequences_does_not_size_the_tables(project):
+    config = project.config("rollout.max_sequences=1000000")
+    assert memory.engine_sizes(config, shape_of(config, config.model.path), torch.device("cpu")).rows == 4096
+
+
 def test_a_deterministic_run_does_not_depend_on_free_memory(project, monkeypatch):
     def sizes(*overrides):
         config, cpu = project.config(*overrides), torch.device("cpu")

@@ -55,7 +55,9 @@ class RolloutConfig(Section):
         600.0, gt=0, description="Seconds of your code (map, workflow, rewards) for one task. Sampling does not count."
     )
     max_sequences: Size = Field(
-        "auto", description="The most replies that an engine decodes at once. `auto` goes by the device's memory."
+        "auto",
+        description="The most replies that an engine decodes at once, and the most whole contexts in its KV cache. "
+        "`auto` goes by the device's memory. The torch engine stops at 4,096.",
     )
     engines: int = Field(1, ge=1, le=64, description="Engines in each explorer, each with a copy of the weights.")
     devices: list[Device] = Field(

@@ -32,6 +32,7 @@ _LEAST_ROWS = 8
 _LEAST_TOKENS = 256  # in a micro-batch or a prefill
 _LEAST_SLOTS = 2048
 _MOST_SLOTS = 1 << 22
+_MOST_ROWS = 4096  # whatever the config says, since tables are sized for all rows, in use or not
 _BYTES_A_LOGIT = 40  # in a decoding pass that sorts them for `top_p`
 _BYTES_A_TABLE_ENTRY = 4
 UNLIMITED_CONTEXT = 1 << 30
@@ -56,6 +57,7 @@ def engine_sizes(config: Config, shape: Shape, device: torch.device) -> EngineSi
     rows = config.rollout.max_sequences
     if rows == "auto":
         rows = _between(_LEAST_ROWS, budget / 4 / row_bytes, _GPU_ROWS) if on_gpu else _CPU_ROWS
+    rows = min(rows, _MOST_ROWS)
     prefill = _between(_LEAST_TOKENS, budget / 10 / prefill_bytes, _GPU_PREFILL) if on_gpu else _CPU_PREFILL
     if on_gpu:
         table = rows * min(context, budget / token_bytes) * _BYTES_A_TABLE_ENTRY

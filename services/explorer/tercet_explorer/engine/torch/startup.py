@@ -47,9 +47,9 @@ def make_decoder(config: Config, model: Model) -> Decoder:
     is_fast = use_fast_path(model)
     prepack(model)
     sizes = memory.engine_sizes(config, measure(model), model.device)
-    log.info("The engine decodes up to %d replies at once, with a KV cache of %d tokens.", sizes.rows, sizes.slots)
     if not is_fast:
         return PlainDecoder(model, sizes)
+    log.info("The engine decodes up to %d replies at once, with a KV cache of %d tokens.", sizes.rows, sizes.slots)
     runner = Runner(model, sizes)
     with ONE_AT_A_TIME:
         speed_up(runner)
