@@ -6,7 +6,7 @@ import signal
 import pytest
 import torch
 
-from support.attention import LAYERS, kernel_error, random_tree, tree_error
+from support.attention import FLASH_LAYERS, LAYERS, kernel_error, random_tree, tree_error
 from support.decoding import decoder_for, gaps_to, requests, run
 from support.learning import backward, batch_of, gradients, learner_of, sampled_group
 from support.models import save_tiny, tiny_model
@@ -38,7 +38,7 @@ def test_the_triton_kernel_against_float64(name, dtype, tolerance):
         assert kernel_error(cuda.attend, LAYERS[name], lengths, "cuda", dtype) < tolerance
 
 
-@pytest.mark.parametrize("name", [name for name, layer in LAYERS.items() if layer.key_dim == layer.value_dim])
+@pytest.mark.parametrize("name", FLASH_LAYERS)
 def test_tree_attention_against_float64(name):
     for seed in range(4):
         assert tree_error(FlashAttention, LAYERS[name], random_tree(seed, 150), "cuda", torch.bfloat16) < 1e-2

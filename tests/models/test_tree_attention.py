@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import standins
-from support.attention import LAYERS, random_tree, tree_error
+from support.attention import FLASH_LAYERS, LAYERS, random_tree, tree_error
 from support.models import FAST, PLAIN, tiny_model
 from tercet.models.attention import AttentionLayer, attention_layers
 from tercet.models.backends import choice, flash
@@ -26,7 +26,7 @@ def test_a_tree_holds_each_distinct_prefix_once_and_spells_every_sequence(seed):
 
 
 @pytest.mark.parametrize("seed", range(4))
-@pytest.mark.parametrize("name", [name for name, layer in LAYERS.items() if layer.key_dim == layer.value_dim])
+@pytest.mark.parametrize("name", FLASH_LAYERS)
 @pytest.mark.parametrize("backend", [PortableAttention, FlashAttention])
 def test_outputs_and_gradients_are_those_of_whole_sequences(backend, name, seed):
     standins.install_flash()

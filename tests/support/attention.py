@@ -16,6 +16,7 @@ LAYERS = {
     "narrower values": AttentionLayer(0, 2, 1, 48, 32, 0.2),
     "values that fill no vector": AttentionLayer(0, 2, 1, 32, 18, 0.2),
 }
+FLASH_LAYERS = [name for name, layer in LAYERS.items() if layer.key_dim == layer.value_dim]
 
 
 def by_definition(layer, query, keys, values):

@@ -48,10 +48,12 @@ class EngineSizes:
 
 def engine_sizes(config: Config, shape: Shape, device: torch.device) -> EngineSizes:
     """Sizes for an engine whose weights are already on the device."""
-    width, on_gpu = choose_dtype(config).itemsize, device.type == "cuda"
+    width = choose_dtype(config).itemsize
+    on_gpu = device.type == "cuda"
     context = shape.context or UNLIMITED_CONTEXT
     token_bytes = max(1, shape.cached * width)
-    row_bytes, prefill_bytes = shape.vocabulary * _BYTES_A_LOGIT, shape.kept_a_layer * width
+    row_bytes = shape.vocabulary * _BYTES_A_LOGIT
+    prefill_bytes = shape.kept_a_layer * width
     budget = _gpu_budget_of_engine(config, device) if on_gpu else _host_budget_of_engine(config, context * token_bytes)
 
     rows = config.rollout.max_sequences
@@ -59,10 +61,13 @@ def engine_sizes(config: Config, shape: Shape, device: torch.device) -> EngineSi
         rows = _between(_LEAST_ROWS, budget / 4 / row_bytes, _GPU_ROWS) if on_gpu else _CPU_ROWS
     rows = min(rows, _MOST_ROWS)
     prefill = _between(_LEAST_TOKENS, budget / 10 / prefill_bytes, _GPU_PREFILL) if on_gpu else _CPU_PREFILL
-    if on_gpu:
-        table = rows * min(context, budget / token_bytes) * _BYTES_A_TABLE_ENTRY
-        budget = max(budget / 2, budget - rows * row_bytes - prefill * prefill_bytes - table)
-    slots = _between(_LEAST_SLOTS, min(budget / token_bytes, rows * context), _MOST_SLOTS)
+    if on_gpu:  # the KV cache gets what a pass and the table of slots leave, but at least half
+        table_width = min(context, budget / token_bytes)
+        table_bytes = rows * table_width * _BYTES_A_TABLE_ENTRY
+        bytes_left = budget - rows * row_bytes - prefill * prefill_bytes - table_bytes
+        budget = max(budget / 2, bytes_left)
+    useful_slots = min(budget / token_bytes, rows * context)
+    slots = _between(_LEAST_SLOTS, useful_slots, _MOST_SLOTS)
     return EngineSizes(rows, slots, prefill, longest=min(context, slots))
 
 
@@ -76,9 +81,7 @@ def micro_batch_tokens(config: Config, shape: Shape, device: torch.device, *, is
     if device.type != "cuda":
         return _between(_LEAST_TOKENS, free_bytes(device) / 2 / token_bytes, _CPU_MICRO_BATCH)
     token_bytes += shape.vocabulary * choose_dtype(config).itemsize  # a GPU keeps a micro-batch's logits
-    plan, free = _plan_for(config, device), free_bytes(device) * _USABLE
-    planned = plan.spare * (1 - _ENGINES_SHARE if plan.engines else 1) / max(1, plan.ranks)
-    return _between(_LEAST_TOKENS, min(free, max(planned, free * _LEAST_SHARE)) / token_bytes, _GPU_MICRO_BATCH)
+    return _between(_LEAST_TOKENS, _gpu_budget_of_rank(config, device) / token_bytes, _GPU_MICRO_BATCH)
 
 
 def activation_bytes(config: Config, shape: Shape, *, is_compiled: bool = False) -> int:
@@ -152,7 +155,16 @@ def _plan_for(config: Config, device: torch.device) -> _Plan:
     return _Plan(ranks, engines, spare)
 
 
+def _gpu_budget_of_rank(config: Config, device: torch.device) -> float:
+    """The bytes that one rank of the trainer may use for a micro-batch."""
+    plan, free = _plan_for(config, device), free_bytes(device) * _USABLE
+    trainers_share = 1 - _ENGINES_SHARE if plan.engines else 1
+    planned = plan.spare * trainers_share / max(1, plan.ranks)
+    return min(free, max(planned, free * _LEAST_SHARE))
+
+
 def _gpu_budget_of_engine(config: Config, device: torch.device) -> float:
+    """The bytes that one engine may use for its KV cache and its passes."""
     plan, free = _plan_for(config, device), free_bytes(device) * _USABLE
     share = (_ENGINES_SHARE if plan.ranks else 1) / max(1, plan.engines)
     # Another program on the card makes the plan too generous, and the other services still need their part.

@@ -39,6 +39,7 @@ INLINE stored narrow(float x) { return x; }
 #endif
 
 // exp(x) for x <= 0, to float32's precision. It is 0 below -80.
+// With x = power * ln 2 + r, it is 2^power times a short series in r. ln 2 comes in two parts, to keep r precise.
 INLINE floats decay(floats x) {
   integers is_tiny = x < -80;
   x = (floats)((integers)x & ~is_tiny);
@@ -93,7 +94,9 @@ INLINE void take_in(head_state *head, const stored *keys, const stored *values, 
 #pragma omp simd reduction(max : top)
   for (int p = 0; p < BLOCK; p++) top = weights.numbers[p] > top ? weights.numbers[p] : top;
 
-  floats fading = decay((floats){0} + (head->top - top));
+  // What was summed so far is relative to the old top score, so it fades when a higher one comes.
+  floats top_change = (floats){0} + (head->top - top);  // in every lane
+  floats fading = decay(top_change);
   head->top = top;
   head->total *= fading;
   UNROLLED for (int i = 0; i < BLOCK / LANES; i++) {
@@ -141,9 +144,11 @@ void attend(const stored *query, const stored *key, const stored *value, stored 
             int64_t window, float scale, int64_t threads) {
 #pragma omp parallel for schedule(dynamic, 2 * KV_HEADS) num_threads(threads)
   for (int64_t place = 0; place < tokens * KV_HEADS; place++) {
-    int64_t token = place / KV_HEADS, kv = place % KV_HEADS, length = positions[token] + 1;
+    int64_t token = place / KV_HEADS, kv = place % KV_HEADS;
+    int64_t length = positions[token] + 1;
+    int64_t first = length > window ? length - window : 0;
     const int32_t *slots = table + rows[token] * table_width;
-    int64_t entry = (int64_t)slots[length - 1] * KV_HEADS + kv, first = length > window ? length - window : 0;
+    int64_t entry = (int64_t)slots[length - 1] * KV_HEADS + kv;  // of the new token in the cache
     memcpy(keys + entry * KEY_DIM, key + place * KEY_DIM, KEY_DIM * sizeof(stored));
     memcpy(values + entry * VALUE_DIM, value + place * VALUE_DIM, VALUE_DIM * sizeof(stored));
     attend_to_slots(query + place * SHARING * KEY_DIM, keys + kv * KEY_DIM, values + kv * VALUE_DIM, slots + first,

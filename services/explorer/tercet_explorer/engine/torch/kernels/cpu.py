@@ -41,6 +41,7 @@ def is_available(layers: Iterable[AttentionLayer], dtype: torch.dtype) -> bool:
 def attend(
     layer: AttentionLayer, query: Tensor, key: Tensor, value: Tensor, cache: LayerCache, places: Places
 ) -> Tensor:
+    """Store each row's new key and value, and attend over the row's slots."""
     dtype = cache.keys.dtype
     inputs = [tensor.to(dtype).contiguous() for tensor in (query, key, value)]
     output = inputs[0].new_empty(len(query), layer.heads, layer.value_dim)
@@ -62,6 +63,7 @@ def _sizes(layer: AttentionLayer, dtype: torch.dtype) -> tuple[bool, int, int, i
 
 @functools.cache
 def _compiled(bfloat16: bool, key_dim: int, value_dim: int, kv_heads: int, sharing: int) -> Callable[..., None]:
+    """The C function `attend`, built for these sizes."""
     register = 16 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 8  # numbers in a vector register
     sizes = {
         "BFLOAT16": int(bfloat16),
@@ -77,7 +79,7 @@ def _compiled(bfloat16: bool, key_dim: int, value_dim: int, kv_heads: int, shari
 
 
 def _library(sizes: list[str]) -> Path:
-    """Kept in the user's cache, under a name that covers the source, the flags and the CPU."""
+    """Build the kernel's shared library, unless the user's cache has one for this source, these flags and this CPU."""
     compiler, source = os.environ.get("CC", "cc").split(), Path(__file__).with_suffix(".c")
     flags = [*sizes, "-O3", "-march=native", "-fno-trapping-math", "-fopenmp", "-fPIC"]
     flags += ["-mprefer-vector-width=512"] if platform.machine() == "x86_64" else []
