@@ -11,9 +11,9 @@ EXIT_DISK_FULL = 3
 EXIT_REPLACED = 4
 DISK_FULL = "The disk that holds the run folder is full. Free some space and run again to resume."
 TO_SAVE_MEMORY = (
-    "In the trainer: lower `optimizer.micro_batch_tokens`, set `optimizer.gradient_checkpointing` or "
-    "`model.lora`, or raise `trainer.ranks`. In an explorer: lower `rollout.max_sequences`. If they share a GPU under "
-    "vLLM: lower `rollout.vllm.memory_fraction`."
+    "In the trainer: lower `optimizer.micro_batch_tokens`, set `optimizer.gradient_checkpointing`, `model.lora` "
+    "and with it `model.quantize`, or on a GPU `optimizer.offload`, or raise `trainer.ranks`. In an explorer: lower "
+    "`rollout.max_sequences`. If they share a GPU under vLLM: lower `rollout.vllm.memory_fraction`."
 )
 OUT_OF_MEMORY = f"Out of memory. {TO_SAVE_MEMORY} `tercet check` estimates what is needed."
 

@@ -55,12 +55,39 @@ PLAIN = {
     "recurrent": ("mamba", {"state_size": 4}),
     "scaled logits": ("granite", _HEADS | {"logits_scaling": 2.0}),
 }
+_EXPERTS = _HEADS | {"head_dim": 16, "num_experts_per_tok": 2}
+_LINEAR_ATTENTION = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 8,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 2,
+}
+_TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+# Models with weights that an adapter must reach, or must leave alone.
+MIXED = {
+    "gpt-oss": ("gpt_oss", _EXPERTS | {"num_local_experts": 3, "sliding_window": 12}),
+    "hybrid experts": (
+        "qwen3_5_moe_text",
+        _EXPERTS
+        | _LINEAR_ATTENTION
+        | {"num_experts": 4, "moe_intermediate_size": 16, "shared_expert_intermediate_size": 16},
+    ),
+    "vision tower": (
+        "gemma3",
+        {
+            "text_config": _SMALL | FAST["some windows"][1],
+            "vision_config": _TOWER | {"image_size": 28, "patch_size": 14},
+            "mm_tokens_per_image": 4,
+        },
+    ),
+}
 
 
 def tiny_model(name="llama", seed=0):
-    kind, settings = (FAST | PLAIN | WIDE)[name]
+    kind, settings = (FAST | PLAIN | WIDE | MIXED)[name]
     torch.manual_seed(seed)
-    config = transformers.AutoConfig.for_model(kind, **_SMALL | settings)
+    config = transformers.AutoConfig.for_model(kind, **settings if "text_config" in settings else _SMALL | settings)
     return transformers.AutoModelForCausalLM.from_config(config).eval()
 
 

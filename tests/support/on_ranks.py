@@ -26,11 +26,21 @@ CASES = {
     "plain path": ["model.path=plain"],
     "bfloat16": ["model.dtype=bfloat16"],
     "bfloat16 lora": ["model.dtype=bfloat16", "model.lora={}"],
+    "offload": ["optimizer.offload=true", "algorithm=ppo"],
+    "experts": ["model.path=experts", "algorithm.kl_loss=0.1"],
+    "experts lora": ["model.path=experts", "model.lora={rank: 3}"],
+    "capped scores": ["model.path=capped"],
+    "nf4": ["model.lora={rank: 3}", "model.quantize=nf4"],
+    "from an adapter": ["model.path=adapter", "algorithm.kl_loss=0.1"],
+    "lora from an adapter": ["model.path=adapter", "model.lora={rank: 3}", "algorithm.kl_loss=0.1"],
+    "bfloat16 teacher": ["model.dtype=bfloat16", "algorithm={name: distill, teacher: adapter}"],
 }
+# The models that cases name, by folder.
+MODELS = {"plain": "scaled logits", "experts": "experts", "capped": "capped scores"}
 
 
 def batch_for(case, config):
-    model = tiny_model("scaled logits" if case == "plain path" else "llama")
+    model = tiny_model(MODELS.get(Path(config.model.path).name, "llama"))
     if case == "one short group":  # the second rank has nothing
         group = sampled_group(model, [1, 0], lengths=(1, 1))
         return batch_of(config, [group])
@@ -53,6 +63,7 @@ def main(folder):
     ranks.join(load_config(folder / "config.yaml"))
     for case in CASES:
         config, learner = learner_for(case, folder)
+        checkpoints.save(learner.policy, 0, folder / case / "start")
         checkpoints.load(learner.policy, folder / case / "one")
         metrics = learner.step(batch_for(case, config))
         checkpoints.save(learner.policy, 2, folder / case / "two")

@@ -9,9 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file
 
+from support.adapters import save_adapter
 from support.groups import experience
 from support.models import save_tiny
-from support.on_ranks import CASES, batch_for, learner_for
+from support.on_ranks import CASES, MODELS, batch_for, learner_for
 from support.projects import ROOT, Project
 from tercet_trainer import checkpoints
 from tercet_trainer.step.packing import Limit, pack_evenly
@@ -38,11 +39,13 @@ def test_ranks_get_about_equally_many_tokens():
 def trained(tmp_path_factory, model_folder):
     """One rank makes step 1. Step 2 is then made from its checkpoint twice: by itself, and by two ranks."""
     folder, alone = Project(tmp_path_factory.mktemp("ranks"), model_folder).folder, {}
-    save_tiny(folder / "plain", "scaled logits")
+    for name, model in MODELS.items():
+        save_tiny(folder / name, model)
+    save_adapter(folder / "adapter", model_folder, targets=["q_proj", "lm_head"])
     for case in CASES:
         config, learner = learner_for(case, folder)
         learner.step(batch := batch_for(case, config))
-        for name in ("one", "two"):
+        for name in ("start", "one", "two"):
             (folder / case / name).mkdir(parents=True)
         checkpoints.save(learner.policy, 1, folder / case / "one")
         before = {name: each.clone() for name, each in learner.policy.optimizer.state().items()}
@@ -58,6 +61,15 @@ def trained(tmp_path_factory, model_folder):
     )
     assert done.returncode == 0, done.stderr
     return folder, alone
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", CASES)
+def test_two_ranks_load_the_weights_and_make_the_adapter_that_one_does(trained, case):
+    policy = learner_for(case, trained[0])[1].policy
+    alone = {name: tensor.clone() for name, tensor in policy.optimizer.state().items()}
+    checkpoints.load(policy, trained[0] / case / "start")
+    torch.testing.assert_close(policy.optimizer.state(), alone, rtol=0, atol=0)
 
 
 @pytest.mark.slow

@@ -19,6 +19,8 @@ from tercet_buffer.store import Store
 from tercet_buffer.tasksets import TaskSets
 
 _IMPORT_GROUPS = 100
+# What a ledger means by not having recorded a setting.
+_UNRECORDED = {"model.quantize": None}
 
 
 def meaning(config: Config, tasks: TaskSets) -> dict[str, Any]:
@@ -29,6 +31,7 @@ def meaning(config: Config, tasks: TaskSets) -> dict[str, Any]:
         # Relative, so that a project can be moved or mounted elsewhere.
         "model.path": os.path.relpath(model, config.run_dir) if Path(model).is_absolute() else model,
         "model.lora": config.model.lora and config.model.lora.model_dump(),
+        "model.quantize": config.model.quantize,
         "eval.path": tasks.held_out.checksum or None,
         **{f"eval.{key}": getattr(config.eval, key, None) for key in ("limit", "samples", "temperature")},
         # A part of the user's own counts by its name, wherever its file is.
@@ -52,8 +55,9 @@ def check_resumable(db: sa.Connection, config: Config, tasks: TaskSets) -> bool:
     run = db.execute(schema.run.select()).first()
     if run is None or not run.scored:
         return False
+    recorded_meaning = _UNRECORDED | run.meaning
     for key, now in meaning(config, tasks).items():
-        if (before := run.meaning.get(key, now)) != now and not _is_free(key, run.meaning["mode"], config.mode):
+        if (before := recorded_meaning.get(key, now)) != now and not _is_free(key, run.meaning["mode"], config.mode):
             raise TercetError(
                 f"The run in {config.run_dir} cannot resume with another `{key}`: it was {json.dumps(before)} "
                 f"and is now {json.dumps(now)}. Change it back, or choose a new `run_dir`."
@@ -79,7 +83,7 @@ def open_run(db: sa.Connection, config: Config, tasks: TaskSets) -> None:
     settings = {"state": "running", "failure": None, "meaning": meaning(config, tasks), "steps": tasks.steps}
     if not run:
         db.execute(schema.run.insert(), {"id": 1, "trainer_epoch": 0, "scored": False, **settings})
-    elif resumable or (run.state == "running" and run.meaning == settings["meaning"]):
+    elif resumable or (run.state == "running" and _UNRECORDED | run.meaning == settings["meaning"]):
         db.execute(schema.run.update().values(settings))
         if config.mode != "train" and not config.is_async:
             # A run that was made shorter forgets the steps past its new end. None of them is in a batch.

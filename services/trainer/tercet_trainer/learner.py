@@ -41,7 +41,7 @@ class Learner:
         """`model` is as `policy.load_base` gives it."""
         self._config, self._parts = config, Parts(config.algorithm)
         self.policy = Policy(config, model)
-        self._device: torch.device = model.device
+        self._device = self.policy.device
         self.micro_batches = MicroBatches(config, self.policy.limit, self._device)
 
     def step(self, batch: Batch) -> dict[str, float]:
@@ -101,7 +101,7 @@ class Learner:
         if updates > 1 or settings.kl_penalty or settings.advantage in ("gae", "teacher"):
             for turn, (logprobs, values) in self._scores(tasks, policy.scorer):
                 turn.old, turn.values = logprobs, values
-        if settings.kl_loss or settings.kl_penalty or settings.advantage == "preference":
+        if settings.needs_reference:
             with policy.reference() as reference:
                 for turn, (logprobs, _) in self._scores(tasks, reference):
                     turn.reference = logprobs

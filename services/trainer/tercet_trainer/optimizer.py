@@ -17,34 +17,52 @@ def computing_dtype(model: Model, parameter: str, dtype: torch.dtype) -> torch.d
 
 
 class MasterOptimizer:
-    """Takes a float32 model and casts it to `dtype`. In bfloat16 alone, a step of 1e-6 would round to nothing."""
+    """Takes a float32 model and casts it to `dtype`. In bfloat16 alone, a step of 1e-6 would round to nothing.
 
-    def __init__(self, model: Model, dtype: torch.dtype, value_head: torch.nn.Module | None = None) -> None:
+    With `offload_from`, the model ends up on that device, while the masters, their gradients and Adam's state are on
+    the host. The model may come from either.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        dtype: torch.dtype,
+        value_head: torch.nn.Module | None = None,
+        offload_from: torch.device | None = None,
+    ) -> None:
+        self._offload_from = offload_from
         self._masters: dict[str, Tensor] = {}
         self._copies: list[tuple[Tensor, Tensor]] = []
         # Parameters only: buffers such as rotary frequencies must stay float32, as from_pretrained leaves them.
         for name, parameter in model.named_parameters():
-            if not parameter.requires_grad:
-                continue
-            master = parameter
-            if computing_dtype(model, name, dtype) != torch.float32:
-                master = parameter.data
-                parameter.data = master.to(dtype)
-                parameter.register_post_accumulate_grad_hook(partial(_accumulate_into, master))
-                self._copies.append((parameter, master))
-            self._masters[name] = master
+            if parameter.requires_grad:
+                self._masters[name] = self._master_of(parameter, computing_dtype(model, name, dtype))
+        if offload_from:
+            torch.nn.Module.to(model, offload_from)  # the buffers; transformers' own `to` objects to quantized models
         matrices = [master for master in self._masters.values() if master.ndim > 1]
         vectors = [master for master in self._masters.values() if master.ndim <= 1]
         groups: list[dict[str, Any]] = [{"params": matrices}, {"params": vectors, "weight_decay": 0.0}]
         if value_head:
-            self._masters |= dict(value_head.named_parameters("value_head"))
-            groups.append({"params": list(value_head.parameters()), "weight_decay": 0.0})
+            named = value_head.named_parameters("value_head")
+            value_masters = {name: self._master_of(parameter, torch.float32) for name, parameter in named}
+            self._masters |= value_masters
+            groups.append({"params": list(value_masters.values()), "weight_decay": 0.0})
         self._adam = torch.optim.AdamW(groups, fused=True)
         # Made now, not at the first step, so that a checkpoint has tensors to be loaded into.
         for master in self._masters.values():
             master.grad = _zeros_like(master)
             moments = {"exp_avg": _zeros_like(master), "exp_avg_sq": _zeros_like(master)}
             self._adam.state[master] = {"step": torch.zeros((), device=master.device), **moments}
+
+    def _master_of(self, parameter: Tensor, dtype: torch.dtype) -> Tensor:
+        """The tensor that Adam updates. If the parameter cannot be that itself, it becomes a copy of it."""
+        if dtype == torch.float32 and not self._offload_from:
+            return parameter
+        master = parameter.data.cpu() if self._offload_from else parameter.data
+        parameter.data = master.to(self._offload_from or master.device, dtype, copy=True)
+        parameter.register_post_accumulate_grad_hook(partial(_accumulate_into, master))
+        self._copies.append((parameter, master))
+        return master
 
     def step(self, hyperparameters: Mapping[str, float]) -> float:
         """Apply and clear the gradients, and return their norm. Gradients that are not finite are discarded."""
@@ -95,5 +113,5 @@ def _zeros_like(master: Tensor) -> Tensor:
 def _accumulate_into(master: Tensor, parameter: Tensor) -> None:
     """Micro-batches are summed in float32, too."""
     assert master.grad is not None and parameter.grad is not None
-    master.grad.add_(parameter.grad)
+    master.grad.add_(parameter.grad.to(master.device))
     parameter.grad = None

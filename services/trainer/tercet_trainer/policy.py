@@ -5,52 +5,73 @@ import dataclasses
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
 
 import torch
+from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from tercet.config import Config
 from tercet.errors import TercetError
-from tercet.models import lora, memory
+from tercet.models import lora, lora_targets, memory
 from tercet.models.fast_path import use_fast_path
-from tercet.models.loading import Model, choose_dtype, layers_of, load_model
+from tercet.models.loading import Model, choose_device, choose_dtype, layers_of, load_model
 from tercet.models.speedups import compiler_for
 from tercet_trainer import ranks
 from tercet_trainer.optimizer import MasterOptimizer, computing_dtype
-from tercet_trainer.sharding import shard
+from tercet_trainer.sharding import Sharded, own_share, shard
 from tercet_trainer.step import startup
 from tercet_trainer.step.logprobs import Scorer
 from tercet_trainer.step.packing import filler
 from tercet_trainer.step.sizing import first_limit
 
+_HOST = torch.device("cpu")
+
 
 def load_base(config: Config) -> Model:
-    """In float32, for the optimiser's sake, unless only an adapter will be trained."""
-    return load_model(config, config.model.path, choose_dtype(config) if config.model.lora else torch.float32)
+    """Load the model to train: in float32, for the optimiser's sake, unless only an adapter will be trained.
+
+    One of several ranks loads only its share. The float32 weights of an offloaded run never reach the device.
+    """
+    dtype = choose_dtype(config) if config.model.lora else torch.float32
+    share = own_share(_HOST if config.optimizer.offload else choose_device(config))
+    if config.optimizer.offload and not share and not config.model.lora:
+        config = config.on_device("cpu")
+    return load_model(config, config.model.path, dtype, share)
 
 
 class Policy:
     def __init__(self, config: Config, model: Model) -> None:
         self._config, self.model = config, model
-        fast = use_fast_path(model)
+        # Where the model computes. `model.device` is where it is kept, which may be the host.
+        self.device: torch.device = choose_device(config) if config.optimizer.offload else model.device
+        is_alone, offload = ranks.count() == 1, config.optimizer.offload
+        fast = is_alone and use_fast_path(model)  # before it is cast, since the trial is stricter in float32
         # An adapter changes the layers of `model` in place.
-        self._adapted: Model = lora.add_adapter(model, config.model.lora) if config.model.lora else model
+        self._adapted: Model = _add_adapter(config, model) if config.model.lora else model
         dtype = torch.float32 if config.model.lora else choose_dtype(config)
         self.staged: Model = None if ranks.rank() else _blank_copy(self._adapted, dtype)
         value_head = _value_head(model) if config.algorithm.advantage == "gae" else None
-        sharded = shard(model, None if config.model.lora else dtype, value_head) if ranks.count() > 1 else None
-        self.optimizer = MasterOptimizer(model, torch.float32 if sharded else dtype, value_head)
-        compiler = compiler_for(model.device, "the trainer") if fast else None
-        self.scorer = startup.speed_up(Scorer(model, fast, value_head, sharded), choose_dtype(config), compiler)
+        if is_alone:
+            sharded = None
+            self.optimizer = MasterOptimizer(model, dtype, value_head, offload_from=self.device if offload else None)
+        else:
+            sharded = shard(model, None if config.model.lora else dtype, value_head, offload=offload)
+            self.optimizer = MasterOptimizer(model, torch.float32, value_head)
+            fast = _use_fast_path_together(sharded)
+        self._start = _copy_trained(model) if _compares_with_an_adapter(config) else None
+        compiler = compiler_for(self.device, "the trainer") if fast else None
+        scorer = Scorer(model, fast, value_head, sharded)
+        self.scorer = startup.speed_up(scorer, choose_dtype(config), compiler, self.device)
         if sharded:  # FSDP learns what is trained in its first pass, which must not be one with the adapter off
             with torch.no_grad():
                 self.scorer(filler())
         if config.optimizer.gradient_checkpointing:
             _recompute_layers(model)
-        self.limit = first_limit(config, model, is_compiled=compiler is not None)
+        self.limit = first_limit(config, model, self.device, is_compiled=compiler is not None)
         if compiler:
-            startup.check_compiled(self.scorer, choose_dtype(config), compiler, self.limit, self.optimizer)
-            memory.release_cached(model.device)  # an engine may be about to start on this GPU
+            startup.check_compiled(self.scorer, choose_dtype(config), compiler, self.limit, self.device, self.optimizer)
+            memory.release_cached(self.device)  # an engine may be about to start on this GPU
         self.teacher = self._frozen(config.algorithm.teacher, "the teacher") if config.algorithm.teacher else None
         self._reference: Scorer | None = None
 
@@ -68,9 +89,9 @@ class Policy:
 
     @contextmanager
     def reference(self) -> Iterator[Scorer]:
-        """The untrained model."""
+        """The model as the run found it."""
         if self._config.model.lora:
-            with self._adapted.disable_adapter():
+            with _swapped_in(self.model, self._start) if self._start else self._adapted.disable_adapter():
                 yield dataclasses.replace(self.scorer, value_head=None)
         else:
             self._reference = self._reference or self._frozen(self._config.model.path, "the reference")
@@ -78,13 +99,51 @@ class Policy:
 
     def _frozen(self, source: str, name: str) -> Scorer:
         dtype = choose_dtype(self._config)
-        model = load_model(self._config, source, dtype).requires_grad_(False)
-        scorer = Scorer(model, use_fast_path(model), sharded=shard(model) if ranks.count() > 1 else None)
-        compiler = compiler_for(model.device, name) if scorer.fast else None
-        scorer = startup.speed_up(scorer, dtype, compiler)
+        model = load_model(self._config, source, dtype, own_share(self.device)).requires_grad_(False)
+        sharded = shard(model) if ranks.count() > 1 else None
+        fast = _use_fast_path_together(sharded) if sharded else use_fast_path(model)
+        compiler = compiler_for(self.device, name) if fast else None
+        scorer = startup.speed_up(Scorer(model, fast, sharded=sharded), dtype, compiler, self.device)
         if compiler:
-            startup.check_compiled(scorer, dtype, compiler, self.limit)
+            startup.check_compiled(scorer, dtype, compiler, self.limit, self.device)
         return scorer
+
+
+def _add_adapter(config: Config, model: Model) -> Model:
+    if ranks.rank() == 0:
+        lora_targets.note_rules(config.run_dir)
+    return lora.adapt(config, model)
+
+
+def _use_fast_path_together(sharded: Sharded) -> bool:
+    """As `use_fast_path`, whose trial needs the weights of all ranks. They all compute the same, and so agree."""
+    with torch.no_grad():
+        return bool(sharded(partial(use_fast_path, sharded.model)))
+
+
+def _compares_with_an_adapter(config: Config) -> bool:
+    """Whether the reference has the adapter that the run began with, where others have none."""
+    return bool(config.model.lora) and config.algorithm.needs_reference and lora.is_adapter(Path(config.model.path))
+
+
+def _copy_trained(model: Model) -> dict[str, Tensor]:
+    return {name: weight.detach().clone() for name, weight in model.named_parameters() if weight.requires_grad}
+
+
+@contextmanager
+def _swapped_in(model: Model, weights: dict[str, Tensor]) -> Iterator[None]:
+    """Give a model other values for its trained weights, for a while."""
+
+    def assign(values: dict[str, Tensor]) -> None:
+        for name, value in values.items():
+            parameters[name].detach().copy_(value)
+
+    parameters, trained = dict(model.named_parameters()), _copy_trained(model)
+    assign(weights)
+    try:
+        yield
+    finally:
+        assign(trained)
 
 
 def _blank_copy(model: Model, dtype: torch.dtype) -> Model:

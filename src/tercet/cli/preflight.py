@@ -13,7 +13,7 @@ from tercet.config import Config
 from tercet.config.algorithm import PARTS
 from tercet.data.sets import TaskSet
 from tercet.errors import TercetError
-from tercet.models.source import check_model
+from tercet.models.source import check_model, check_start
 from tercet.rewards.scoring import Scorer
 from tercet.tasks import Row, TaskReader
 from tercet.usercode import load_function
@@ -45,7 +45,7 @@ def check_models_and_code(config: Config) -> None:
     for key in PARTS:
         if ":" in (reference := getattr(config.algorithm, key)):
             load_function(reference, f"algorithm.{key}")
-    check_model(config.model)
+    check_start(config)
     check_vllm(config)
     for name in config.monitor.backends:
         if not importlib.util.find_spec(name):

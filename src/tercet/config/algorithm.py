@@ -99,6 +99,11 @@ class AlgorithmConfig(Section):
         return self
 
     @property
+    def needs_reference(self) -> bool:
+        """Whether the policy is compared with the model that the run began with."""
+        return bool(self.kl_loss or self.kl_penalty or self.advantage == "preference")
+
+    @property
     def is_supervised(self) -> bool:
         """Whether it learns from given replies rather than sampled ones."""
         return self.advantage in ("demonstration", "preference")

@@ -8,33 +8,10 @@ from pydantic import Field, JsonValue, model_validator
 from tercet.config.algorithm import AlgorithmConfig
 from tercet.config.base import MAX_SAMPLES, MAX_STEPS, MAX_TEMPERATURE, MIN_TEMPERATURE, Device, Section, Size
 from tercet.config.data import EvalConfig, FunctionConfig, RewardConfig, Source, TasksConfig
+from tercet.config.model import LoraConfig as LoraConfig
+from tercet.config.model import ModelConfig as ModelConfig
 from tercet.config.serve import SERVE_STALENESS, ServeConfig
 from tercet.config.vllm import VllmConfig
-
-
-class LoraConfig(Section):
-    """Optional: train [an adapter](lora.md) and leave the model frozen. `lora: {}` takes the defaults."""
-
-    rank: int = Field(16, ge=1, le=4096, description="Its rank.")
-    alpha: int = Field(32, ge=1, description="Its output is scaled by `alpha / rank`.")
-    targets: list[str] = Field(default_factory=list, description="Modules, such as `q_proj`. Empty: all linear layers.")
-
-
-class ModelConfig(Section):
-    """The model to train: any Hugging Face decoder."""
-
-    path: str = Field(min_length=1, description="A name on the Hugging Face Hub, or a folder.")
-    dtype: Literal["auto", "float32", "bfloat16"] = Field(
-        "auto",
-        description="`float32`, `bfloat16`, or `auto` for bfloat16 where the hardware has it. "
-        "The optimiser's weights are always float32.",
-    )
-    device: Device = Field("auto", description="`cpu`, `cuda`, `cuda:N`, `mps`, or `auto` for the best one present.")
-    trust_remote_code: bool = Field(False, description="Run the Python code that comes with the model.")
-    chat_template_kwargs: dict[str, JsonValue] = Field(
-        default_factory=dict, description="Passed to the chat template, such as `{enable_thinking: false}` for Qwen3."
-    )
-    lora: LoraConfig | None = None
 
 
 class RolloutConfig(Section):
@@ -112,6 +89,10 @@ class OptimizerConfig(Section):
     min_lr: float = Field(0.0, ge=0, description="What it would decay to one step after the run's last.")
     gradient_checkpointing: bool = Field(
         False, description="Compute each layer twice, rather than keep its activations."
+    )
+    offload: bool = Field(
+        False,
+        description="Keep the float32 weights, their gradients and Adam's state [on the host](scaling.md#offload).",
     )
     betas: tuple[Beta, Beta] = Field((0.9, 0.999), description="Decay rates of Adam's two averages.")
     weight_decay: float = Field(0.0, ge=0, description="Applied to matrices, not to biases and norms.")
@@ -286,6 +267,11 @@ class Config(Section):
             raise ValueError("`deterministic` needs `model.device: cpu` and `model.dtype: float32`")
         if self.deterministic and self.rollout.engine != "torch":
             raise ValueError("`deterministic` needs `rollout.engine: torch`")
+        if self.model.quantize and self.rollout.engine != "torch":
+            raise ValueError(
+                "`model.quantize` needs `rollout.engine: torch`, since vLLM would not sample from the same "
+                "quantized weights that the trainer scores with"
+            )
         hottest = max(self.rollout.temperature, self.eval.temperature if self.eval else 0)
         if self.rollout.engine == "vllm" and hottest > 2:
             raise ValueError("vLLM takes no temperature above 2")

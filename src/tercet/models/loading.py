@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any, Literal
 
@@ -10,9 +11,9 @@ import transformers
 
 from tercet.config import Config
 from tercet.errors import TercetError, first_line
-
-# Decoders share no base class that types what we call on them.
-Model = Any
+from tercet.models import Model as Model
+from tercet.models import lora, quantization, shards
+from tercet.models.source import base_and_adapter
 
 _ALL_THREADS = torch.get_num_threads()
 
@@ -57,21 +58,50 @@ def share_threads(config: Config, role: Literal["trainer", "explorer"]) -> None:
         torch.set_num_threads(max(1, _ALL_THREADS // sharers))
 
 
-def load_model(config: Config, source: str | Path, dtype: torch.dtype) -> Model:
+def load_model(config: Config, source: str | Path, dtype: torch.dtype, share: shards.Share | None = None) -> Model:
+    """Load a model, or an adapter on its base model, onto the config's device.
+
+    `model.quantize` applies if the source is `model.path`. With a `share`, only that part of each weight is kept.
+    """
+    base, adapter = base_and_adapter(str(source))
+    is_policy = str(source) == config.model.path
+    model = _load_weights(config, base, dtype, share, quantize=is_policy and bool(config.model.quantize))
+    if adapter:
+        # Merging rounds small changes away in bfloat16, so it is only for a run that trains the weights themselves.
+        lora.start_from(model, adapter, merged=is_policy and config.trains and not config.model.lora)
+    # Never in training mode: dropout would make the trainer score under another distribution than the sampler's.
+    return model.eval()
+
+
+def _load_weights(
+    config: Config, source: str, dtype: torch.dtype, share: shards.Share | None, *, quantize: bool
+) -> Model:
     transformers.logging.disable_progress_bar()
     # cuDNN's attention builds a plan for each shape, and ours differ in every pass.
     torch.backends.cuda.enable_cudnn_sdp(False)
+    device = choose_device(config)
+    reading: AbstractContextManager[None] = nullcontext()
+    if share:
+        reading = shards.keeping_only(share, device)
+    elif quantize:
+        reading = shards.one_weight_at_a_time()
+    if quantize and config.model.dtype == "bfloat16":
+        dtype = torch.bfloat16  # an export in float32 must quantize the same numbers that the run did
     try:
-        model: Model = transformers.AutoModelForCausalLM.from_pretrained(
-            source,
-            dtype=dtype,
-            trust_remote_code=config.model.trust_remote_code,
-            use_kernels=False,  # or transformers would fetch code from the Hub
-        )
+        with reading:
+            model: Model = transformers.AutoModelForCausalLM.from_pretrained(
+                source,
+                dtype=dtype,
+                trust_remote_code=config.model.trust_remote_code,
+                use_kernels=False,  # or transformers would fetch code from the Hub
+                **(quantization.loading_options(device) if quantize else {}),
+            )
     except (OSError, ValueError, ImportError) as error:
         raise TercetError(f"The model {source} cannot be loaded as a decoder: {first_line(error)}") from None
-    # Never in training mode: dropout would make the trainer score under another distribution than the sampler's.
-    return model.to(choose_device(config)).eval()
+    if quantize:
+        quantization.make_trainable(model, dtype)
+        return model
+    return model.to(device)
 
 
 def layers_of(model: Model) -> list[torch.nn.Module]:

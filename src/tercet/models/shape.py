@@ -1,5 +1,6 @@
 """A model's sizes, worked out from its config. No weights are loaded."""
 
+import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,15 +9,17 @@ import transformers
 
 from tercet.config import Config
 from tercet.errors import TercetError, first_line
-from tercet.models import lora
+from tercet.models import lora, quantization
 from tercet.models.attention import attention_layers
 from tercet.models.loading import layer_configs
+from tercet.models.source import base_and_adapter
 
 
 @dataclass(frozen=True)
 class Shape:
     parameters: int
     trained: int
+    quantized: int  # those of the parameters that take four bits
     layers: int
     kept_a_layer: int  # numbers that a token leaves for the backward pass
     kept_when_compiled: int  # the same, where the compiler stores nothing that is cheap to work out again
@@ -27,17 +30,39 @@ class Shape:
 
 
 def shape_of(config: Config, path: str) -> Shape:
+    """The shape of the model at a path. For `model.path`, that is with the run's adapter and quantization."""
+    base, adapter = base_and_adapter(path)
+    model = _without_weights(config, base)
+    is_policy = path == config.model.path
+    quantized = quantization.quantizable_count(model) if is_policy and config.model.quantize else 0
+    if adapter:  # it must fit, and its values decide what a new adapter inherits
+        _give_stand_ins(model)
+        lora.start_from(model, adapter, merged=False)
+        if is_policy and config.model.lora:
+            lora.adapt(config, model)
+        else:
+            model = _without_weights(config, base)
+    elif is_policy and config.model.lora:
+        with torch.device("meta"):
+            lora.adapt(config, model)
+    return dataclasses.replace(measure(model), quantized=quantized)
+
+
+def _without_weights(config: Config, path: str) -> Any:
     trust = config.model.trust_remote_code
     try:
         with torch.device("meta"):
             settings = transformers.AutoConfig.from_pretrained(path, trust_remote_code=trust)
-            model: Any = transformers.AutoModelForCausalLM.from_config(settings, trust_remote_code=trust)
+            return transformers.AutoModelForCausalLM.from_config(settings, trust_remote_code=trust)
     except (OSError, ValueError, ImportError) as error:
         raise TercetError(f"The model {path} cannot be loaded as a decoder: {first_line(error)}") from None
-    if config.model.lora and path == config.model.path:
-        with torch.device("meta"):
-            lora.add_adapter(model, config.model.lora)
-    return measure(model)
+
+
+def _give_stand_ins(model: Any) -> None:
+    """Move a model from the meta device to the CPU, where all the numbers of a weight share one place."""
+    for weight in model.parameters():
+        stand_in = torch.zeros((), dtype=weight.dtype).expand(weight.shape)
+        torch.utils.swap_tensors(weight, torch.nn.Parameter(stand_in, requires_grad=False))
 
 
 def measure(model: Any) -> Shape:
@@ -46,8 +71,10 @@ def measure(model: Any) -> Shape:
     layers = layer_configs(model)
     widths = max(getattr(layer, "intermediate_size", None) or 4 * hidden for layer in layers)
     inner = max(widths) if isinstance(widths, list) else widths
+    own = [weight for name, weight in model.named_parameters() if "lora_" not in name]
     return Shape(
-        parameters=sum(weight.numel() for name, weight in model.named_parameters() if "lora_" not in name),
+        parameters=sum(map(quantization.weight_count, own)),
+        quantized=sum(quantization.weight_count(weight) for weight in own if quantization.is_quantized(weight)),
         trained=sum(weight.numel() for weight in model.parameters() if weight.requires_grad),
         layers=len(layers),
         kept_a_layer=16 * hidden + 4 * inner,

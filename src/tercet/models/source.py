@@ -1,5 +1,6 @@
 """Check that `model.path` names a model, without importing torch or loading weights."""
 
+import importlib.util
 import json
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,13 +8,59 @@ from typing import Any
 
 import huggingface_hub
 from huggingface_hub import errors
+from safetensors import SafetensorError, safe_open
 
-from tercet.config.schema import ModelConfig
+from tercet.config import Config
+from tercet.config.model import ModelConfig
 from tercet.errors import TercetError, did_you_mean, first_line, similar_file
+
+_ADAPTER_CONFIG, _ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+# With any of these, an adapter is more than a product of two matrices that is added to a weight.
+_ADAPTER_EXTRAS = ("use_dora", "lora_bias", "modules_to_save", "layer_replication", "alora_invocation_tokens")
+
+
+def is_adapter(folder: Path) -> bool:
+    return (folder / _ADAPTER_CONFIG).is_file()
+
+
+def base_and_adapter(path: str, key: str = "model.path") -> tuple[str, Path | None]:
+    """The whole model that a path stands for, and the adapter to put on it if the path is an adapter's folder."""
+    folder = Path(path)
+    if not is_adapter(folder):
+        return path, None
+    base = _read_object(folder / _ADAPTER_CONFIG, key).get("base_model_name_or_path")
+    if not base or not isinstance(base, str):
+        raise TercetError(f"{key}: {folder / _ADAPTER_CONFIG} names no model in `base_model_name_or_path`.")
+    return str(Path(base).absolute()) if Path(base).is_dir() else base, folder
+
+
+def adapter_weight_names(folder: Path, key: str = "model.path") -> list[str]:
+    try:
+        with safe_open(folder / _ADAPTER_WEIGHTS, "numpy") as file:
+            return list(file.keys())
+    except (OSError, SafetensorError) as error:
+        raise TercetError(f"{key}: {folder / _ADAPTER_WEIGHTS} cannot be read: {first_line(error)}") from None
+
+
+def check_start(config: Config) -> None:
+    """Check that `model.path` is a model that the run can load as the config asks."""
+    model = config.model
+    check_model(model)
+    if config.rollout.engine == "vllm" and is_adapter(Path(model.path)):
+        raise TercetError(
+            f"model.path: {model.path} is an adapter, and a vLLM engine starts from a whole model. "
+            "Make one with `tercet export RUN_DIR OUT --merge`, or set `rollout.engine: torch`."
+        )
+    if model.quantize and not importlib.util.find_spec("bitsandbytes"):
+        raise TercetError("model.quantize: bitsandbytes is not installed. Install Tercet's `qlora` extra.")
+    if model.quantize and _description(model).get("quantization_config"):
+        raise TercetError(f"model.quantize: {model.path} is quantized already. Name a copy that is not.")
 
 
 def check_model(config: ModelConfig, key: str = "model.path") -> None:
     description = _description(config, key)
+    if is_adapter(Path(config.path)):
+        _check_adapter(Path(config.path), key)
     if description.get("is_encoder_decoder"):
         raise TercetError(f"{key}: {config.path} is an encoder-decoder model; Tercet trains decoders.")
     if "auto_map" in description and not config.trust_remote_code and not _built_in(description.get("model_type")):
@@ -35,8 +82,30 @@ def model_limits(config: ModelConfig) -> Limits:
     return Limits(text.get("vocab_size"), text.get("max_position_embeddings") or text.get("n_positions"))
 
 
+def _check_adapter(folder: Path, key: str) -> None:
+    settings = _read_object(folder / _ADAPTER_CONFIG, key)
+    extras = [name for name in _ADAPTER_EXTRAS if settings.get(name)]
+    if settings.get("peft_type") != "LORA":
+        extras.append(f"peft_type: {settings.get('peft_type')}")
+    if settings.get("init_lora_weights", True) not in (True, False, "gaussian"):  # the others may change the base
+        extras.append(f"init_lora_weights: {settings['init_lora_weights']}")
+    extras += [name for name in adapter_weight_names(folder, key) if ".lora_" not in name]
+    if extras:
+        raise TercetError(
+            f"{key}: {folder} is not a plain LoRA adapter: it has `{extras[0]}`. "
+            "Merge it into its model with peft, and name the result."
+        )
+
+
 def _description(config: ModelConfig, key: str = "model.path") -> dict[str, Any]:
-    file = _config_file(config.path, key)
+    """The model's config.json, which for an adapter is its base model's."""
+    base, adapter = base_and_adapter(config.path, key)
+    if adapter:
+        key = f"{key}: the base model that {adapter / _ADAPTER_CONFIG} names"
+    return _read_object(_config_file(base, key), key)
+
+
+def _read_object(file: Path, key: str) -> dict[str, Any]:
     try:
         return dict(json.loads(file.read_bytes()))
     except (ValueError, TypeError) as error:

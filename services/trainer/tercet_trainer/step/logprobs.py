@@ -8,10 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tercet.experience import Experience
 from tercet.models.attention import hidden_states
 from tercet.models.backends.choice import TreeBackend
 from tercet.models.backends.portable import PortableAttention
 from tercet.models.loading import Model
+from tercet.models.logits import forward_at
 from tercet.models.transfers import upload
 from tercet.models.trees import positions_of
 from tercet_trainer import ranks
@@ -50,32 +52,43 @@ class Scorer:
         return batch.size if self.fast else sum(len(places) for places in batch.tree.places)
 
     def _score(self, batch: MicroBatch, entropy_gradient: bool) -> tuple[Tensor, Tensor, Tensor | None]:
-        model, experiences = self.model, batch.experiences
-        device = model.device
-        targets = upload(np.concatenate([member.tokens[member.mask == 1] for member in experiences]), device)
-        temperatures = upload(np.repeat([member.temperature for member in experiences], batch.lengths), device, "f4")
-        if self.fast:
-            tree = batch.tree
-            tokens, positions = upload(tree.tokens, device), upload(positions_of(tree.segments), device)
-            hidden = hidden_states(model, tokens, positions, self.backend(tree.segments, device))
-            hidden = hidden[upload(batch.predictors, device)]  # [loss tokens, hidden]
-            head = model.get_output_embeddings()
-            logprobs, entropies = self.logprobs.from_hidden(head, hidden, targets, temperatures, entropy_gradient)
-        else:
-            logits, hidden = self._plain(batch)
-            logprobs, entropies = self.logprobs.from_logits(logits, targets, temperatures, entropy_gradient)
+        score = self._fast if self.fast else self._plain
+        logprobs, entropies, hidden = score(batch, entropy_gradient)
         return logprobs, entropies, self.value_head(hidden.float())[:, 0] if self.value_head else None
 
-    def _plain(self, batch: MicroBatch) -> tuple[Tensor, Tensor]:
-        """Logits and, for a value head, hidden states, from the model's own forward pass over each whole sequence."""
-        logits, hidden = [], []
+    def _fast(self, batch: MicroBatch, entropy_gradient: bool) -> tuple[Tensor, Tensor, Tensor]:
+        """Log-probabilities, entropies and hidden states, from one pass over the micro-batch's prefix tree."""
+        model, device, tree = self.model, self.model.device, batch.tree
+        targets, temperatures = _targets_of(batch.experiences, device)
+        tokens, positions = upload(tree.tokens, device), upload(positions_of(tree.segments), device)
+        hidden = hidden_states(model, tokens, positions, self.backend(tree.segments, device))
+        hidden = hidden[upload(batch.predictors, device)]  # [loss tokens, hidden]
+        head = model.get_output_embeddings()
+        return *self.logprobs.from_hidden(head, hidden, targets, temperatures, entropy_gradient), hidden
+
+    def _plain(self, batch: MicroBatch, entropy_gradient: bool) -> tuple[Tensor, Tensor, Tensor]:
+        """The same from the model's own forward pass over each sequence. Hidden states are only for a value head."""
         # Sharded weights are gathered for each pass, so every rank must make as many.
         spare = max(ranks.gather(len(batch.experiences))) - len(batch.experiences)
-        for experience in batch.experiences + spare * filler().experiences:
-            predictors = upload(np.flatnonzero(experience.mask) - 1, self.model.device)
-            ids = upload(inputs_of(experience)[None], self.model.device)
-            output = self.model(input_ids=ids, use_cache=False, output_hidden_states=bool(self.value_head))
-            logits.append(output.logits[0, predictors])
-            hidden.append(output.hidden_states[-1][0, predictors] if self.value_head else torch.empty(0))
-        used = len(batch.predictors)
-        return torch.cat(logits)[:used], torch.cat(hidden)[:used]
+        experiences = batch.experiences + spare * filler().experiences
+        scored = [self._plain_sequence(experience, entropy_gradient) for experience in experiences]
+        logprobs, entropies, hidden = (torch.cat(parts)[: len(batch.predictors)] for parts in zip(*scored, strict=True))
+        return logprobs, entropies, hidden
+
+    def _plain_sequence(self, experience: Experience, entropy_gradient: bool) -> tuple[Tensor, Tensor, Tensor]:
+        device = self.model.device
+        predictors = upload(np.flatnonzero(experience.mask) - 1, device)
+        ids = upload(inputs_of(experience)[None], device)
+        logits, output = forward_at(
+            self.model, predictors, input_ids=ids, use_cache=False, output_hidden_states=bool(self.value_head)
+        )
+        hidden = output.hidden_states[-1][0, predictors] if self.value_head else torch.empty(0)
+        targets, temperatures = _targets_of([experience], device)
+        return *self.logprobs.from_logits(logits.squeeze(0), targets, temperatures, entropy_gradient), hidden
+
+
+def _targets_of(experiences: list[Experience], device: torch.device) -> tuple[Tensor, Tensor]:
+    """The tokens that have a loss, and the temperature of each. Both are [loss tokens]."""
+    tokens = [experience.tokens[experience.mask == 1] for experience in experiences]
+    temperatures = np.repeat([experience.temperature for experience in experiences], [len(own) for own in tokens])
+    return upload(np.concatenate(tokens), device), upload(temperatures, device, "f4")

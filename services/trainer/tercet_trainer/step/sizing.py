@@ -30,9 +30,9 @@ class RestartNeededError(Exception):
     """Ends the trainer's processes in a way that has them started again."""
 
 
-def first_limit(config: Config, model: Model, *, is_compiled: bool) -> Limit:
+def first_limit(config: Config, model: Model, device: torch.device, *, is_compiled: bool) -> Limit:
     """The limit to start with: the config's, or a lower one that earlier ranks have left. Every rank calls this."""
-    own_tokens = memory.micro_batch_tokens(config, measure(model), model.device, is_compiled=is_compiled)
+    own_tokens = memory.micro_batch_tokens(config, measure(model), device, is_compiled=is_compiled)
     tokens = min(ranks.gather(own_tokens))
     noted = min(ranks.gather(_noted_tokens(config) or tokens + 1))
     limit = Limit(noted, is_strict=True) if noted <= tokens else Limit(tokens)

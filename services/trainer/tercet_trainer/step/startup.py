@@ -21,22 +21,27 @@ from tercet_trainer.step.packing import Limit, MicroBatch, pack
 _TRIAL_GROUPS, _TRIAL_REPLIES, _TRIAL_PROMPT, _TRIAL_REPLY = 15, 4, 17, 31
 
 
-def speed_up(scorer: Scorer, dtype: torch.dtype, compiler: Compiler | None) -> Scorer:
+def speed_up(scorer: Scorer, dtype: torch.dtype, compiler: Compiler | None, device: torch.device) -> Scorer:
     """The scorer with the best attention for its device, and compiled once `check_compiled` has passed."""
     if not scorer.fast:
         return scorer
-    backend = choose_backend(scorer.model, dtype)
+    backend = choose_backend(scorer.model, dtype, device)
     if compiler:
         compiler.wrap_layers(scorer.model, with_attention=backend is FlashAttention)
     return dataclasses.replace(scorer, backend=backend, logprobs=LogProbs(compiler))
 
 
 def check_compiled(
-    scorer: Scorer, dtype: torch.dtype, compiler: Compiler, limit: Limit, optimizer: MasterOptimizer | None = None
+    scorer: Scorer,
+    dtype: torch.dtype,
+    compiler: Compiler,
+    limit: Limit,
+    device: torch.device,
+    optimizer: MasterOptimizer | None = None,
 ) -> None:
     """Switch the compiler on if a fixed micro-batch gets the same log-probabilities and, if trained, gradients."""
     batch = _trial_batch(vocab_size(scorer.model), limit)
-    weights = upload(np.random.default_rng(0).standard_normal(len(batch.predictors)), scorer.model.device, "f4")
+    weights = upload(np.random.default_rng(0).standard_normal(len(batch.predictors)), device, "f4")
 
     def trial() -> list[Tensor]:
         with torch.set_grad_enabled(optimizer is not None):

@@ -19,17 +19,21 @@ TreeBackend = Callable[[Sequence[Segment], torch.device], Attend]
 TRIAL_WINDOW = 40  # stands in for a real window, which a few tokens would not reach
 
 
-def choose_backend(model: Model, dtype: torch.dtype) -> TreeBackend:
-    """FlashAttention if the device has it and it passes its check for this model, else the portable calls."""
-    if not has_flash(model.device, dtype):
+def choose_backend(model: Model, dtype: torch.dtype, device: torch.device | None = None) -> TreeBackend:
+    """FlashAttention if the device has it and it passes its check for this model, else the portable calls.
+
+    `device` is where the model computes, if it is kept elsewhere.
+    """
+    device = device or model.device
+    if not has_flash(device, dtype):
         return PortableAttention
 
     def error_of() -> float:
         found: list[Tensor] = []
         expected: list[Tensor] = []
         for layer in distinct_layers(model):
-            found += _trial(FlashAttention, layer, model.device, dtype)
-            expected += _trial(PortableAttention, layer, model.device, torch.float32)
+            found += _trial(FlashAttention, layer, device, dtype)
+            expected += _trial(PortableAttention, layer, device, torch.float32)
         return relative_error(found, expected)
 
     return FlashAttention if passes_check("FlashAttention", error_of, kernel_tolerance(dtype)) else PortableAttention

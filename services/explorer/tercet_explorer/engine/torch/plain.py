@@ -1,6 +1,5 @@
 """The plain path's decoder: the model's own attention and cache, with one forward pass for each prompt."""
 
-import inspect
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,6 +8,7 @@ import torch
 from torch import Tensor
 
 from tercet.models.loading import Model
+from tercet.models.logits import forward_at
 from tercet.models.memory import EngineSizes
 from tercet.models.transfers import Download, upload
 from tercet.models.trees import Ints
@@ -36,8 +36,6 @@ class PlainDecoder:
 
     def __init__(self, model: Model, sizes: EngineSizes) -> None:
         self._model, self.sizes = model, sizes
-        takes_count = "logits_to_keep" in inspect.signature(model.forward).parameters
-        self._last_logits_only = {"logits_to_keep": 1} if takes_count else {}
         self._last_tokens = torch.zeros(sizes.rows, dtype=torch.int64, device=model.device)
         self._batch_of: dict[int, _Batch] = {}
         self._reserved = 0
@@ -88,10 +86,9 @@ class PlainDecoder:
             ids = self._last_tokens[upload(batch.rows, self._model.device), None]
         else:
             ids = upload(np.tile(batch.tokens, (len(batch.rows), 1)), self._model.device)
-        output = self._model(input_ids=ids, use_cache=True, **batch.cache, **self._last_logits_only)
+        logits, output = forward_at(self._model, None, input_ids=ids, use_cache=True, **batch.cache)
         keywords = [keyword for keyword in _CACHE_KEYWORDS if keyword in output]
         if not keywords:
             raise NotImplementedError(f"{type(self._model).__name__} returns no cache to decode from")
         batch.cache = {keywords[0]: output[keywords[0]]}
-        logits: Tensor = output.logits[:, -1].clone()
-        return logits
+        return logits[:, -1].clone()

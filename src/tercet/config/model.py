@@ -1,0 +1,49 @@
+"""The config's `model` section."""
+
+from typing import Literal, Self
+
+from pydantic import Field, JsonValue, model_validator
+
+from tercet.config.base import Device, Section
+
+
+class LoraConfig(Section):
+    """Optional: train [an adapter](lora.md) and leave the model frozen. `lora: {}` takes the defaults."""
+
+    rank: int = Field(16, ge=1, le=4096, description="Its rank.")
+    alpha: int = Field(32, ge=1, description="Its output is scaled by `alpha / rank`.")
+    targets: list[str] = Field(
+        default_factory=list,
+        description="Layers, such as `q_proj`, `lm_head` or `experts`. "
+        "Empty: the language model's linear layers and experts, but not its output layer.",
+    )
+
+
+class ModelConfig(Section):
+    """The model to train: any Hugging Face decoder."""
+
+    path: str = Field(
+        min_length=1,
+        description="A name on the Hugging Face Hub, or a folder: a model's, or "
+        "[an adapter's](lora.md#starting-from-an-adapter).",
+    )
+    dtype: Literal["auto", "float32", "bfloat16"] = Field(
+        "auto",
+        description="`float32`, `bfloat16`, or `auto` for bfloat16 where the hardware has it. "
+        "The optimiser's weights are always float32.",
+    )
+    device: Device = Field("auto", description="`cpu`, `cuda`, `cuda:N`, `mps`, or `auto` for the best one present.")
+    trust_remote_code: bool = Field(False, description="Run the Python code that comes with the model.")
+    chat_template_kwargs: dict[str, JsonValue] = Field(
+        default_factory=dict, description="Passed to the chat template, such as `{enable_thinking: false}` for Qwen3."
+    )
+    quantize: Literal["nf4"] | None = Field(
+        None, description="`nf4` keeps the frozen model [in four bits](lora.md#qlora). It needs `lora`."
+    )
+    lora: LoraConfig | None = None
+
+    @model_validator(mode="after")
+    def _quantized_is_frozen(self) -> Self:
+        if self.quantize and not self.lora:
+            raise ValueError("quantized weights cannot be trained, so `quantize` needs an adapter; add `lora: {}`")
+        return self

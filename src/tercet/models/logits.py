@@ -1,0 +1,31 @@
+"""A model's own forward pass, which makes the logits of some positions only."""
+
+import inspect
+from typing import Any
+
+from torch import Tensor
+
+from tercet.models import Model
+
+
+def forward_at(model: Model, positions: Tensor | None, **inputs: Any) -> tuple[Tensor, Any]:
+    """Run the model. Returns the logits, [rows, positions, vocabulary], and its whole output.
+
+    `positions` index the tokens that are given. None stands for the last alone.
+    """
+    if "logits_to_keep" in inspect.signature(model.forward).parameters:
+        output = model(**inputs, logits_to_keep=1 if positions is None else positions)
+        return output.logits, output
+
+    wanted = slice(-1, None) if positions is None else positions
+    is_narrowed = False
+
+    def narrow(head: Any, arguments: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        nonlocal is_narrowed
+        is_narrowed = True
+        return arguments[0][:, wanted], *arguments[1:]
+
+    with model.get_output_embeddings().register_forward_pre_hook(narrow):
+        output = model(**inputs)
+    # A model may use its output layer's weight without calling the layer.
+    return output.logits if is_narrowed else output.logits[:, wanted], output
