@@ -163,7 +163,7 @@ def test_an_adapter_that_cannot_be_started_from_is_refused(project, tmp_path, mo
 
 @pytest.mark.parametrize("change", [{"intermediate_size": 8}, {"num_hidden_layers": 1}, {"num_hidden_layers": 3}])
 def test_an_adapter_whose_base_has_become_another_model_is_refused(project, tmp_path, change):
-    start = save_adapter(tmp_path / "final", save_tiny(tmp_path / "base"))
+    start = save_adapter(tmp_path / "final", save_tiny(tmp_path / "base"), targets=["up_proj"])
     AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(tmp_path / "base", **change)).save_pretrained(
         tmp_path / "base"
     )
