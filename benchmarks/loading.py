@@ -20,7 +20,6 @@ from typing import Any
 import torch
 import transformers
 
-from tercet.cli.machine import allocator_environment
 from tercet.config import load_config
 from tercet.models.shape import shape_of
 from tercet_trainer import checkpoints, ranks
@@ -34,6 +33,8 @@ SHAPE: dict[str, Any] = {
     "num_hidden_layers": 24,
     "num_attention_heads": 16,
 }
+# With this, glibc hands each freed tensor back at once, so a process's size is what it holds.
+RETURN_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": "131072"}
 CASES = {
     "all weights, with a critic": ["algorithm={name: ppo, kl_loss: 0.1}"],
     "LoRA, with a teacher": ["model.lora={}", "algorithm={name: distill, teacher: model}"],
@@ -77,7 +78,7 @@ def write_project(folder: Path, model: Path | None) -> None:
 def run_ranks(folder: Path, case: str, count: int) -> list[dict[str, dict[str, int]]]:
     """What each rank has measured, by phase."""
     meeting = folder / f"meeting-{list(CASES).index(case)}"
-    environment = os.environ | allocator_environment() | {"WORLD_SIZE": str(count), ranks.RENDEZVOUS: meeting.as_uri()}
+    environment = os.environ | RETURN_FREED_MEMORY | {"WORLD_SIZE": str(count), ranks.RENDEZVOUS: meeting.as_uri()}
     command = [sys.executable, __file__, "--as-rank", str(folder), case]
     processes = [
         subprocess.Popen(command, env=environment | {"RANK": str(rank)}, stdout=subprocess.PIPE)

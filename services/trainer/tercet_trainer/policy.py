@@ -68,7 +68,7 @@ class Policy:
                 self.scorer(filler())
         if config.optimizer.gradient_checkpointing:
             _recompute_layers(model)
-        self.limit = first_limit(config, model, self.device, is_compiled=compiler is not None)
+        self.limit = first_limit(config, model, self.device, is_fast=fast, is_compiled=compiler is not None)
         if compiler:
             startup.check_compiled(self.scorer, choose_dtype(config), compiler, self.limit, self.device, self.optimizer)
             memory.release_cached(self.device)  # an engine may be about to start on this GPU

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from tercet.models import shards
-from tercet.models.loading import Model, layers_of
+from tercet.models.loading import Model, blocks_of
 from tercet.models.quantization import is_quantized
 from tercet_trainer import ranks
 
@@ -46,7 +46,7 @@ def shard(
     quantized = {weight for weight in model.parameters() if is_quantized(weight)}
     if value_head:
         fully_shard(value_head, mesh=mesh, offload_policy=place)
-    for module in (*reversed(layers_of(model)), root):
+    for module in (*reversed(blocks_of(model)), root):
         shards.fill_in(module)
         fully_shard(
             module,

@@ -110,6 +110,12 @@ def layers_of(model: Model) -> list[torch.nn.Module]:
     return [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
 
 
+def blocks_of(model: Model) -> list[torch.nn.Module]:
+    """The parts that ranks gather one at a time: its layers or, if it marks none, the members of its longest list."""
+    lists = [list(module) for module in model.modules() if isinstance(module, torch.nn.ModuleList)]
+    return layers_of(model) or max(lists, key=len, default=[])
+
+
 def layer_configs(model: Model) -> list[Any]:
     """The language model's config as each layer sees it. In some models, sizes differ from layer to layer."""
     config = model.config.get_text_config()

@@ -49,7 +49,7 @@ class Scorer:
 
     def computed_tokens(self, batch: MicroBatch) -> int:
         """How many tokens go through the model for a micro-batch."""
-        return batch.size if self.fast else sum(len(places) for places in batch.tree.places)
+        return batch.size if self.fast else batch.keys
 
     def _score(self, batch: MicroBatch, entropy_gradient: bool) -> tuple[Tensor, Tensor, Tensor | None]:
         score = self._fast if self.fast else self._plain

@@ -4,7 +4,7 @@ import heapq
 import math
 import sys
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -23,6 +23,7 @@ class MicroBatch:
         self.experiences = list(experiences)
         self.tree = lay_out([inputs_of(experience) for experience in experiences])
         self.size = len(self.tree.tokens)
+        self.keys = sum(len(places) for places in self.tree.places)  # its size if no prefix were shared
         predictors = [
             places[np.flatnonzero(experience.mask) - 1]
             for experience, places in zip(experiences, self.tree.places, strict=True)
@@ -39,9 +40,17 @@ class Limit:
     tokens: int
     # Unless it is strict, replies may take as much room as their prompt. Or a long one would be computed for each.
     is_strict: bool = False
+    # The plain path computes every sequence whole, so there a prompt counts once for each reply.
+    shares_prefixes: bool = True
 
     def under(self, prompt_length: int) -> int:
-        return self.tokens if self.is_strict else max(self.tokens, 2 * prompt_length)
+        if self.is_strict or not self.shares_prefixes:
+            return self.tokens
+        return max(self.tokens, 2 * prompt_length)
+
+    def size_of(self, experiences: "MicroBatch | _Piece") -> int:
+        """The tokens that count towards the limit."""
+        return experiences.size if self.shares_prefixes else experiences.keys
 
 
 @dataclass(frozen=True)
@@ -72,7 +81,7 @@ class _Piece:
 
     def fits(self, limit: Limit) -> bool:
         room = limit.under(self.prompt_length)
-        return self.size <= room and self.keys <= _KEYS_A_TOKEN * room
+        return limit.size_of(self) <= room and self.keys <= _KEYS_A_TOKEN * room
 
 
 def pack(groups: Iterable[Sequence[Experience]], limit: Limit, *, whole_groups: bool = False) -> Iterator[MicroBatch]:
@@ -87,12 +96,13 @@ def pack_evenly(
     """For each rank, equally many micro-batches of about equally many tokens. A rank with too little gets fillers."""
     pieces = _split(groups, _NO_LIMIT)
     (everything,) = _join(pieces, _NO_LIMIT)
-    shared = everything.prompt_length  # every micro-batch computes this much, whatever else is in it
+    # Every micro-batch computes this much, whatever else is in it.
+    shared = everything.prompt_length if limit.shares_prefixes else 0
     if not whole_groups:
-        share = shared + math.ceil(sum(piece.size - shared for piece in pieces) / ranks)
-        pieces = _split(groups, Limit(min(limit.tokens, share), limit.is_strict))
-    pieces.sort(key=lambda piece: -piece.size)
-    sizes = [max(1, piece.size - shared) for piece in pieces]
+        share = shared + math.ceil(sum(limit.size_of(piece) - shared for piece in pieces) / ranks)
+        pieces = _split(groups, replace(limit, tokens=min(limit.tokens, share)))
+    pieces.sort(key=lambda piece: -limit.size_of(piece))
+    sizes = [max(1, limit.size_of(piece) - shared) for piece in pieces]
     room = max(1, limit.under(shared) - shared)
 
     rounds = math.ceil(sum(min(size, room) for size in sizes) / room / ranks)
@@ -102,7 +112,7 @@ def pack_evenly(
     for place, piece in zip(places, pieces, strict=True):
         members[place] += piece.experiences
     batches = [MicroBatch(experiences) if experiences else filler() for experiences in members]
-    batches.sort(key=lambda batch: -batch.size)  # ranks wait for each other in every pass
+    batches.sort(key=lambda batch: -limit.size_of(batch))  # ranks wait for each other in every pass
     return [batches[rank::ranks] for rank in range(ranks)]
 
 

@@ -4,6 +4,7 @@ import gc
 import json
 import logging
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import TypeVar
 
 import torch
@@ -23,19 +24,18 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _NOTE_FORMAT = 1
-_LEAST = Limit(1, is_strict=True)
 
 
 class RestartNeededError(Exception):
     """Ends the trainer's processes in a way that has them started again."""
 
 
-def first_limit(config: Config, model: Model, device: torch.device, *, is_compiled: bool) -> Limit:
+def first_limit(config: Config, model: Model, device: torch.device, *, is_fast: bool, is_compiled: bool) -> Limit:
     """The limit to start with: the config's, or a lower one that earlier ranks have left. Every rank calls this."""
     own_tokens = memory.micro_batch_tokens(config, measure(model), device, is_compiled=is_compiled)
     tokens = min(ranks.gather(own_tokens))
     noted = min(ranks.gather(_noted_tokens(config) or tokens + 1))
-    limit = Limit(noted, is_strict=True) if noted <= tokens else Limit(tokens)
+    limit = Limit(min(noted, tokens), is_strict=noted <= tokens, shares_prefixes=is_fast)
     log.info("A micro-batch has up to %d tokens.", limit.tokens)
     return limit
 
@@ -82,9 +82,11 @@ class MicroBatches:
 
     def _halve(self) -> bool:
         """Lower the limit, unless that would not make the latest micro-batch any smaller."""
-        if not self._latest or len(self._latest.experiences) == 1 or self.limit == _LEAST:
+        is_least = self.limit.tokens == 1 and self.limit.is_strict
+        if not self._latest or len(self._latest.experiences) == 1 or is_least:
             return False
-        self.limit = Limit(max(1, min(self.limit.tokens, self._latest.size) // 2), is_strict=True)
+        tokens = min(self.limit.tokens, self.limit.size_of(self._latest))
+        self.limit = replace(self.limit, tokens=max(1, tokens // 2), is_strict=True)
         return True
 
 
