@@ -24,14 +24,16 @@ from tercet_explorer.engine.base import Request
 from tercet_explorer.engine.torch.prepack import prepack
 from tercet_explorer.engine.torch.scheduler import Scheduler, Weights
 from tercet_explorer.engine.torch.startup import make_decoder
-from tercet_trainer.follower import start_learner
+from tercet_trainer.follower import Rank
+from tercet_trainer.leader import Leader
 
 
 class Direct:
     def __init__(self, config: Config) -> None:
         self._config, self._tasks, self._scorer = config, TaskSets(config), Scorer(config)
         self._reader = TaskReader(config, config.train_sources[0])
-        self.chat, self.learner = Chat(config, config.model.path), start_learner(config)
+        self.chat, self.leader = Chat(config, config.model.path), Leader(config, rank := Rank(config))
+        self.learner = rank.learner
         self._sampler = load_model(config, config.model.path, choose_dtype(config)).requires_grad_(False)
         self._decoder, self._scheduler = make_decoder(config, self._sampler), Scheduler()
 
@@ -39,7 +41,7 @@ class Direct:
         started = time.perf_counter()
         batch = Batch(number, self.sample(number), hyperparameters(self._config))
         sampled = time.perf_counter()
-        metrics = self.learner.step(batch)
+        metrics = self.leader.train(batch)
         with torch.no_grad():
             for copy, trained in zip(self._sampler.parameters(), self.learner.policy.model.parameters(), strict=True):
                 copy.copy_(trained)

@@ -21,7 +21,7 @@ from tercet_explorer.engine.base import Request
 from tercet_explorer.engine.torch import startup
 from tercet_explorer.engine.torch.pooled import PooledDecoder
 from tercet_explorer.engine.torch.scheduler import Scheduler, Weights
-from tercet_trainer.follower import start_learner
+from tercet_trainer.follower import Rank
 from tiny_project import write_project
 
 SEQUENCES, SAMPLES = (8, 64, 512), 8
@@ -33,7 +33,7 @@ def count_update(config: Config, sequences: int) -> standins.Counts:
     for prompt in numbers.integers(30, size=(sequences // SAMPLES, 12)):
         replies = [numbers.integers(30, size=5 + length) for length in range(SAMPLES)]
         groups.append(Group([Experience([*prompt, *reply], prompt_length=12, reward=len(reply)) for reply in replies]))
-    learner = start_learner(config)
+    learner = Rank(config).learner
     metrics: dict[str, float] = {}
     with standins.counting() as counts:
         list(learner.gradients(Batch(1, groups, hyperparameters(config)), metrics))

@@ -4,21 +4,14 @@ Groups take long-tailed times. A schedule's figure is its steps per second, over
 """
 
 import argparse
-import json
-import os
 import random
 import statistics
-import subprocess
 import sys
 import tempfile
-import time
-from contextlib import ExitStack
 from pathlib import Path
 
-from buffer_path import redis_server
+from by_hand import services, wait_for_lines
 from overlap_service import SLOTS, TRAIN_S, seconds_for
-from tercet import folders
-from tercet.cli.machine import free_ports
 from tiny_project import write_project
 
 PER_STEP, WARM_UP, TARGET = 12, 5, 0.95
@@ -32,29 +25,10 @@ SCHEDULES = {
 
 def run(folder: Path, overrides: list[str], steps: int) -> tuple[float, int]:
     """Seconds a step, and the groups that were dropped as stale."""
-    with ExitStack() as stack:
-        run_dir, ports = Path(stack.enter_context(tempfile.TemporaryDirectory())), free_ports()
-        buffer = f"127.0.0.1:{next(ports)}"
-        environment = os.environ | {"TERCET_REDIS": stack.enter_context(redis_server(run_dir)), "TERCET_BUFFER": buffer}
-        environment["TERCET_SCRATCH"] = str(run_dir)
-        config = [str(folder / "config.yaml"), f"run_dir={run_dir}", f"tasks.per_step={PER_STEP}", "steps=1000"]
-        config += ["eval=null", "checkpoint.every=1000", "rollout.workers=8", *overrides]
-        timed, plain = [str(Path(__file__).with_name("overlap_service.py"))], ["-m", "tercet"]
-        for arguments in (
-            [*plain, "buffer", *config, f"--listen={buffer}"],
-            *([*timed, name, *config, f"--listen=127.0.0.1:{next(ports)}"] for name in ("trainer", "explorer")),
-            *[[*plain, "worker", *config]] * 8,
-        ):
-            process = subprocess.Popen([sys.executable, *arguments], env=environment, stderr=subprocess.DEVNULL)
-            stack.enter_context(process)
-            stack.callback(process.kill)
-        metrics, deadline = run_dir / folders.METRICS, time.monotonic() + 120 + 10 * steps
-        while not metrics.exists() or metrics.read_text().count("\n") < WARM_UP + steps:
-            if time.monotonic() > deadline:
-                sys.exit(f"The run with {overrides} did not get there.")
-            time.sleep(0.5)
-        lines = [json.loads(line) for line in metrics.read_text().split("\n")[WARM_UP : WARM_UP + steps]]
-    return statistics.fmean(line["time/step"] for line in lines), sum(line["rollout/dropped"] for line in lines)
+    shared = [f"tasks.per_step={PER_STEP}", "steps=1000", "eval=null", "checkpoint.every=1000", "rollout.workers=8"]
+    with services(folder, [*shared, *overrides], "overlap_service.py") as run_dir:
+        lines = wait_for_lines(run_dir, WARM_UP + steps)[WARM_UP:]
+    return statistics.fmean(line["time/step"] for line in lines), sum(int(line["rollout/dropped"]) for line in lines)
 
 
 def main() -> None:

@@ -1,6 +1,7 @@
 """Delta against full weight sync: the demo's GRPO steps, with each version published and opened both ways."""
 
 import argparse
+import os
 import statistics
 import sys
 import tempfile
@@ -11,8 +12,9 @@ from pathlib import Path
 from direct import Direct
 from tercet import folders
 from tercet.config import load_config
-from tercet.versions import Versions
-from tercet_trainer.publishing import Publisher
+from tercet.weights import shared_memory
+from tercet.weights.roads import Versions
+from tercet_trainer.state.publishing import Publisher
 
 DEMO = Path(__file__).resolve().parent.parent / "examples/addition/config.yaml"
 TARGET_LR, TARGET_SHARE = 1e-6, 0.05
@@ -26,24 +28,21 @@ def measure(lr: float, steps: int, folder: Path) -> float:
         for kind in ("full", "delta")
     }
     direct, figures = Direct(configs["full"]), defaultdict(list)
-    policy = direct.learner.policy
-    sides = {
-        kind: (Publisher(each, 1, policy.staged, direct.chat), Versions(each.run_dir)) for kind, each in configs.items()
-    }
+    sides = {kind: (Publisher(config, direct.leader), Versions(config)) for kind, config in configs.items()}
     for step in range(steps + 1):
         if step:
             direct.step(step)
-        policy.stage()
         opened = []
         for kind, (publisher, versions) in sides.items():
             started = time.perf_counter()
-            version, sizes = publisher.publish(step)
+            version, sizes = publisher.publish(publisher.stage(epoch=1))
             published = time.perf_counter()
-            opened.append(folders.checksums(versions.whole(version)))
+            with versions.open(version) as whole:
+                opened.append(folders.checksums(whole))
             figures[kind].append((sizes["sync/bytes"], published - started, time.perf_counter() - published))
         if opened[0] != opened[1]:
             sys.exit(f"Version {step} differs when it is rebuilt from deltas.")
-        folders.prune(configs["full"].run_dir, (), epoch=1)
+        folders.prune(configs["full"].run_dir, folders.VERSIONS, (), epoch=1)
 
     for kind, rows in figures.items():
         size, publishing, opening = map(statistics.median, zip(*rows[1:], strict=True))
@@ -56,6 +55,7 @@ def measure(lr: float, steps: int, folder: Path) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=12)
+    os.environ[shared_memory.VARIABLE] = ""  # deltas are for other hosts, so both sides go through files
     steps, largest = parser.parse_args().steps, {}
     for lr in (TARGET_LR, 2e-5):
         with tempfile.TemporaryDirectory() as folder:

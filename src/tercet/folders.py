@@ -47,18 +47,35 @@ def snapshot_name(kind: str, step: int, epoch: int) -> str:
 @contextmanager
 def writing(folder: Path, *, durable: bool = True) -> Iterator[Path]:
     """Yields a temporary folder, which is then checksummed, synced if `durable`, and renamed to `folder`."""
-    temporary = folder.with_name(f".{folder.name}.{uuid.uuid4().hex[:8]}.tmp")
-    temporary.mkdir(parents=True)
+    temporary = begin(folder)
     try:
         yield temporary
-        files = sorted(path for path in temporary.rglob("*") if path.is_file())
-        found = {str(path.relative_to(temporary)): _checksum(path) for path in files}
-        (temporary / MANIFEST).write_text(json.dumps({"format": MANIFEST_FORMAT, "xxh3_128": found}, indent=1))
-        for path in (*files, temporary / MANIFEST, temporary) if durable else ():
-            _sync(path)
-        move(temporary, folder)
+        finish(temporary, folder, durable=durable)
     finally:
         shutil.rmtree(temporary, ignore_errors=True)
+
+
+def begin(folder: Path) -> Path:
+    """The first half of `writing`: make the temporary folder."""
+    temporary = folder.with_name(f".{folder.name}.{uuid.uuid4().hex[:8]}.tmp")
+    temporary.mkdir(parents=True)
+    return temporary
+
+
+def finish(temporary: Path, folder: Path, *, durable: bool = True) -> None:
+    """The second half of `writing`."""
+    (temporary / MANIFEST).write_text(manifest_for(temporary))
+    if durable:
+        for path in (*temporary.rglob("*"), temporary):
+            _sync(path)
+    move(temporary, folder)
+
+
+def manifest_for(folder: Path) -> str:
+    """Checksum the files of a folder that has no manifest, and return the text of one."""
+    files = sorted(path for path in folder.rglob("*") if path.is_file())
+    found = {str(path.relative_to(folder)): _checksum(path) for path in files}
+    return json.dumps({"format": MANIFEST_FORMAT, "xxh3_128": found}, indent=1)
 
 
 def move(source: Path, target: Path) -> None:
@@ -116,13 +133,15 @@ def verify(folder: Path, checksum: str = "") -> None:
         raise DamagedError(f"{folder} is damaged: the checksum of {changed[0]} is wrong")
 
 
-def prune(run_dir: Path, keep: Collection[str], epoch: int) -> None:
-    """Delete the snapshots that are not in `keep`, with what crashed writers left. A successor's are left alone."""
-    for kind in (VERSIONS, CHECKPOINTS):
-        for folder in (run_dir / kind).glob("*step-*.epoch-*"):
-            writer = folder.name.partition(".epoch-")[2].partition(".")[0]
-            if f"{kind}/{folder.name}" not in keep and writer.isdigit() and int(writer) <= epoch:
-                shutil.rmtree(folder, ignore_errors=True)
+def prune(run_dir: Path, kind: str, keep: Collection[str], epoch: int) -> None:
+    """Delete the versions or checkpoints that are not in `keep`, with what crashed writers left.
+
+    A successor's are left alone.
+    """
+    for folder in (run_dir / kind).glob("*step-*.epoch-*"):
+        writer = folder.name.partition(".epoch-")[2].partition(".")[0]
+        if f"{kind}/{folder.name}" not in keep and writer.isdigit() and int(writer) <= epoch:
+            shutil.rmtree(folder, ignore_errors=True)
 
 
 def replace_text(path: Path, text: str) -> None:

@@ -126,7 +126,7 @@ def test_a_version_in_use_is_kept_whatever_is_published_after_it(project):
     bench.train(1, 3)
     for step in (2, 3):
         keep = bench.checkpoint(step)
-    assert sorted(keep) == ["checkpoints/3", "versions/0", "versions/1", "versions/2", "versions/3"]
+    assert sorted(keep) == ["checkpoints/3", "versions/0", "versions/3"]
     bench.send(entry_for(claimed[0], 0))
     assert sorted(bench.record(3).keep) == ["checkpoints/3", "versions/3"]
 

@@ -32,7 +32,7 @@ def test_pruning_spares_what_is_needed_and_what_a_successor_wrote(tmp_path):
     needed, old, successor = (folders.snapshot_name("versions", *key) for key in ((5, 1), (4, 2), (6, 3)))
     for name in (needed, old, successor, "versions/.step-000007.epoch-1.abc.tmp", "versions/notes"):
         (tmp_path / name).mkdir(parents=True)
-    folders.prune(tmp_path, [needed], epoch=2)
+    folders.prune(tmp_path, "versions", [needed], epoch=2)
     assert {f"versions/{path.name}" for path in tmp_path.glob("versions/*")} == {needed, successor, "versions/notes"}
 
 

@@ -10,12 +10,15 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from support.models import tiny_model
-from tercet import deltas, folders, scratch
+from support.learning import leader_of
+from tercet import folders, scratch
 from tercet.errors import TercetError
 from tercet.v1.common_pb2 import Snapshot
-from tercet.versions import Versions
-from tercet_trainer.publishing import Publisher, read_published
+from tercet.weights import deltas
+from tercet.weights.roads import VersionGoneError, Versions
+from tercet_trainer.state.publishing import Publisher
+from tercet_trainer.state.saved_weights import SavedWeights
+from tercet_trainer.state.sending import read_published
 
 
 @settings(derandomize=True, max_examples=40, deadline=None)
@@ -40,8 +43,10 @@ class Run:
     """A trainer's versions, in which a few weights change each time."""
 
     def __init__(self, project, count):
-        self.config, self.model = project.config("sync.delta=true", "sync.full_every=4"), tiny_model().bfloat16()
-        self.publisher = Publisher(self.config, 1, self.model, chat=None)
+        self.config = project.config("sync.delta=true", "sync.full_every=4", "model.dtype=bfloat16")
+        self.leader, learner = leader_of(self.config)
+        self.policy, self.model = learner.policy, learner.policy.model
+        self.publisher = Publisher(self.config, self.leader)
         self.versions, self.sizes, self.weights = [], [], []
         for _ in range(count):
             self.step()
@@ -50,11 +55,17 @@ class Run:
         with torch.no_grad():
             for parameter in self.model.parameters():
                 parameter += 0.01 * (torch.rand(parameter.shape) < 0.02)
-        version, sizes = self.publisher.publish(len(self.versions) + 1)
-        self.model.save_pretrained(plain := self.config.run_dir / "plain")
+        self.leader.step += 1
+        version, sizes = self.publisher.publish(self.publisher.stage(epoch=1))
+        self.policy.saved.write(plain := self.config.run_dir / "plain")
         self.versions.append(version)
         self.sizes.append(sizes["sync/bytes"] / sizes["sync/full_bytes"])
         self.weights.append((plain / "model.safetensors").read_bytes())
+
+
+def weights_of(versions, version):
+    with versions.open(version) as folder:
+        return (folder / "model.safetensors").read_bytes()
 
 
 def test_explorers_that_join_late_skip_or_go_back_get_the_same_bits(project):
@@ -62,14 +73,15 @@ def test_explorers_that_join_late_skip_or_go_back_get_the_same_bits(project):
     assert [each.folder.endswith(".delta") for each in run.versions] == [False, True, True, True, False, True, True]
     assert all(size == 1 or size < 0.1 for size in run.sizes) and len(set(run.weights)) == 7
     for order in ([0, 1, 2, 3, 4, 5, 6], [3], [1, 3, 6], [3, 2, 6, 1]):
-        versions = Versions(project.run_dir)
+        versions = Versions(run.config)
         for index in order:
-            assert (versions.whole(run.versions[index]) / "model.safetensors").read_bytes() == run.weights[index]
+            assert weights_of(versions, run.versions[index]) == run.weights[index]
 
 
 def test_a_version_is_full_when_its_delta_would_not_be_smaller_or_its_files_differ(project):
     run = Run(project, 2)
     run.model.register_parameter("noise", torch.nn.Parameter(torch.zeros(100_000, dtype=torch.bfloat16)))
+    run.policy.saved = SavedWeights(run.model, torch.bfloat16)
     run.step()
     for parameter in run.model.parameters():
         parameter.data.view(torch.int16).random_(-(1 << 15), 1 << 15)
@@ -77,7 +89,7 @@ def test_a_version_is_full_when_its_delta_would_not_be_smaller_or_its_files_diff
     run.step()
     assert [each.folder.endswith(".delta") for each in run.versions] == [False, True, False, False, True]
     assert len(list(project.run_dir.glob("versions/*"))) == 5
-    assert (Versions(project.run_dir).whole(run.versions[4]) / "model.safetensors").read_bytes() == run.weights[4]
+    assert weights_of(Versions(run.config), run.versions[4]) == run.weights[4]
 
 
 def test_damage_is_found_in_a_delta_or_its_base(project):
@@ -85,8 +97,8 @@ def test_damage_is_found_in_a_delta_or_its_base(project):
     for version, name in ((run.versions[1], "2.zst"), (run.versions[0], "model.safetensors")):
         file = project.run_dir / version.folder / name
         file.write_bytes((good := file.read_bytes())[:-1] + bytes([good[-1] ^ 1]))
-        with pytest.raises(folders.DamagedError, match=version.folder):
-            Versions(project.run_dir).whole(run.versions[2])
+        with pytest.raises(VersionGoneError, match=version.folder):
+            weights_of(Versions(run.config), run.versions[2])
         file.write_bytes(good)
     with pytest.raises(folders.DamagedError, match="rebuilt"):
         deltas.rebuild(
@@ -103,9 +115,10 @@ def test_only_what_is_missing_is_fetched_and_another_runs_folder_is_not_trusted(
         asked.append(name)
         shutil.copytree(project.run_dir / name, out)
 
-    versions, before = Versions(tmp_path / "elsewhere", fetch), set(scratch.folder().iterdir())
+    versions = Versions(project.config(f"run_dir={tmp_path / 'elsewhere'}"), fetch)
+    before = set(scratch.folder().iterdir())
     for index in (1, 2, 3):
-        assert (versions.whole(run.versions[index]) / "model.safetensors").read_bytes() == run.weights[index]
+        assert weights_of(versions, run.versions[index]) == run.weights[index]
     assert sorted(asked) == [each.folder for each in run.versions]
     assert len(set(scratch.folder().iterdir()) - before) == 2
 
@@ -113,7 +126,7 @@ def test_only_what_is_missing_is_fetched_and_another_runs_folder_is_not_trusted(
 def test_the_trainer_sends_published_files_and_no_others(project):
     folder = Run(project, 1).versions[0].folder
     assert (
-        read_published(project.run_dir, folder, "config.json", 1, 5)
+        read_published(project.config(), folder, "config.json", 1, 5)
         == (project.run_dir / folder / "config.json").read_bytes()[1:6]
     )
     for name, file in (
@@ -123,7 +136,7 @@ def test_the_trainer_sends_published_files_and_no_others(project):
         (folder, "x"),
     ):
         with pytest.raises(LookupError):
-            read_published(project.run_dir, name, file, 0, 5)
+            read_published(project.config(), name, file, 0, 5)
     with pytest.raises(folders.DamagedError, match="outside"):
         folders.checked_name("../x")
 

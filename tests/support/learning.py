@@ -8,12 +8,17 @@ import torch
 from support.devices import DEVICE
 from support.groups import experience
 from support.models import plain_logprobs, tiny_model
+from tercet import folders
 from tercet.config.algorithm import AlgorithmConfig
 from tercet.experience import Batch, Group
+from tercet.v1.common_pb2 import Snapshot
 from tercet_buffer.plans import hyperparameters
 from tercet_trainer.algorithms.parts import Parts
 from tercet_trainer.episodes import set_advantages, tasks_of
+from tercet_trainer.follower import Rank
+from tercet_trainer.leader import Leader
 from tercet_trainer.learner import Learner
+from tercet_trainer.state import checkpoints
 
 
 def sampled_group(model, rewards, seed=0, temperature=1.0, lengths=(1, 3, 50, 200)):
@@ -49,6 +54,26 @@ def learner_of(config, name="llama", seed=0, device=DEVICE, dtype=torch.float32)
     for parameter in model.parameters():
         parameter.data = parameter.data.to(dtype)
     return Learner(config, model)
+
+
+def leader_of(config, **learner):
+    """A single rank's hold on a tiny model, which is made as `learner_of` makes it."""
+    rank = Rank(config)
+    rank.learner = learner_of(config, **learner)
+    return Leader(config, rank), rank.learner
+
+
+def write_checkpoint(policy, step, folder):
+    folder.mkdir(parents=True, exist_ok=True)
+    checkpoints.Writer().start(policy, step, folder).result()
+    return folder
+
+
+def recorded_checkpoint(config, leader):
+    snapshot = Snapshot(step=leader.step, folder=folders.snapshot_name(folders.CHECKPOINTS, leader.step, 1))
+    with folders.writing(config.run_dir / snapshot.folder) as folder:
+        leader.start_checkpoint(folder, in_background=True).result()
+    return snapshot
 
 
 def backward(learner, batch):

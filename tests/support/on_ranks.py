@@ -6,12 +6,13 @@ from pathlib import Path
 
 import torch
 
-from support.learning import batch_of, sampled_group
+from support.learning import batch_of, sampled_group, write_checkpoint
 from support.models import tiny_model
 from tercet.config import load_config
-from tercet_trainer import checkpoints, ranks
+from tercet_trainer import ranks
 from tercet_trainer.learner import Learner
 from tercet_trainer.policy import load_base
+from tercet_trainer.state import checkpoints
 
 CASES = {
     "grpo": [],
@@ -55,11 +56,12 @@ def main(folder):
         config, learner = learner_for(case, folder)
         checkpoints.load(learner.policy, folder / case / "one")
         metrics = learner.step(batch_for(case, config))
-        checkpoints.save(learner.policy, 2, folder / case / "two")
-        learner.policy.stage()
-        if not ranks.rank():
+        write_checkpoint(learner.policy, 2, folder / case / "two")
+        if ranks.rank():
+            learner.policy.saved.contribute()
+        else:
             (folder / case / "metrics.json").write_text(json.dumps(metrics))
-            learner.policy.staged.save_pretrained(folder / case / "published")
+            learner.policy.saved.write(folder / case / "published")
 
 
 if __name__ == "__main__":

@@ -24,6 +24,16 @@ def score(completions, **kwargs):
     return [sum(character.isdigit() for character in text) / 6 for text in completions]
 """
 
+# Holds the run before the step that the file `gate` names.
+GATED = f"""
+import pathlib, time
+{DIGITS.replace("score", "digits")}
+def score(trainer_state, **kwargs):
+    while trainer_state.global_step + 1 >= int(pathlib.Path("gate").read_text() or 0):
+        time.sleep(0.05)
+    return digits(**kwargs)
+"""
+
 
 def wait_for(condition, what, timeout=90):
     deadline = time.monotonic() + timeout
@@ -42,6 +52,18 @@ def alive(pid):
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
+
+
+def start_gated(project, gate, *overrides):
+    project.write("rewards.py", GATED)
+    project.write("gate", str(gate))
+    launcher = project.start(*overrides)
+    project.wait_for_step(gate - 1)
+    return launcher
+
+
+def final_weights(run_dir):
+    return (run_dir / "final" / "model.safetensors").read_bytes()
 
 
 class Project:

@@ -9,27 +9,9 @@ from collections import Counter
 import psutil
 import pytest
 
-from support.projects import DIGITS, TERCET, alive, free_address, wait_for
+from support.projects import DIGITS, GATED, TERCET, alive, final_weights, free_address, start_gated, wait_for
 from tercet import BufferReader, BufferWriter, Experience, streams
 from tercet.errors import EXIT_REPLACED
-
-# Holds the run before the step that the file `gate` names.
-GATED = f"""
-import pathlib, time
-{DIGITS.replace("score", "digits")}
-def score(trainer_state, **kwargs):
-    while trainer_state.global_step + 1 >= int(pathlib.Path("gate").read_text() or 0):
-        time.sleep(0.05)
-    return digits(**kwargs)
-"""
-
-
-def start_gated(project, gate, *overrides):
-    project.write("rewards.py", GATED)
-    project.write("gate", str(gate))
-    launcher = project.start(*overrides)
-    project.wait_for_step(gate - 1)
-    return launcher
 
 
 def pid_of(project, name):
@@ -41,10 +23,6 @@ def by_hand(project, service, *overrides):
     (redis,), (buffer,) = project.services("redis"), project.services("buffer")
     addresses = ["--redis", f"redis://{redis['address']}", "--buffer", buffer["address"], "--listen", free_address()]
     return project.launch(service, "run/config.resolved.yaml", *addresses, *overrides)
-
-
-def final_weights(run_dir):
-    return (run_dir / "final" / "model.safetensors").read_bytes()
 
 
 def test_each_process_is_killed_in_turn_and_the_weights_are_those_of_an_undisturbed_run(project):

@@ -9,7 +9,7 @@ import torch
 
 from support.decoding import run, sizes_of
 from support.groups import experience, group_of
-from support.learning import advantages_of, backward, batch_of, learner_of, sampled_group, weights
+from support.learning import advantages_of, backward, batch_of, learner_of, sampled_group, weights, write_checkpoint
 from support.models import plain_logprobs, save_tiny, tiny_model
 from tercet.config.algorithm import PRESETS, AlgorithmConfig
 from tercet.errors import TercetError
@@ -19,8 +19,8 @@ from tercet_buffer.plans import hyperparameters
 from tercet_explorer.engine.base import Request
 from tercet_explorer.engine.torch.pooled import PooledDecoder
 from tercet_explorer.engine.torch.runner import Runner
-from tercet_trainer import checkpoints
 from tercet_trainer.algorithms import advantages, kl
+from tercet_trainer.state import checkpoints
 
 DIGITS = range(6, 16)
 
@@ -239,7 +239,7 @@ def test_a_checkpoint_holds_the_value_head_and_a_version_does_not(project):
     config, first, model = learner_for(project, "ppo")
     second, batch = learner_for(project, "ppo")[1], batch_of(config, [sampled_group(model, [1, 0, 0, 1])])
     first.step(batch)
-    checkpoints.restore(second.policy, config.run_dir, [checkpoints.write(first.policy, config.run_dir, 1, 1)])
+    checkpoints.load(second.policy, write_checkpoint(first.policy, 1, config.run_dir / "one"))
     assert first.step(batch) == second.step(batch) and second.policy.scorer.value_head.weight.any()
     assert torch.equal(weights(first.policy.model), weights(second.policy.model))
 

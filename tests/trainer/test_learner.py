@@ -4,14 +4,11 @@ import torch
 from support.groups import experience, group_of
 from support.learning import advantages_of, backward, batch_of, learner_of, sampled_group, weights
 from support.models import FAST, PLAIN, plain_logprobs, tiny_model
-from tercet.errors import TercetError
 from tercet.experience import Group
 from tercet.models.loading import load_model
 from tercet_buffer.plans import hyperparameters
-from tercet_trainer import checkpoints
 from tercet_trainer.algorithms import losses
 from tercet_trainer.optimizer import MasterOptimizer
-from tercet_trainer.publishing import Publisher
 from tercet_trainer.step import logits
 from tercet_trainer.step.packing import Limit, pack
 
@@ -149,35 +146,7 @@ def test_in_bfloat16_the_published_model_is_the_one_that_the_trainer_scores_with
     config = project.config("model.dtype=bfloat16")
     learner = learner_of(config)
     learner.step(batch_of(config, mixed_groups(tiny_model())))
-    learner.policy.stage()
-    folder = config.run_dir / Publisher(config, 1, learner.policy.staged, chat=None).publish(1)[0].folder
+    learner.policy.saved.write(folder := project.folder / "published")
     published = load_model(config, folder, torch.bfloat16).cpu()
     assert backward(learner, batch_of(config, mixed_groups(published)))["actor/logprob_gap"] < 0.02
     assert not torch.equal(weights(published), weights(tiny_model()).bfloat16())
-
-
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_a_checkpoint_continues_exactly(project, dtype):
-    config = project.config(f"model.dtype={dtype}")
-    batch = batch_of(config, mixed_groups(tiny_model()))
-    first, second = learner_of(config), learner_of(config, seed=1)
-    first.step(batch)
-    checkpoint, random_state = checkpoints.write(first.policy, config.run_dir, 1, 1), torch.get_rng_state()
-    torch.rand(1)
-    assert checkpoints.restore(second.policy, config.run_dir, [checkpoint]) == 1
-    assert torch.equal(torch.get_rng_state(), random_state)
-    first.step(batch)
-    second.step(batch)
-    assert torch.equal(weights(first.policy.model), weights(second.policy.model))
-
-
-def test_a_damaged_checkpoint_gives_way_to_the_one_before(project, caplog):
-    config = project.config()
-    policy = learner_of(config).policy
-    older, newer = (checkpoints.write(policy, config.run_dir, step, 1) for step in (1, 2))
-    file = next((config.run_dir / newer.folder).glob("*.distcp"))
-    file.write_bytes(file.read_bytes()[:-1] + b"?")
-    assert checkpoints.restore(policy, config.run_dir, [newer, older]) == 1
-    assert "is damaged" in caplog.text
-    with pytest.raises(TercetError, match="No earlier checkpoint is kept"):
-        checkpoints.restore(policy, config.run_dir, [newer])

@@ -10,10 +10,11 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file
 
 from support.groups import experience
+from support.learning import write_checkpoint
 from support.models import save_tiny
 from support.on_ranks import CASES, batch_for, learner_for
 from support.projects import ROOT, Project
-from tercet_trainer import checkpoints
+from tercet_trainer.state import checkpoints
 from tercet_trainer.step.packing import Limit, pack_evenly
 
 
@@ -44,7 +45,7 @@ def trained(tmp_path_factory, model_folder):
         learner.step(batch := batch_for(case, config))
         for name in ("one", "two"):
             (folder / case / name).mkdir(parents=True)
-        checkpoints.save(learner.policy, 1, folder / case / "one")
+        write_checkpoint(learner.policy, 1, folder / case / "one")
         before = {name: each.clone() for name, each in learner.policy.optimizer.state().items()}
         alone[case] = learner, before, learner.step(batch)
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
@@ -79,8 +80,7 @@ def test_two_ranks_make_the_update_that_one_does_and_checkpoints_cross_over(trai
         )
         assert alone.norm() > 0 and (together - alone).norm() < tolerance * alone.norm()
 
-    loaded.stage()
-    loaded.staged.save_pretrained(folder / case / "again")
+    loaded.saved.write(folder / case / "again")
     published, again = (
         load_file(next((folder / case / name).glob("*.safetensors"))) for name in ("published", "again")
     )

@@ -69,6 +69,10 @@ def oldest_version(db: sa.Connection, *states: str) -> int | None:
     return db.scalar(sa.select(sa.func.min(_column.version)).where(_column.state.in_(states)))
 
 
+def open_versions(db: sa.Connection) -> set[int]:
+    return set(db.scalars(sa.select(_column.version).where(_is_open).distinct()))
+
+
 def lease(
     db: sa.Connection, explorer: str, version: int, limit: int, explorers: int, only_table: str | None
 ) -> list[tuple[Row, str]]:

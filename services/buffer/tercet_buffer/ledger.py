@@ -14,7 +14,18 @@ from tercet.schedule import Schedule
 from tercet.streams import Fields, Setback
 from tercet.v1 import buffer_pb2
 from tercet.v1.common_pb2 import Snapshot
-from tercet_buffer import assignments, difficulty, evaluation, metrics, plans, resume, schema, snapshots, tables
+from tercet_buffer import (
+    assignments,
+    difficulty,
+    evaluation,
+    metrics,
+    plans,
+    resume,
+    retention,
+    schema,
+    snapshots,
+    tables,
+)
 from tercet_buffer.admission import Admission
 from tercet_buffer.alarms import Alarms
 from tercet_buffer.leases import Leases
@@ -141,6 +152,9 @@ class Ledger:
                 steps=run.steps,
                 checkpoints=snapshots.checkpoints(db),
                 version=snapshots.newest_version(db),
+                needed_versions=filter(None, (snapshots.version(db, step) for step in self._needed_versions(db))),
+                forgotten_batches=retention.forgotten_batches(db, self._config.buffer.retention),
+                recorded_batches=tables.last_batch(db, tables.TRAINER),
             )
 
     def check_trainer(self, epoch: int) -> int:
@@ -154,13 +168,15 @@ class Ledger:
                 raise ValueError(f"there is no batch {step.step} yet")
             metrics.record(db, metrics.TRAINER, step.step, step.metrics)
             if step.version_folder:
-                snapshots.record_version(db, step.step, step.version_folder, step.version_checksum)
+                folder, checksum = step.version_folder, step.version_checksum
+                snapshots.record_version(db, step.step, folder, checksum, replace=step.is_rebuilt)
         self._last_progress = self._clock()
         return buffer_pb2.RecordStepResponse(explorers=self._explorers.live(), keep=self._needed_folders())
 
     def record_checkpoint(self, epoch: int, checkpoint: Snapshot) -> list[str]:
         with self._writing(epoch) as (db, _):
-            oldest = snapshots.record_checkpoint(db, checkpoint, self._config.checkpoint.keep)
+            keep = self._config.checkpoint.keep
+            oldest = snapshots.record_checkpoint(db, checkpoint, keep, self._needed_versions(db))
             tables.acknowledge(db, tables.TRAINER, oldest)
         return self._needed_folders()
 
@@ -222,12 +238,14 @@ class Ledger:
     def _locate(self, row: assignments.Row) -> str:
         return self._tasks.of(row.table_name).locate(row.task_index)
 
+    def _needed_versions(self, db: sa.Connection) -> list[int]:
+        """The versions that open or future work is sampled with, oldest first."""
+        to_come = self._plan.versions_to_come(db, Schedule(self._config, self._tasks.steps))
+        return sorted(assignments.open_versions(db) | to_come)
+
     def _needed_folders(self) -> list[str]:
         with self._store.reading() as db:
-            in_use = assignments.oldest_version(db, "pending", "leased")
-            to_come = self._plan.next_version(db, Schedule(self._config, self._tasks.steps))
-            needed = [version for version in (in_use, to_come, snapshots.newest_version(db)) if version is not None]
-            return snapshots.needed_folders(db, min(needed, default=0))
+            return snapshots.needed_folders(db, {*self._needed_versions(db), *self._plan.spare_versions(db)})
 
     @contextmanager
     def _writing(self, trainer_epoch: int | None = None) -> Iterator[tuple[sa.Connection, Run]]:

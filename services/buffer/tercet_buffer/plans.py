@@ -46,9 +46,13 @@ class FixedPlan:
         """The version that an explorer should hold, given the assignments that it has."""
         return held[0].version if held else assignments.oldest_version(db, "pending")
 
-    def next_version(self, db: sa.Connection, schedule: Schedule) -> int | None:
+    def versions_to_come(self, db: sa.Connection, schedule: Schedule) -> set[int]:
         """What work not planned yet will need. Counts the step after the last, so that a run can be made longer."""
-        return schedule.version_for(_last_planned_step(db) + 1)
+        return snapshots.versions_from(db, schedule.version_for(_last_planned_step(db) + 1))
+
+    def spare_versions(self, db: sa.Connection) -> set[int]:
+        """Versions that are kept, but not rebuilt if they are lost."""
+        return _newest(db)
 
     def _version_for(self, db: sa.Connection, schedule: Schedule, step: int, newest: int) -> int | None:
         """None if the step cannot be planned yet."""
@@ -126,8 +130,8 @@ class AsyncPlan(FixedPlan):
             return snapshots.newest_version(db) if held else None
         return max([waiting, *(row.version for row in held)])
 
-    def next_version(self, db: sa.Connection, schedule: Schedule) -> int | None:
-        return None
+    def versions_to_come(self, db: sa.Connection, schedule: Schedule) -> set[int]:
+        return _newest(db)
 
     def _fill_room(self, db: sa.Connection, first: int, last: int, newest: int) -> None:
         """Open just as many assignments as the steps up to `last` can still use."""
@@ -150,8 +154,8 @@ class SupervisedPlan(FixedPlan):
     def _version_for(self, db: sa.Connection, schedule: Schedule, step: int, newest: int) -> int | None:
         return newest if step <= (metrics.last_step(db, metrics.TRAINER) or 0) + _SUPERVISED_STEPS_AHEAD else None
 
-    def next_version(self, db: sa.Connection, schedule: Schedule) -> int | None:
-        return None
+    def versions_to_come(self, db: sa.Connection, schedule: Schedule) -> set[int]:
+        return _newest(db)
 
 
 class ExplorePlan(FixedPlan):
@@ -210,8 +214,8 @@ class TrainPlan(FixedPlan):
             tables.delete_groups(db, unfit)
         return bool(unfit)
 
-    def next_version(self, db: sa.Connection, schedule: Schedule) -> int | None:
-        return None
+    def versions_to_come(self, db: sa.Connection, schedule: Schedule) -> set[int]:
+        return set()
 
 
 class ServePlan(FixedPlan):
@@ -223,9 +227,12 @@ class ServePlan(FixedPlan):
     def version_to_hand_out(self, db: sa.Connection, held: Sequence[assignments.Row]) -> int | None:
         return snapshots.newest_version(db)
 
-    def next_version(self, db: sa.Connection, schedule: Schedule) -> int | None:
+    def versions_to_come(self, db: sa.Connection, schedule: Schedule) -> set[int]:
+        return _newest(db)
+
+    def spare_versions(self, db: sa.Connection) -> set[int]:
         """An engine may still be loading the one before the newest."""
-        return (snapshots.newest_version(db) or 0) - self._config.sync.interval
+        return snapshots.versions_from(db, (snapshots.newest_version(db) or 0) - self._config.sync.interval)
 
 
 def plan_for(config: Config, tasks: TaskSets, admission: Admission) -> FixedPlan:
@@ -261,6 +268,11 @@ def hyperparameters(config: Config, step: int = 1, steps: int = 1) -> dict[str, 
         "max_grad_norm": optimizer.max_grad_norm,
         "max_new_tokens": config.rollout.max_new_tokens,
     }
+
+
+def _newest(db: sa.Connection) -> set[int]:
+    newest = snapshots.newest_version(db)
+    return set() if newest is None else {newest}
 
 
 def _last_planned_step(db: sa.Connection) -> int:

@@ -29,3 +29,9 @@ def trim(db: sa.Connection, keep: int) -> None:
     for reader in db.execute(readers.select()).all():
         # The last acknowledged batch stays, since the next number follows from it.
         db.execute(batches.delete().filter_by(reader=reader.name).where(batches.c.number < reader.acknowledged))
+
+
+def forgotten_batches(db: sa.Connection, keep: int | None) -> int:
+    """How many of the trainer's first batches may have been trimmed, so that no replay can count on them."""
+    was_never_trimmed = keep is None and tables.batch_hyperparameters(db, tables.TRAINER, 1) is not None
+    return 0 if was_never_trimmed else tables.acknowledged(db, tables.TRAINER)

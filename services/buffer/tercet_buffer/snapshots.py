@@ -1,5 +1,7 @@
 """The versions and checkpoints that exist. A folder that is not recorded here does not."""
 
+from collections.abc import Collection
+
 import sqlalchemy as sa
 
 from tercet.folders import CHECKPOINTS, DELTA, VERSIONS
@@ -18,16 +20,22 @@ def version(db: sa.Connection, step: int) -> Snapshot | None:
     return Snapshot(step=step, folder=row.folder, checksum=row.checksum) if row else None
 
 
-def record_version(db: sa.Connection, step: int, folder: str, checksum: str = "") -> None:
+def versions_from(db: sa.Connection, first: int) -> set[int]:
+    return set(db.scalars(sa.select(_step).filter_by(kind=VERSIONS).where(_step >= first)))
+
+
+def record_version(db: sa.Connection, step: int, folder: str, checksum: str = "", *, replace: bool = False) -> None:
+    """Record where a version is. Unless `replace`, the first record stands."""
+    if replace:
+        db.execute(snapshots.delete().filter_by(kind=VERSIONS, step=step))
     if not version(db, step):
         db.execute(snapshots.insert(), {"kind": VERSIONS, "step": step, "folder": folder, "checksum": checksum})
 
 
 def versions(db: sa.Connection) -> list[Snapshot]:
     """All that were ever published, most of which have since been deleted."""
-    return [
-        Snapshot(step=row.step, folder=row.folder) for row in db.execute(snapshots.select().filter_by(kind=VERSIONS))
-    ]
+    rows = db.execute(snapshots.select().filter_by(kind=VERSIONS))
+    return [Snapshot(step=row.step, folder=row.folder, checksum=row.checksum) for row in rows]
 
 
 def checkpoints(db: sa.Connection) -> list[Snapshot]:
@@ -36,20 +44,29 @@ def checkpoints(db: sa.Connection) -> list[Snapshot]:
     return [Snapshot(step=row.step, folder=row.folder) for row in rows]
 
 
-def record_checkpoint(db: sa.Connection, checkpoint: Snapshot, keep: int) -> int:
-    """Returns the step of the oldest one that is kept."""
+def record_checkpoint(db: sa.Connection, checkpoint: Snapshot, keep: int, needed_versions: Collection[int]) -> int:
+    """Record a checkpoint, and keep the newest `keep` and the one that the needed versions would be rebuilt from.
+
+    Returns the oldest step that a replay may start from.
+    """
     # A trainer writes at or before a recorded step only after it found those checkpoints damaged.
     forget = snapshots.delete().filter_by(kind=CHECKPOINTS)
     db.execute(forget.where(_step >= checkpoint.step))
     db.execute(snapshots.insert(), {"kind": CHECKPOINTS, "step": checkpoint.step, "folder": checkpoint.folder})
-    oldest = checkpoints(db)[:keep][-1].step
-    db.execute(forget.where(_step < oldest))
-    return oldest
+    steps = [recorded.step for recorded in checkpoints(db)]
+    kept = steps[:keep]
+    if trained := [step for step in needed_versions if step > 0]:  # version 0 comes from `model.path`
+        kept.append(max((step for step in steps if step <= min(trained)), default=0))
+    db.execute(forget.where(_step.not_in(kept)))
+    return min(kept)
 
 
-def needed_folders(db: sa.Connection, oldest_version: int) -> list[str]:
-    """A delta needs every version back to the last full one."""
-    full = sa.select(_step).filter_by(kind=VERSIONS).where(_step <= oldest_version, ~snapshots.c.folder.endswith(DELTA))
-    first = db.scalar(full.order_by(_step.desc()).limit(1)) or 0
-    versions = db.scalars(sa.select(snapshots.c.folder).filter_by(kind=VERSIONS).where(_step >= first))
-    return [*versions, *(checkpoint.folder for checkpoint in checkpoints(db))]
+def needed_folders(db: sa.Connection, needed_versions: Collection[int]) -> list[str]:
+    """The folders of these versions and of all checkpoints. A delta needs every version back to the last full one."""
+    names: list[str] = []
+    published = sa.select(snapshots.c.folder).filter_by(kind=VERSIONS)
+    full = sa.select(_step).filter_by(kind=VERSIONS).where(~snapshots.c.folder.endswith(DELTA)).order_by(_step.desc())
+    for step in sorted(needed_versions):
+        first = db.scalar(full.where(_step <= step).limit(1)) or 0
+        names += db.scalars(published.where(_step.between(first, step)))
+    return [*dict.fromkeys(names), *(checkpoint.folder for checkpoint in checkpoints(db))]

@@ -1,11 +1,10 @@
 """The explorer's main loops: claim assignments, hand them to workers, and keep their leases alive."""
 
 import asyncio
-import logging
 import math
 import time
 import uuid
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import redis
@@ -15,17 +14,14 @@ from tercet.config import Config
 from tercet.errors import TercetError
 from tercet.service import SerialThread, until_first_ends, wait
 from tercet.v1.buffer_pb2 import Assignment, ClaimRequest, RenewRequest
-from tercet.v1.common_pb2 import Snapshot
 from tercet_explorer.jobs import Dispatcher, Work
+from tercet_explorer.loader import Loader
 
 if TYPE_CHECKING:
     from tercet.v1.buffer_pb2_grpc import BufferServiceAsyncStub
 
-log = logging.getLogger(__name__)
-
 POLL_S = 1.0
 JOB_SIZE = 64
-_LEASE_NEWS_S = 3.0  # long enough for a renewal to come back
 
 
 class Claims:
@@ -35,15 +31,15 @@ class Claims:
         buffer: "BufferServiceAsyncStub",
         redis_url: str,
         address: str,
-        load: Callable[[Snapshot], Awaitable[None]],
+        loader: Loader,
     ) -> None:
-        self._buffer, self._address, self._load = buffer, address, load
+        self._buffer, self._address, self._loader = buffer, address, loader
         self._workers = max(1, config.workers // config.rollout.explorers)
         self._is_async = config.is_async
         self._dispatcher = Dispatcher(streams.connect_blocking(redis_url))
         self._redis_thread = SerialThread("dispatcher")
         self._held: dict[str, str | None] = {}  # each lease's job, once it has one
-        self._weights: Snapshot | None = None
+        self._undispatched: list[Assignment] = []  # they wait for their version
         self._wake, self._holding = asyncio.Event(), asyncio.Event()
 
     @property
@@ -66,9 +62,11 @@ class Claims:
             if claimed.assignments:
                 self._held |= dict.fromkeys(assignment.lease for assignment in claimed.assignments)
                 self._holding.set()
-            if claimed.HasField("weights") and await self._switch_to(claimed.weights):
+                self._undispatched += claimed.assignments
+            if claimed.HasField("weights") and await self._loader.load(claimed.weights):
                 # Leases may have run out meanwhile, if the weights came over a link that broke.
-                held = [each for each in claimed.assignments if each.lease in self._held]
+                held = [assignment for assignment in self._undispatched if assignment.lease in self._held]
+                self._undispatched = []
                 await self._dispatch(claimed.weights.step, held, jobs)
             await wait(self._wake, POLL_S)
 
@@ -78,21 +76,6 @@ class Claims:
         if not self._is_async:
             return self._workers
         return math.ceil(max(0, self._workers + 1 - len(set(self._held.values()))) / 3)
-
-    async def _switch_to(self, weights: Snapshot) -> bool:
-        if weights != self._weights:
-            self._weights = None
-            try:
-                await self._load(weights)
-            except Exception:
-                # The folder may have been pruned under us, but only if our leases had ended.
-                await asyncio.sleep(_LEASE_NEWS_S)
-                if self._held:
-                    raise
-                log.info("Version %d was pruned while it loaded", weights.step)
-                return False
-            self._weights = weights
-        return True
 
     async def _dispatch(self, version: int, assignments: Sequence[Assignment], jobs: int) -> None:
         for job in split_into_jobs(assignments, max(1, jobs)):

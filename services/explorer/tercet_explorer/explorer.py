@@ -18,12 +18,13 @@ from tercet.service import Addresses, until_first_ends
 from tercet.v1 import explorer_pb2, explorer_pb2_grpc
 from tercet.v1.buffer_pb2_grpc import BufferServiceStub
 from tercet.v1.episodes_pb2_grpc import EpisodeServiceStub
-from tercet.versions import Versions
+from tercet.weights.roads import Versions
 from tercet_explorer.claims import Claims
 from tercet_explorer.engine.base import PromptTooLongError, WrongVersionError
 from tercet_explorer.engine.pool import Engines
 from tercet_explorer.fetching import fetch
 from tercet_explorer.generation import Generation
+from tercet_explorer.loader import Loader
 from tercet_explorer.serve.endpoint import Endpoint
 from tercet_explorer.serve.grpc_shell import ServeCalls
 
@@ -34,17 +35,17 @@ _VERSION = Gauge("tercet_explorer_version", "The oldest weights in an engine; -1
 class Explorer(ServeCalls, explorer_pb2_grpc.ExplorerServiceServicer):
     def __init__(self, config: Config, addresses: Addresses, buffer: grpc.aio.Channel) -> None:
         self._config, self._listen = config, addresses.listen
-        self._engines, self._endpoint = (
-            Engines(config, Versions(config.run_dir, partial(fetch, addresses.buffer))),
-            None,
-        )
+        versions = Versions(config, partial(fetch, addresses.buffer))
+        self._engines, self._endpoint = Engines(config, versions), None
+        loader = Loader(self._engines, versions, addresses.buffer)
         self._generation = Generation(config, self._engines)
         self._main: Claims | Endpoint
         ledger, address = BufferServiceStub(buffer), addresses.reachable
         if config.mode == "serve":
-            self._main = self._endpoint = Endpoint(config, self._engines, ledger, EpisodeServiceStub(buffer), address)
+            episodes = EpisodeServiceStub(buffer)
+            self._main = self._endpoint = Endpoint(config, self._engines, loader, ledger, episodes, address)
         else:
-            self._main = Claims(config, ledger, addresses.redis, address, self._engines.load)
+            self._main = Claims(config, ledger, addresses.redis, address, loader)
 
     async def run(self) -> None:
         _UNDER_WAY.set_function(lambda: sum(engine.replies_under_way for engine in self._engines.all))

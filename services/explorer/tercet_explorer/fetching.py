@@ -1,4 +1,4 @@
-"""Download the trainer's folders, for an explorer that cannot see the run folder."""
+"""What an explorer asks of the trainer: folders that this host does not have, and versions that are lost."""
 
 import logging
 import time
@@ -10,10 +10,14 @@ from tercet import folders, rpc
 from tercet.errors import TercetError
 from tercet.v1.buffer_pb2 import GetStatusRequest
 from tercet.v1.buffer_pb2_grpc import BufferServiceStub
-from tercet.v1.trainer_pb2 import FetchRequest
+from tercet.v1.common_pb2 import Snapshot
+from tercet.v1.trainer_pb2 import FetchRequest, RebuildRequest
 from tercet.v1.trainer_pb2_grpc import TrainerServiceStub
+from tercet.weights.roads import VersionGoneError
 
 log = logging.getLogger(__name__)
+
+_CHECK_TIMEOUT_S = 600  # the trainer may have to checksum a large model
 
 
 def fetch(buffer: str, name: str, out: Path) -> None:
@@ -25,6 +29,22 @@ def fetch(buffer: str, name: str, out: Path) -> None:
     log.info("Fetched %s from the trainer: %d bytes", name, sum(folders.sizes(out).values()))
 
 
+def ask_to_rebuild(buffer: str, version: Snapshot) -> bool:
+    """Tell the trainer that a version could not be opened. Returns whether its own copy is whole. Blocks."""
+    try:
+        with _channel_to_trainer(buffer) as channel:
+            answer = TrainerServiceStub(channel).Rebuild(RebuildRequest(version=version), timeout=_CHECK_TIMEOUT_S)
+    except grpc.RpcError:  # a trainer that starts checks every needed version by itself
+        return False
+    return answer.is_whole
+
+
+def _channel_to_trainer(buffer: str) -> grpc.Channel:
+    with rpc.blocking_channel(buffer) as channel:
+        trainer = BufferServiceStub(channel).GetStatus(GetStatusRequest(), timeout=5).trainer
+    return rpc.blocking_channel(trainer)
+
+
 def _fetch_file(buffer: str, name: str, file: str, out: Path) -> None:
     """Goes on where it was, across a partition or a restart of the trainer, which may then be elsewhere."""
     (out / file).parent.mkdir(parents=True, exist_ok=True)
@@ -32,15 +52,15 @@ def _fetch_file(buffer: str, name: str, file: str, out: Path) -> None:
     with (out / file).open("wb") as target:
         while True:
             try:
-                with rpc.blocking_channel(buffer) as channel:
-                    trainer = BufferServiceStub(channel).GetStatus(GetStatusRequest(), timeout=5).trainer
-                with rpc.blocking_channel(trainer) as channel:
+                with _channel_to_trainer(buffer) as channel:
                     request = FetchRequest(folder=name, file=file, offset=target.tell())
                     for part in TrainerServiceStub(channel).Fetch(request):
                         target.write(part.data)
                         last_news = time.monotonic()
                 return
             except grpc.RpcError as error:
+                if error.code() == grpc.StatusCode.NOT_FOUND:
+                    raise VersionGoneError(f"{name} is not on this host, and the trainer does not have it") from None
                 if error.code() not in rpc.TRANSIENT or time.monotonic() - last_news > rpc.RECONNECT_TIMEOUT_S:
                     raise TercetError(
                         f"{name} is not in this explorer's run folder, and the trainer did not send it: "

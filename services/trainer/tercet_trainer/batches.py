@@ -29,7 +29,7 @@ class BatchReader:
     def __init__(self, buffer: "BufferServiceAsyncStub", redis_url: str, epoch: int, steps: int) -> None:
         self._buffer, self._epoch = buffer, epoch
         self._redis = streams.connect(redis_url)
-        self._stream = ""
+        self._stream, self._next_number = "", 0
         self._taken: deque[streams.Fields] = deque()
         self.steps = steps
 
@@ -46,6 +46,10 @@ class BatchReader:
         return None
 
     async def _read(self, number: int) -> Batch:
+        if number != self._next_number:  # the trainer has gone to a checkpoint
+            self._stream = ""
+            self._taken.clear()
+        self._next_number = number + 1
         self._stream = self._stream or await self._request(number)
         header = wire.unpack(await self._next(number, b"batch"))
         if header.get("number") != number or not {"groups", "hyperparameters"} <= header.keys():

@@ -1,39 +1,59 @@
-"""Every rank but the first: it talks to no service, and does its share of what the first one orders."""
+"""What every rank has, and what all but the first do: their share of what the first one orders."""
+
+import gc
 
 import torch
 
 from tercet import wire
 from tercet.config import Config
 from tercet.experience import Batch
-from tercet.models.loading import share_threads
-from tercet_trainer import checkpoints, ranks
+from tercet.models import memory
+from tercet.models.loading import choose_device, share_threads
+from tercet_trainer import ranks
 from tercet_trainer.learner import Learner
 from tercet_trainer.policy import load_base
+from tercet_trainer.state import checkpoints
 
 
-def start_learner(config: Config) -> Learner:
-    """On any rank, from the thread that will train."""
-    config = ranks.join(config)
-    share_threads(config, "trainer")
-    torch.manual_seed(config.seed)
-    return Learner(config, load_base(config))
+class Rank:
+    """Make it on the thread that will train. It waits for the other ranks, and loads the untrained model."""
 
+    def __init__(self, config: Config) -> None:
+        self._config = ranks.join(config)
+        share_threads(self._config, "trainer")
+        self.writer = checkpoints.Writer()
+        self.learner = self._untrained()
 
-def lead_step(learner: Learner, batch: Batch) -> dict[str, float]:
-    if ranks.count() > 1:
-        ranks.order("step", batch.number, [wire.encode_group(group) for group in batch.groups], batch.hyperparameters)
-    return learner.step(batch)
+    def start_over(self) -> None:
+        """Go back to the untrained model and a fresh optimiser."""
+        del self.learner  # first, since there may not be room for two
+        gc.collect()
+        memory.release_cached(choose_device(self._config))
+        self.learner = self._untrained()
+
+    def make_room_for_sampling(self) -> None:
+        if self._config.takes_turns_on_gpu:
+            memory.release_cached(choose_device(self._config))
+
+    def _untrained(self) -> Learner:
+        torch.manual_seed(self._config.seed)
+        return Learner(self._config, load_base(self._config))
 
 
 def follow(config: Config) -> None:
-    learner = start_learner(config)
+    rank = Rank(config)
     while True:
         match ranks.next_order():
             case ["step", number, groups, hyperparameters]:
-                learner.step(Batch(number, [wire.decode_group(group) for group in groups], hyperparameters))
-            case ["stage"]:
-                learner.policy.stage()
-            case ["save", step, folder]:
-                checkpoints.save(learner.policy, step, config.run_dir / folder)
+                rank.learner.step(Batch(number, [wire.decode_group(group) for group in groups], hyperparameters))
+            case ["gap", group]:
+                rank.learner.gap_to(wire.decode_group(group).experiences)
+            case ["publish"]:
+                rank.learner.policy.saved.contribute()
+                rank.make_room_for_sampling()
+            case ["save", step, folder, in_background]:  # the first rank learns how it went
+                rank.writer.start(rank.learner.policy, step, config.run_dir / folder, in_background=in_background)
             case ["load", folder]:
-                checkpoints.load(learner.policy, config.run_dir / folder)
+                checkpoints.load(rank.learner.policy, config.run_dir / folder)
+            case ["start over"]:
+                rank.start_over()

@@ -94,6 +94,17 @@ class Learner:
         metrics |= tally.means() | {"actor/loss": statistics.fmean(losses)}
 
     @torch.no_grad()
+    def gap_to(self, experiences: Sequence[Experience]) -> float:
+        """The mean distance of their log-probabilities from the policy's. Every rank calls this."""
+        total = torch.zeros((), device=self._device)
+        for micro in self.micro_batches.of([experiences]):
+            scored = self.policy.scorer(micro)
+            given = [member.logprobs[member.mask == 1] for member in micro.experiences if member.logprobs is not None]
+            if given:  # it is not a filler
+                total += (scored.logprobs - upload(np.concatenate(given), self._device, np.float32)).abs().sum()
+        return ranks.add_up(total).item() / sum(int(experience.mask.sum()) for experience in experiences)
+
+    @torch.no_grad()
     def _look_before(self, tasks: Sequence[Task], objective: Objective) -> None:
         """Score the tokens under each model that the algorithm needs, before any update."""
         settings, policy = objective.settings, self.policy

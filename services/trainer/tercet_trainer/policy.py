@@ -1,6 +1,5 @@
 """The model that is trained, with its optimiser, and the frozen models that it is compared with."""
 
-import copy
 import dataclasses
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,8 +15,9 @@ from tercet.models.fast_path import use_fast_path
 from tercet.models.loading import Model, choose_dtype, layers_of, load_model
 from tercet.models.speedups import compiler_for
 from tercet_trainer import ranks
-from tercet_trainer.optimizer import MasterOptimizer, computing_dtype
+from tercet_trainer.optimizer import MasterOptimizer
 from tercet_trainer.sharding import shard
+from tercet_trainer.state.saved_weights import SavedWeights
 from tercet_trainer.step import startup
 from tercet_trainer.step.logprobs import Scorer
 from tercet_trainer.step.packing import filler
@@ -36,7 +36,7 @@ class Policy:
         # An adapter changes the layers of `model` in place.
         self._adapted: Model = lora.add_adapter(model, config.model.lora) if config.model.lora else model
         dtype = torch.float32 if config.model.lora else choose_dtype(config)
-        self.staged: Model = None if ranks.rank() else _blank_copy(self._adapted, dtype)
+        self.saved = SavedWeights(self._adapted, dtype)
         value_head = _value_head(model) if config.algorithm.advantage == "gae" else None
         sharded = shard(model, None if config.model.lora else dtype, value_head) if ranks.count() > 1 else None
         self.optimizer = MasterOptimizer(model, torch.float32 if sharded else dtype, value_head)
@@ -53,18 +53,6 @@ class Policy:
             memory.release_cached(model.device)  # an engine may be about to start on this GPU
         self.teacher = self._frozen(config.algorithm.teacher, "the teacher") if config.algorithm.teacher else None
         self._reference: Scorer | None = None
-
-    @torch.no_grad()
-    def stage(self) -> None:
-        """Copy the trained weights to `staged`, which is on rank 0's CPU. Every rank calls this."""
-        copies = dict(self.staged.named_parameters()) if self.staged else {}
-        for name, parameter in self._adapted.named_parameters():
-            if parameter.requires_grad:
-                whole = parameter.full_tensor() if ranks.count() > 1 else parameter
-                if copies:
-                    copies[name].copy_(whole)
-        if self._config.takes_turns_on_gpu:
-            torch.cuda.empty_cache()
 
     @contextmanager
     def reference(self) -> Iterator[Scorer]:
@@ -85,16 +73,6 @@ class Policy:
         if compiler:
             startup.check_compiled(scorer, dtype, compiler, self.limit)
         return scorer
-
-
-def _blank_copy(model: Model, dtype: torch.dtype) -> Model:
-    """Frozen weights are never published, so they get no memory."""
-    blanks = {}
-    for name, parameter in model.named_parameters():
-        place = "cpu" if parameter.requires_grad else "meta"
-        blank = torch.empty(parameter.shape, dtype=computing_dtype(model, name, dtype), device=place)
-        blanks[id(parameter)] = torch.nn.Parameter(blank, requires_grad=False)
-    return copy.deepcopy(model, blanks)
 
 
 def _value_head(model: Model) -> torch.nn.Linear:

@@ -19,6 +19,7 @@ RENDEZVOUS = "TERCET_RENDEZVOUS"
 _IDLE = timedelta(days=3650)
 
 _orders: dist.ProcessGroup | None = None
+_background: dist.ProcessGroup | None = None
 
 
 def rank() -> int:
@@ -31,7 +32,7 @@ def count() -> int:
 
 def join(config: Config) -> Config:
     """Waits for the other ranks. Returns the config with this one's device. Call it on the thread that trains."""
-    global _orders
+    global _orders, _background
     size, local = int(os.environ.get("WORLD_SIZE", 1)), int(os.environ.get("LOCAL_RANK", 0))
     if devices := config.trainer.devices:
         config = config.with_own_device(devices[local % len(devices)])
@@ -46,7 +47,13 @@ def join(config: Config) -> Config:
         backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
         dist.init_process_group(backend, meeting or "env://", world_size=size, rank=int(os.environ["RANK"]))
         _orders = dist.new_group(backend="gloo", timeout=_IDLE)
+        _background = dist.new_group(backend="gloo", timeout=_IDLE)
     return config
+
+
+def background_group() -> dist.ProcessGroup | None:
+    """For the thread that writes checkpoints, whose exchanges must not get in among those of training."""
+    return _background
 
 
 def order(*message: Any) -> None:

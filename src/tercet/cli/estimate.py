@@ -46,7 +46,10 @@ def needs_of(config: Config, shape: Shape, prompt: int, steps: int) -> Needs:
 
     version = shape.trained * (4 if config.model.lora else width)
     versions = 3 + math.ceil(config.sync.offset / config.sync.interval) + 4 * config.sync.delta
-    checkpoints = min(config.checkpoint.keep + 1, math.ceil(steps / config.checkpoint.every))
+    checkpoints = min(
+        config.checkpoint.keep + 1,
+        steps if config.checkpoint.every == "auto" else math.ceil(steps / config.checkpoint.every),
+    )
     groups = min(steps * config.tasks.per_step, config.buffer.retention or math.inf)
     ledger = groups * rollout.samples * length * _BYTES_A_TOKEN if config.train_sources else 0
     disk = config.trains * (12 * shape.trained * checkpoints + version * versions) + ledger

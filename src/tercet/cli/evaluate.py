@@ -2,7 +2,6 @@
 
 import json
 import re
-import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -10,7 +9,7 @@ from contextlib import redirect_stdout
 from pathlib import Path
 
 from tercet import folders
-from tercet.cli.export import find_snapshot, run_config
+from tercet.cli.export import export_in_a_process, run_config
 from tercet.cli.progress import printable
 from tercet.cli.run import run_project
 from tercet.config import load_config
@@ -22,24 +21,17 @@ def evaluate(target: Path, overrides: Sequence[str], step: int | None, *, as_jso
     if not target.is_dir() and step is not None:
         raise TercetError("--step needs a run's folder. A config is evaluated with its `model.path`.")
     config = run_config(target, overrides) if target.is_dir() else load_config(target, overrides)
-    step = find_snapshot(run_config(target), step).step if target.is_dir() else None
     # Beside the run, because weights may not fit in the system's temporary folder.
     with tempfile.TemporaryDirectory(prefix=".eval-", dir=config.run_dir if target.is_dir() else None) as scratch:
-        if step is not None:
-            _export(target, step, Path(scratch) / folders.EVALUATED)
+        if target.is_dir():
+            options = [] if step is None else ["--step", str(step)]
+            step = export_in_a_process(target, Path(scratch) / folders.EVALUATED, *options)
         with redirect_stdout(sys.stderr):
             run_project(config.model_copy(update={"run_dir": Path(scratch)}))
         figures = json.loads((Path(scratch) / folders.METRICS).read_text()) | {"step": step}
     print(json.dumps(figures) if as_json else printable("\n".join(_lines(figures))))
     if "eval/reward" not in figures:
         raise TercetError("No held-out sample was scored.")
-
-
-def _export(run_dir: Path, step: int, out: Path) -> None:
-    """In a process of its own, so that the launcher stays without torch."""
-    command = [sys.executable, "-P", "-m", "tercet", "export", "--step", str(step), "--", str(run_dir), str(out)]
-    if (done := subprocess.run(command, capture_output=True, text=True)).returncode:
-        raise TercetError(done.stderr.rpartition("error: ")[2].strip())
 
 
 def _lines(figures: dict[str, float]) -> Iterator[str]:

@@ -4,7 +4,8 @@ import os
 import signal
 import sys
 import time
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 
 import grpc
 
@@ -18,6 +19,7 @@ from tercet.errors import TercetError
 from tercet.service import lasting_cause
 from tercet.v1 import buffer_pb2
 from tercet.v1.buffer_pb2_grpc import BufferServiceStub
+from tercet.weights import shared_memory
 from tercet_buffer import resume
 from tercet_buffer.status import read_status
 from tercet_buffer.store import Store
@@ -46,7 +48,11 @@ def run_project(config: Config) -> None:
 
 def _run(config: Config) -> None:
     tasks, redis_server = TaskSets(config), machine.find_redis()
-    with folders.lock(config.run_dir, "run") as lock, closing(Processes(config.run_dir, lock)) as processes:
+    with (
+        folders.lock(config.run_dir, "run") as lock,
+        _leaving_shared_memory(config),
+        closing(Processes(config.run_dir, lock)) as processes,
+    ):
         folders.lock(config.run_dir, "buffer").close()  # services that were started by hand hold only this one
         status = _status_on_disk(config, tasks)
         if status.state == buffer_pb2.RUN_STATE_FINISHED and status.steps == tasks.steps:
@@ -68,6 +74,19 @@ def _run(config: Config) -> None:
     if status.state == buffer_pb2.RUN_STATE_FAILED:
         raise TercetError(status.detail)
     progress.summarize(status)
+
+
+@contextmanager
+def _leaving_shared_memory(config: Config) -> Iterator[None]:
+    """Remove what killed runs left in shared memory. Once the services are dead, move what this one leaves to disk."""
+    root = shared_memory.root(config)
+    if root:
+        shared_memory.sweep(root)
+    try:
+        yield
+    finally:
+        if root:
+            shared_memory.leave(root, config.run_dir)
 
 
 def _status_on_disk(config: Config, tasks: TaskSets) -> buffer_pb2.GetStatusResponse:

@@ -1,13 +1,16 @@
 """What `tercet serve` does beyond `tercet run`: it picks the endpoint's port, and leaves `final/` when it stops."""
 
+import tempfile
 from contextlib import closing, suppress
+from pathlib import Path
 
 from tercet import folders, security
 from tercet.cli import machine
+from tercet.cli.export import export_in_a_process
 from tercet.config import Config, load_saved_config
 from tercet.errors import TercetError
 from tercet.service import listen
-from tercet.versions import Versions
+from tercet.weights.roads import VersionGoneError, Versions
 from tercet_buffer import snapshots
 from tercet_buffer.store import Store
 
@@ -40,12 +43,22 @@ def base_url(config: Config) -> str:
 
 def leave_final(config: Config) -> None:
     """A server has no last step, so `final/` is the version that it stopped at. Call once the services are dead."""
-    if not (config.run_dir / folders.VERSIONS).is_dir():
+    if not (config.run_dir / folders.TOKENIZER).is_dir():
         return
-    with folders.lock(config.run_dir, "run"), closing(Store(config)) as store, store.reading() as db:
-        if not (step := snapshots.newest_version(db)) or not (version := snapshots.version(db, step)):
+    final = config.run_dir / folders.FINAL
+    with folders.lock(config.run_dir, "run"):
+        with closing(Store(config)) as store, store.reading() as db:
+            step = snapshots.newest_version(db)
+            version = snapshots.version(db, step) if step else None
+        if not version:
             return
-        with folders.writing(config.run_dir / folders.FINAL) as final:
-            for source in (Versions(config.run_dir).whole(version), config.run_dir / folders.TOKENIZER):
-                folders.copy_files(source, final)
-    print(f"Version {step} of the model is in {config.run_dir / folders.FINAL}")
+        try:
+            with Versions(config).open(version) as weights, folders.writing(final) as folder:
+                folders.copy_files(weights, folder)
+                folders.copy_files(config.run_dir / folders.TOKENIZER, folder)
+        except VersionGoneError:
+            print(f"Version {step} was lost in a crash. It is being rebuilt by replay.", flush=True)
+            with tempfile.TemporaryDirectory(prefix=".final-", dir=config.run_dir) as scratch:
+                export_in_a_process(config.run_dir, Path(scratch) / "model", "--step", str(step))
+                folders.move(Path(scratch) / "model", final)
+    print(f"Version {step} of the model is in {final}")

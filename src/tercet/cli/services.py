@@ -22,6 +22,7 @@ from tercet.config import load_buffer_config, load_config
 from tercet.errors import DISK_FULL, EXIT_DISK_FULL, EXIT_ERROR, EXIT_REPLACED, ReplacedError
 from tercet.service import Addresses, SerialThread, lasting_cause, take_part
 from tercet.v1.buffer_pb2_grpc import BufferServiceStub
+from tercet.weights import shared_memory
 
 __all__ = ["Addresses", "buffer", "explorer", "trainer", "worker"]
 
@@ -130,6 +131,7 @@ def _process(addresses: Addresses) -> Iterator[None]:
 
 def _exit(code: int) -> None:
     scratch.remove()
+    shared_memory.remove_own()
     os._exit(code)  # a thread may be in the middle of a training step
 
 

@@ -142,6 +142,12 @@ class SyncConfig(Section):
         False, description="Publish a version as [its difference](scaling.md#delta-weight-sync) from the one before."
     )
     full_every: int = Field(20, ge=1, le=200, description="With `delta`: every so many versions, one is whole.")
+    max_logprob_gap: float | None = Field(
+        None,
+        gt=0,
+        description="The run stops if, under the same weights, the sampler's log-probabilities are on average further "
+        "than this from the trainer's. Unset: [far above rounding](reliability.md#the-sampler-is-checked).",
+    )
 
     @model_validator(mode="after")
     def _can_advance(self) -> Self:
@@ -155,8 +161,14 @@ class SyncConfig(Section):
 class CheckpointConfig(Section):
     """Full checkpoints. Steps since the last one are trained again from the ledger, not sampled again."""
 
-    every: int = Field(10, ge=1, description="Steps between checkpoints. The last step always gets one.")
-    keep: int = Field(2, ge=1, description="How many to keep.")
+    every: Size = Field(
+        10,
+        description="Steps between checkpoints. `auto` spaces them to cost under 2% of the run, with at most ten "
+        "minutes of training to replay. The last step always gets one.",
+    )
+    keep: int = Field(
+        2, ge=1, description="How many to keep. One more stays while a needed version would be rebuilt from it."
+    )
 
 
 class BufferConfig(Section):

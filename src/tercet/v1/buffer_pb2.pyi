@@ -312,13 +312,23 @@ class AttachTrainerResponse(_message.Message):
     STEPS_FIELD_NUMBER: _builtins.int
     CHECKPOINTS_FIELD_NUMBER: _builtins.int
     VERSION_FIELD_NUMBER: _builtins.int
+    NEEDED_VERSIONS_FIELD_NUMBER: _builtins.int
+    FORGOTTEN_BATCHES_FIELD_NUMBER: _builtins.int
+    RECORDED_BATCHES_FIELD_NUMBER: _builtins.int
     epoch: _builtins.int
     steps: _builtins.int
     version: _builtins.int
     """The newest recorded version. Replay publishes nothing up to it."""
+    forgotten_batches: _builtins.int
+    """The batches that can still be sent are those after `forgotten_batches`, up to `recorded_batches`."""
+    recorded_batches: _builtins.int
     @_builtins.property
     def checkpoints(self) -> _containers.RepeatedCompositeFieldContainer[_common_pb2.Snapshot]:
         """Newest first."""
+
+    @_builtins.property
+    def needed_versions(self) -> _containers.RepeatedCompositeFieldContainer[_common_pb2.Snapshot]:
+        """The versions that work will still be sampled with, oldest first. The trainer rebuilds those that are gone."""
 
     def __init__(
         self,
@@ -327,10 +337,13 @@ class AttachTrainerResponse(_message.Message):
         steps: _builtins.int = ...,
         checkpoints: _abc.Iterable[_common_pb2.Snapshot] | None = ...,
         version: _builtins.int | None = ...,
+        needed_versions: _abc.Iterable[_common_pb2.Snapshot] | None = ...,
+        forgotten_batches: _builtins.int = ...,
+        recorded_batches: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_version", b"_version", "version", b"version"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_version", b"_version", "checkpoints", b"checkpoints", "epoch", b"epoch", "steps", b"steps", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_version", b"_version", "checkpoints", b"checkpoints", "epoch", b"epoch", "forgotten_batches", b"forgotten_batches", "needed_versions", b"needed_versions", "recorded_batches", b"recorded_batches", "steps", b"steps", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__version: _TypeAlias = _typing.Literal["version"]  # noqa: Y015
     _WhichOneofArgType__version: _TypeAlias = _typing.Literal["_version", b"_version"]  # noqa: Y015
@@ -418,12 +431,15 @@ class RecordStepRequest(_message.Message):
     METRICS_FIELD_NUMBER: _builtins.int
     VERSION_FOLDER_FIELD_NUMBER: _builtins.int
     VERSION_CHECKSUM_FIELD_NUMBER: _builtins.int
+    IS_REBUILT_FIELD_NUMBER: _builtins.int
     epoch: _builtins.int
     step: _builtins.int
     """0 for the untrained weights."""
     version_folder: _builtins.str
     """The folder of the version published after this step, if one was."""
     version_checksum: _builtins.str
+    is_rebuilt: _builtins.bool
+    """The version was lost, and this folder takes the place of the one that was recorded."""
     @_builtins.property
     def metrics(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]: ...
     def __init__(
@@ -434,10 +450,11 @@ class RecordStepRequest(_message.Message):
         metrics: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
         version_folder: _builtins.str = ...,
         version_checksum: _builtins.str = ...,
+        is_rebuilt: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["epoch", b"epoch", "metrics", b"metrics", "step", b"step", "version_checksum", b"version_checksum", "version_folder", b"version_folder"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["epoch", b"epoch", "is_rebuilt", b"is_rebuilt", "metrics", b"metrics", "step", b"step", "version_checksum", b"version_checksum", "version_folder", b"version_folder"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

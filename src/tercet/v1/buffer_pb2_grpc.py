@@ -129,14 +129,16 @@ class BufferServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def RecordStep(self, request, context):
-        """Records a trained step and the version published after it. Idempotent: the first record stands.
+        """Records a trained step and the version published after it. Idempotent: the first record stands, but for the
+        folder of a version that was rebuilt.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def RecordCheckpoint(self, request, context):
-        """Records a full checkpoint, and forgets those beyond `checkpoint.keep`. Idempotent.
+        """Records a full checkpoint, and forgets those beyond `checkpoint.keep` that no needed version would be rebuilt
+        from. Idempotent.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

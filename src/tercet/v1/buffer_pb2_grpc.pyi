@@ -51,9 +51,13 @@ class BufferServiceStub:
     SendBatches: _grpc.UnaryUnaryMultiCallable[_buffer_pb2.SendBatchesRequest, _buffer_pb2.SendBatchesResponse]
     """Has the buffer send recorded batches, in order, on a Redis stream. Returns at once."""
     RecordStep: _grpc.UnaryUnaryMultiCallable[_buffer_pb2.RecordStepRequest, _buffer_pb2.RecordStepResponse]
-    """Records a trained step and the version published after it. Idempotent: the first record stands."""
+    """Records a trained step and the version published after it. Idempotent: the first record stands, but for the
+    folder of a version that was rebuilt.
+    """
     RecordCheckpoint: _grpc.UnaryUnaryMultiCallable[_buffer_pb2.RecordCheckpointRequest, _buffer_pb2.RecordCheckpointResponse]
-    """Records a full checkpoint, and forgets those beyond `checkpoint.keep`. Idempotent."""
+    """Records a full checkpoint, and forgets those beyond `checkpoint.keep` that no needed version would be rebuilt
+    from. Idempotent.
+    """
     RecordFinal: _grpc.UnaryUnaryMultiCallable[_buffer_pb2.RecordFinalRequest, _buffer_pb2.RecordFinalResponse]
     """Records that `final/` is written. The run is finished once its last evaluation is in. Idempotent."""
     Fail: _grpc.UnaryUnaryMultiCallable[_buffer_pb2.FailRequest, _buffer_pb2.FailResponse]
@@ -82,9 +86,13 @@ class BufferServiceAsyncStub(BufferServiceStub):
     SendBatches: _aio.UnaryUnaryMultiCallable[_buffer_pb2.SendBatchesRequest, _buffer_pb2.SendBatchesResponse]  # type: ignore[assignment]
     """Has the buffer send recorded batches, in order, on a Redis stream. Returns at once."""
     RecordStep: _aio.UnaryUnaryMultiCallable[_buffer_pb2.RecordStepRequest, _buffer_pb2.RecordStepResponse]  # type: ignore[assignment]
-    """Records a trained step and the version published after it. Idempotent: the first record stands."""
+    """Records a trained step and the version published after it. Idempotent: the first record stands, but for the
+    folder of a version that was rebuilt.
+    """
     RecordCheckpoint: _aio.UnaryUnaryMultiCallable[_buffer_pb2.RecordCheckpointRequest, _buffer_pb2.RecordCheckpointResponse]  # type: ignore[assignment]
-    """Records a full checkpoint, and forgets those beyond `checkpoint.keep`. Idempotent."""
+    """Records a full checkpoint, and forgets those beyond `checkpoint.keep` that no needed version would be rebuilt
+    from. Idempotent.
+    """
     RecordFinal: _aio.UnaryUnaryMultiCallable[_buffer_pb2.RecordFinalRequest, _buffer_pb2.RecordFinalResponse]  # type: ignore[assignment]
     """Records that `final/` is written. The run is finished once its last evaluation is in. Idempotent."""
     Fail: _aio.UnaryUnaryMultiCallable[_buffer_pb2.FailRequest, _buffer_pb2.FailResponse]  # type: ignore[assignment]
@@ -146,7 +154,9 @@ class BufferServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _buffer_pb2.RecordStepRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_buffer_pb2.RecordStepResponse, _abc.Awaitable[_buffer_pb2.RecordStepResponse]]:
-        """Records a trained step and the version published after it. Idempotent: the first record stands."""
+        """Records a trained step and the version published after it. Idempotent: the first record stands, but for the
+        folder of a version that was rebuilt.
+        """
 
     @_abc_1.abstractmethod
     def RecordCheckpoint(
@@ -154,7 +164,9 @@ class BufferServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _buffer_pb2.RecordCheckpointRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_buffer_pb2.RecordCheckpointResponse, _abc.Awaitable[_buffer_pb2.RecordCheckpointResponse]]:
-        """Records a full checkpoint, and forgets those beyond `checkpoint.keep`. Idempotent."""
+        """Records a full checkpoint, and forgets those beyond `checkpoint.keep` that no needed version would be rebuilt
+        from. Idempotent.
+        """
 
     @_abc_1.abstractmethod
     def RecordFinal(

@@ -52,7 +52,9 @@ Global___Sampling: _TypeAlias = Sampling  # noqa: Y015
 
 @_typing.final
 class Snapshot(_message.Message):
-    """Weights that the trainer has written and the buffer has recorded. The folder never changes."""
+    """Weights that the trainer has written and the buffer has recorded. The folder never changes, but a version that
+    was lost is published again in another.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -62,9 +64,13 @@ class Snapshot(_message.Message):
     step: _builtins.int
     """The number of training steps behind these weights. For published weights this is their version."""
     folder: _builtins.str
-    """Relative to the run folder. A name that ends in ".delta" holds the difference from an earlier version."""
+    """Relative to the run folder. A name that ends in ".delta" holds the difference from an earlier version.
+    A version may be in the trainer's shared memory instead. TrainerService.Fetch sends it wherever it is.
+    """
     checksum: _builtins.str
-    """For a version: the XXH3-128 of the folder's manifest.json, in hexadecimal."""
+    """For a version: the XXH3-128 of the folder's manifest.json, in hexadecimal. Empty if it was published in shared
+    memory, where its manifest is made only when it is fetched.
+    """
     def __init__(
         self,
         *,

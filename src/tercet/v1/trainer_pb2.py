@@ -22,23 +22,28 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
+from tercet.v1 import common_pb2 as tercet_dot_v1_dot_common__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17tercet/v1/trainer.proto\x12\ttercet.v1\"<\n\x0c\x46\x65tchRequest\x12\x0e\n\x06\x66older\x18\x01 \x01(\t\x12\x0c\n\x04\x66ile\x18\x02 \x01(\t\x12\x0e\n\x06offset\x18\x03 \x01(\x04\"\x1d\n\rFetchResponse\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\"\x14\n\x12GetProgressRequest\"D\n\x13GetProgressResponse\x12\x0c\n\x04step\x18\x01 \x01(\r\x12\r\n\x05\x65poch\x18\x02 \x01(\r\x12\x10\n\x08\x61\x63tivity\x18\x03 \x01(\t2\x9c\x01\n\x0eTrainerService\x12L\n\x0bGetProgress\x12\x1d.tercet.v1.GetProgressRequest\x1a\x1e.tercet.v1.GetProgressResponse\x12<\n\x05\x46\x65tch\x12\x17.tercet.v1.FetchRequest\x1a\x18.tercet.v1.FetchResponse0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17tercet/v1/trainer.proto\x12\ttercet.v1\x1a\x16tercet/v1/common.proto\"6\n\x0eRebuildRequest\x12$\n\x07version\x18\x01 \x01(\x0b\x32\x13.tercet.v1.Snapshot\"#\n\x0fRebuildResponse\x12\x10\n\x08is_whole\x18\x01 \x01(\x08\"<\n\x0c\x46\x65tchRequest\x12\x0e\n\x06\x66older\x18\x01 \x01(\t\x12\x0c\n\x04\x66ile\x18\x02 \x01(\t\x12\x0e\n\x06offset\x18\x03 \x01(\x04\"\x1d\n\rFetchResponse\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\"\x14\n\x12GetProgressRequest\"D\n\x13GetProgressResponse\x12\x0c\n\x04step\x18\x01 \x01(\r\x12\r\n\x05\x65poch\x18\x02 \x01(\r\x12\x10\n\x08\x61\x63tivity\x18\x03 \x01(\t2\xde\x01\n\x0eTrainerService\x12L\n\x0bGetProgress\x12\x1d.tercet.v1.GetProgressRequest\x1a\x1e.tercet.v1.GetProgressResponse\x12<\n\x05\x46\x65tch\x12\x17.tercet.v1.FetchRequest\x1a\x18.tercet.v1.FetchResponse0\x01\x12@\n\x07Rebuild\x12\x19.tercet.v1.RebuildRequest\x1a\x1a.tercet.v1.RebuildResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'tercet.v1.trainer_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_FETCHREQUEST']._serialized_start=38
-  _globals['_FETCHREQUEST']._serialized_end=98
-  _globals['_FETCHRESPONSE']._serialized_start=100
-  _globals['_FETCHRESPONSE']._serialized_end=129
-  _globals['_GETPROGRESSREQUEST']._serialized_start=131
-  _globals['_GETPROGRESSREQUEST']._serialized_end=151
-  _globals['_GETPROGRESSRESPONSE']._serialized_start=153
-  _globals['_GETPROGRESSRESPONSE']._serialized_end=221
-  _globals['_TRAINERSERVICE']._serialized_start=224
-  _globals['_TRAINERSERVICE']._serialized_end=380
+  _globals['_REBUILDREQUEST']._serialized_start=62
+  _globals['_REBUILDREQUEST']._serialized_end=116
+  _globals['_REBUILDRESPONSE']._serialized_start=118
+  _globals['_REBUILDRESPONSE']._serialized_end=153
+  _globals['_FETCHREQUEST']._serialized_start=155
+  _globals['_FETCHREQUEST']._serialized_end=215
+  _globals['_FETCHRESPONSE']._serialized_start=217
+  _globals['_FETCHRESPONSE']._serialized_end=246
+  _globals['_GETPROGRESSREQUEST']._serialized_start=248
+  _globals['_GETPROGRESSREQUEST']._serialized_end=268
+  _globals['_GETPROGRESSRESPONSE']._serialized_start=270
+  _globals['_GETPROGRESSRESPONSE']._serialized_end=338
+  _globals['_TRAINERSERVICE']._serialized_start=341
+  _globals['_TRAINERSERVICE']._serialized_end=563
 # @@protoc_insertion_point(module_scope)

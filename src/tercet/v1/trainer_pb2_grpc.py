@@ -45,6 +45,11 @@ class TrainerServiceStub:
                 request_serializer=tercet_dot_v1_dot_trainer__pb2.FetchRequest.SerializeToString,
                 response_deserializer=tercet_dot_v1_dot_trainer__pb2.FetchResponse.FromString,
                 _registered_method=True)
+        self.Rebuild = channel.unary_unary(
+                '/tercet.v1.TrainerService/Rebuild',
+                request_serializer=tercet_dot_v1_dot_trainer__pb2.RebuildRequest.SerializeToString,
+                response_deserializer=tercet_dot_v1_dot_trainer__pb2.RebuildResponse.FromString,
+                _registered_method=True)
 
 
 class TrainerServiceServicer:
@@ -66,6 +71,14 @@ class TrainerServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Rebuild(self, request, context):
+        """Says that a version could not be opened. If the trainer's copy is gone or damaged and the version is still needed,
+        the trainer publishes it again, by replay if it must. Blocks only to check that copy. Idempotent.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_TrainerServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -78,6 +91,11 @@ def add_TrainerServiceServicer_to_server(servicer, server):
                     servicer.Fetch,
                     request_deserializer=tercet_dot_v1_dot_trainer__pb2.FetchRequest.FromString,
                     response_serializer=tercet_dot_v1_dot_trainer__pb2.FetchResponse.SerializeToString,
+            ),
+            'Rebuild': grpc.unary_unary_rpc_method_handler(
+                    servicer.Rebuild,
+                    request_deserializer=tercet_dot_v1_dot_trainer__pb2.RebuildRequest.FromString,
+                    response_serializer=tercet_dot_v1_dot_trainer__pb2.RebuildResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -135,6 +153,33 @@ class TrainerService:
             '/tercet.v1.TrainerService/Fetch',
             tercet_dot_v1_dot_trainer__pb2.FetchRequest.SerializeToString,
             tercet_dot_v1_dot_trainer__pb2.FetchResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Rebuild(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tercet.v1.TrainerService/Rebuild',
+            tercet_dot_v1_dot_trainer__pb2.RebuildRequest.SerializeToString,
+            tercet_dot_v1_dot_trainer__pb2.RebuildResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -39,6 +39,10 @@ class TrainerServiceStub:
     """Sends one file of a published version, or of the tokenizer. Files never change, so a broken call can go on from
     an offset. NOT_FOUND: there is no such file, or its version is no longer kept.
     """
+    Rebuild: _grpc.UnaryUnaryMultiCallable[_trainer_pb2.RebuildRequest, _trainer_pb2.RebuildResponse]
+    """Says that a version could not be opened. If the trainer's copy is gone or damaged and the version is still needed,
+    the trainer publishes it again, by replay if it must. Blocks only to check that copy. Idempotent.
+    """
 
 @_typing.type_check_only
 class TrainerServiceAsyncStub(TrainerServiceStub):
@@ -50,6 +54,10 @@ class TrainerServiceAsyncStub(TrainerServiceStub):
     Fetch: _aio.UnaryStreamMultiCallable[_trainer_pb2.FetchRequest, _trainer_pb2.FetchResponse]  # type: ignore[assignment]
     """Sends one file of a published version, or of the tokenizer. Files never change, so a broken call can go on from
     an offset. NOT_FOUND: there is no such file, or its version is no longer kept.
+    """
+    Rebuild: _aio.UnaryUnaryMultiCallable[_trainer_pb2.RebuildRequest, _trainer_pb2.RebuildResponse]  # type: ignore[assignment]
+    """Says that a version could not be opened. If the trainer's copy is gone or damaged and the version is still needed,
+    the trainer publishes it again, by replay if it must. Blocks only to check that copy. Idempotent.
     """
 
 class TrainerServiceServicer(metaclass=_abc_1.ABCMeta):
@@ -71,6 +79,16 @@ class TrainerServiceServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_abc.Iterator[_trainer_pb2.FetchResponse], _abc.AsyncIterator[_trainer_pb2.FetchResponse]]:
         """Sends one file of a published version, or of the tokenizer. Files never change, so a broken call can go on from
         an offset. NOT_FOUND: there is no such file, or its version is no longer kept.
+        """
+
+    @_abc_1.abstractmethod
+    def Rebuild(
+        self,
+        request: _trainer_pb2.RebuildRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_trainer_pb2.RebuildResponse, _abc.Awaitable[_trainer_pb2.RebuildResponse]]:
+        """Says that a version could not be opened. If the trainer's copy is gone or damaged and the version is still needed,
+        the trainer publishes it again, by replay if it must. Blocks only to check that copy. Idempotent.
         """
 
 def add_TrainerServiceServicer_to_server(servicer: TrainerServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

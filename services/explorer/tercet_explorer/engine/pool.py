@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import Counter
+from contextlib import ExitStack
 from pathlib import Path
 
 from tercet import folders
@@ -9,7 +10,7 @@ from tercet.chat import Chat
 from tercet.config import Config
 from tercet.service import SerialThread, until_first_ends
 from tercet.v1.common_pb2 import Snapshot
-from tercet.versions import Versions
+from tercet.weights.roads import Versions
 from tercet_explorer.engine.base import Engine
 
 
@@ -20,18 +21,31 @@ class Engines:
         self.tokenizer_thread, self._file_thread = SerialThread("tokenizer"), SerialThread("versions")
         self.chat: Chat | None = None  # the trainer saves the tokenizer with version 0
         self._turns: Counter[int] = Counter()
+        self._open: dict[Engine, tuple[Path | None, ExitStack]] = {}  # the folders that vLLM servers have loaded
 
     async def run(self) -> None:
         await until_first_ends(*(engine.run() for engine in self.all))
 
+    def hold(self, version: int, only: Engine | None = None) -> bool:
+        """Whether the engines have a version, so that it need not be loaded again even if it has been rebuilt."""
+        engines = [only] if only else self.all
+        open_folders = (self._open[engine][0] for engine in engines if engine in self._open)
+        are_loaded = all(engine.version == version and not engine.loading for engine in engines)
+        return are_loaded and all(folder is None or folder.is_dir() for folder in open_folders)
+
     async def load(self, weights: Snapshot, only: Engine | None = None) -> None:
-        """The engines keep answering while the files are fetched or rebuilt."""
-        self.chat = self.chat or await self._file_thread(self._load_chat, weights)
-        folder = await self._file_thread(self._whole, weights)
-        engines, end_token = [only] if only else self.all, self.chat.tokenizer.eos_token_id
-        # transformers cannot load two models at once in one process.
-        for together in [engines] if self._config.rollout.engine == "vllm" else [[engine] for engine in engines]:
-            await asyncio.gather(*(engine.load(folder, weights.step, end_token) for engine in together))
+        """Load a version. The engines keep answering while its files are fetched or rebuilt.
+
+        Raises VersionGoneError, with the engines as they were, if it is missing or damaged.
+        """
+        engines = [only] if only else self.all
+        if self._config.rollout.engine == "vllm":
+            await asyncio.gather(*(self._load_and_keep_open(engine, weights) for engine in engines))
+            return
+        with ExitStack() as stack:
+            folder, end_token = await self._file_thread(self._open_version, weights, stack)
+            for engine in engines:  # in turn: transformers cannot load two models at once in one process
+                await engine.load(folder, weights.step, end_token)
 
     def choose(self, preferred: int | None = None) -> int:
         """The preferred engine if it has weights; else the least loaded that is not loading. Equals take turns."""
@@ -45,8 +59,20 @@ class Engines:
         self._turns[chosen := min(range(len(self.all)), key=burden)] += 1
         return chosen
 
-    def _whole(self, weights: Snapshot) -> Path | None:
-        return self._versions.whole(weights) if weights.folder else None
+    async def _load_and_keep_open(self, engine: Engine, weights: Snapshot) -> None:
+        """A vLLM server reads the folder again if it restarts, so the trainer must not use it for another version."""
+        with ExitStack() as stack:
+            folder, end_token = await self._file_thread(self._open_version, weights, stack)
+            await engine.load(folder, weights.step, end_token)
+            if engine in self._open:
+                self._open[engine][1].close()
+            self._open[engine] = folder, stack.pop_all()
+
+    def _open_version(self, weights: Snapshot, stack: ExitStack) -> tuple[Path | None, int | None]:
+        """Its folder, or None for the untrained model, and the tokenizer's end token."""
+        folder = stack.enter_context(self._versions.open(weights)) if weights.folder else None
+        self.chat = self.chat or self._load_chat(weights)
+        return folder, self.chat.tokenizer.eos_token_id
 
     def _load_chat(self, weights: Snapshot) -> Chat:
         if weights.folder.startswith(folders.VERSIONS):

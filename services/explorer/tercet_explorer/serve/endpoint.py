@@ -1,7 +1,6 @@
 """Serve mode's operations, which HTTP and gRPC are both thin shells over."""
 
 import asyncio
-import logging
 import uuid
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
@@ -17,6 +16,7 @@ from tercet.v1.buffer_pb2 import ClaimRequest, GetStatusRequest
 from tercet.v1.common_pb2 import Snapshot
 from tercet_explorer.claims import POLL_S
 from tercet_explorer.engine.pool import Engines
+from tercet_explorer.loader import Loader
 from tercet_explorer.serve.completions import Completions, model_name
 from tercet_explorer.serve.requests import ChatRequest, TextRequest
 from tercet_explorer.serve.responses import Json
@@ -24,8 +24,6 @@ from tercet_explorer.serve.responses import Json
 if TYPE_CHECKING:
     from tercet.v1.buffer_pb2_grpc import BufferServiceAsyncStub
     from tercet.v1.episodes_pb2_grpc import EpisodeServiceAsyncStub
-
-log = logging.getLogger(__name__)
 
 _HEALTH_TIMEOUT_S = 2
 
@@ -39,6 +37,7 @@ class Endpoint:
         self,
         config: Config,
         engines: Engines,
+        loader: Loader,
         buffer: "BufferServiceAsyncStub",
         episodes: "EpisodeServiceAsyncStub",
         address: str,
@@ -46,7 +45,7 @@ class Endpoint:
         self._config, self._engines, self._buffer, self._episodes = config, engines, buffer, episodes
         self._address, self.model = address, model_name(config)
         self._completions, self._pending = Completions(config, engines), 0
-        self._wake = asyncio.Event()
+        self._loader, self._wake = loader, asyncio.Event()
 
     def wake(self) -> None:
         self._wake.set()
@@ -56,16 +55,11 @@ class Endpoint:
         while True:
             self._wake.clear()
             newest = await self._newest()
-            engine = min(self._engines.all, key=lambda each: -1 if each.version is None else each.version)
-            if newest is None or (engine.version == newest.step and not engine.loading):
+            behind = [engine for engine in self._engines.all if newest and not self._engines.hold(newest.step, engine)]
+            oldest = min(behind, key=lambda engine: -1 if engine.version is None else engine.version, default=None)
+            has_moved_on = newest and oldest and await self._loader.load(newest, only=oldest)
+            if not has_moved_on:
                 await wait(self._wake, POLL_S)
-                continue
-            try:
-                await self._engines.load(newest, only=engine)
-            except Exception:
-                if await self._newest() == newest:
-                    raise
-                log.info("Version %d was pruned while it loaded", newest.step)  # its requests wait for the next
 
     async def why_not_ready(self) -> str | None:
         if any(engine.version is None for engine in self._engines.all):

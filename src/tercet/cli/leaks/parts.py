@@ -20,7 +20,7 @@ from tercet.usercode import USER_ERRORS, describe_failure
 from tercet.v1.common_pb2 import Sampling, Snapshot
 from tercet.v1.episodes_pb2 import Completion
 from tercet.v1.explorer_pb2 import GenerateRequest
-from tercet.versions import Versions
+from tercet.weights.roads import Versions
 from tercet.workflows.episodes import Model, Task
 from tercet.workflows.loading import load_workflow
 from tercet_buffer.plans import hyperparameters
@@ -55,7 +55,7 @@ class Parts:
         self._answers: dict[tuple[object, int], Future[Any]] = {}
         self._user_loop, self._loop = asyncio.new_event_loop(), asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, daemon=True).start()  # a workflow may block its own loop
-        self._engines = Engines(config, Versions(config.run_dir))
+        self._engines = Engines(config, Versions(config))
         self._generation, self._running = Generation(config, self._engines), self._submit(self._engines.run())
         self._submit(self._engines.load(Snapshot())).result()
 
@@ -102,7 +102,6 @@ class Parts:
         for place, experience in enumerate(experiences):
             experience.reward = place  # so that there is always a gradient
         self._learner.step(Batch(number, [Group(experiences)], hyperparameters(self._config) | {"lr": 0.0}))
-        self._learner.policy.stage()
         self._submit(self._engines.load(Snapshot())).result()  # as after each step of a run, this empties the KV cache
 
     @cached_property

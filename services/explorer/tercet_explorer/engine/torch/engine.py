@@ -10,13 +10,14 @@ from pathlib import Path
 
 import torch
 from safetensors.torch import load_file
-from torch import Tensor
 
-from tercet import folders
 from tercet.config import Config
 from tercet.models import lora, memory
 from tercet.models.loading import Model, choose_device, choose_dtype, load_model, share_threads, vocab_size
 from tercet.service import SerialThread
+from tercet.weights import shared_memory
+from tercet.weights.names import Receiver, Tensors
+from tercet.weights.tensor_files import MappedFiles
 from tercet_explorer.engine.base import Engine, Reply, Request
 from tercet_explorer.engine.torch.decoder import Decoder
 from tercet_explorer.engine.torch.prepack import prepack
@@ -35,7 +36,9 @@ class TorchEngine(Engine):
         self._decoder: Decoder | None = None
         self._model: Model = None
         self._adapter: Model | None = None
-        self._description: dict[str, str] = {}
+        self._receiver: Receiver | None = None
+        self._mapped = MappedFiles(choose_device(config))
+        self._description: dict[str, bytes] = {}
         self._is_untrained = False
 
     async def run(self) -> None:
@@ -83,8 +86,8 @@ class TorchEngine(Engine):
         self._scheduler.use(None)
         if folder and self._adapter:
             lora.replace_adapter(self._adapter, folder)
-        elif folder and self._description and self._description == _description(folder):
-            self._refill(folder)
+        elif folder and self._refill(folder):
+            prepack(self._model)
         elif folder or not self._is_untrained:
             self._start_anew(folder)
         self._is_untrained = folder is None
@@ -95,24 +98,27 @@ class TorchEngine(Engine):
         self.context = context or memory.UNLIMITED_CONTEXT
         self._scheduler.use(Weights(version, self._decoder, self.end_tokens))
 
-    def _refill(self, folder: Path) -> None:
-        """Copy in the weights of a folder that differs from the model's in nothing else."""
-        parameters = dict(self._model.named_parameters())
-        stored: dict[str, Tensor] = {}
-        for file in folder.glob("*.safetensors"):
-            stored |= load_file(file)
-        if _shapes(stored) != _shapes(parameters):  # transformers renames or fuses this model's weights as it loads
-            stored = dict(load_model(self._config.on_device("cpu"), folder, self._model.dtype).named_parameters())
-        for name, parameter in parameters.items():
-            parameter.copy_(stored[name])
-        prepack(self._model)
+    def _refill(self, folder: Path) -> bool:
+        """Copy in a folder's weights. Returns False if it differs from the model in more than their values."""
+        if not self._receiver or self._description != _description(folder):
+            return False
+        saved: Tensors = {}
+        if shared_memory.is_slot(folder):
+            saved = self._mapped.tensors_in(folder)
+        else:
+            for file in folder.glob("*.safetensors"):
+                saved |= load_file(file)
+        if not self._receiver.fits(saved):
+            return False
+        self._receiver.fill(saved)
+        return True
 
     def _start_anew(self, folder: Path | None) -> None:
         """Load a model, and make a decoder for it."""
         config, device = self._config, choose_device(self._config)
         if self._model:  # so that two sets of weights are never in memory together
             self._is_untrained = False
-            self._model = self._adapter = self._decoder = None
+            self._model = self._adapter = self._decoder = self._receiver = None
             gc.collect()
         if device.type == "cuda":
             torch.cuda.set_device(device.index or 0)
@@ -121,15 +127,21 @@ class TorchEngine(Engine):
         self._model = load_model(config, source, choose_dtype(config)).requires_grad_(False)
         if adapter:  # never merged: in bfloat16 that would round small updates away, which the trainer does not
             self._adapter = lora.load_adapter(self._model, adapter)
+        elif folder:
+            _let_go_of_files(self._model)
+            self._receiver = Receiver(self._model)
         self._decoder = make_decoder(config, self._model)
         self._description = _description(folder)
 
 
-def _shapes(tensors: dict[str, Tensor]) -> dict[str, torch.Size]:
-    return {name: tensor.shape for name, tensor in tensors.items()}
+def _let_go_of_files(model: Model) -> None:
+    """On a CPU, loaded tensors are views of their file, which the trainer will fill with another version."""
+    for tensor in (*model.parameters(), *model.buffers()):
+        if tensor.is_cpu:
+            tensor.data = tensor.data.clone()
 
 
-def _description(folder: Path | None) -> dict[str, str]:
-    """The checksums of all but the weights."""
-    checksums = folders.checksums(folder) if folder else {}
-    return {name: checksum for name, checksum in checksums.items() if not name.endswith(".safetensors")}
+def _description(folder: Path | None) -> dict[str, bytes]:
+    """The files that say what model a folder holds."""
+    files = [*folder.glob("*config.json"), *folder.glob("*.py")] if folder else []
+    return {file.name: file.read_bytes() for file in files}

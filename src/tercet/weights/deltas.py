@@ -24,7 +24,10 @@ _BLOCK_BYTES = 1 << 20
 
 
 def is_possible(base: Path, target: Path) -> bool:
-    return folders.sizes(base) == folders.sizes(target)
+    try:
+        return folders.sizes(base) == folders.sizes(target)
+    except (OSError, folders.DamagedError):  # the base has been deleted
+        return False
 
 
 def write(base: Path, target: Path, out: Path, published_base: Snapshot) -> None:

@@ -1,0 +1,101 @@
+"""What the trainer does beside its next step: finish versions and checkpoints, record them, and notify explorers."""
+
+import asyncio
+import time
+from collections.abc import Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from tercet import folders, rpc
+from tercet.config import Config
+from tercet.service import SerialThread, until_first_ends
+from tercet.v1 import buffer_pb2
+from tercet.v1.common_pb2 import Snapshot
+from tercet_trainer.explorers import Explorers
+from tercet_trainer.state.publishing import Publisher, Staged
+from tercet_trainer.state.spacing import Spacing
+
+if TYPE_CHECKING:
+    from tercet.v1.buffer_pb2_grpc import BufferServiceAsyncStub
+
+
+@dataclass(frozen=True)
+class TrainedStep:
+    step: int
+    metrics: dict[str, float]
+    version: Staged | None
+
+
+@dataclass(frozen=True)
+class BegunCheckpoint:
+    snapshot: Snapshot
+    unfinished: Path
+    written: Future[None]
+    started_at: float
+
+
+class Recorder:
+    """Lasts for one epoch. Put work in its two queues, which can be joined."""
+
+    def __init__(
+        self,
+        config: Config,
+        buffer: "BufferServiceAsyncStub",
+        explorers: Explorers,
+        publisher: Publisher,
+        spacing: Spacing,
+        epoch: int,
+    ) -> None:
+        self._run_dir, self._buffer, self._explorers = config.run_dir, buffer, explorers
+        self._publisher, self._spacing, self._epoch = publisher, spacing, epoch
+        self._version_thread, self._checkpoint_thread = SerialThread("versions"), SerialThread("checkpoints")
+        self.steps: asyncio.Queue[TrainedStep] = asyncio.Queue()
+        self.checkpoints: asyncio.Queue[BegunCheckpoint] = asyncio.Queue()
+        self.kept: Sequence[str] = ()  # the folders that the ledger last said it needs
+
+    async def run(self) -> None:
+        await until_first_ends(self._record_steps(), self._record_checkpoints())
+
+    async def join(self) -> None:
+        await self.steps.join()
+        await self.checkpoints.join()
+
+    async def prune_checkpoints(self, keep: Sequence[str]) -> None:
+        """Call it only while none is being written."""
+        await self._checkpoint_thread(folders.prune, self._run_dir, folders.CHECKPOINTS, keep, self._epoch)
+
+    async def _record_steps(self) -> None:
+        while True:
+            trained = await self.steps.get()
+            request = buffer_pb2.RecordStepRequest(epoch=self._epoch, step=trained.step, metrics=trained.metrics)
+            if trained.version:
+                await self._publish(trained.version, request)
+            recorded = await rpc.call_buffer(self._buffer.RecordStep, request)
+            if trained.version:
+                self._explorers.notify(recorded.explorers, trained.step)
+            self.kept = recorded.keep
+            await self._version_thread(self._publisher.prune, recorded.keep, self._epoch)
+            self.steps.task_done()
+
+    async def _publish(self, staged: Staged, request: buffer_pb2.RecordStepRequest) -> None:
+        started = time.perf_counter()
+        version, sizes = await self._version_thread(self._publisher.publish, staged)
+        request.version_folder, request.version_checksum = version.folder, version.checksum
+        request.is_rebuilt = staged.is_rebuilt
+        if request.metrics:
+            request.metrics.update(sizes | {"time/publish": time.perf_counter() - started})
+
+    async def _record_checkpoints(self) -> None:
+        while True:
+            begun = await self.checkpoints.get()
+            await asyncio.wrap_future(begun.written)
+            await self._checkpoint_thread(folders.finish, begun.unfinished, self._run_dir / begun.snapshot.folder)
+            # Its own step must be recorded first: a trainer that resumes from it will not train that step again.
+            await self.steps.join()
+            request = buffer_pb2.RecordCheckpointRequest(epoch=self._epoch, checkpoint=begun.snapshot)
+            recorded = await rpc.call_buffer(self._buffer.RecordCheckpoint, request)
+            await self.prune_checkpoints(recorded.keep)
+            self._spacing.note_cost(time.monotonic() - begun.started_at)
+            self.checkpoints.task_done()

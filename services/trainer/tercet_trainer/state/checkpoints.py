@@ -1,0 +1,102 @@
+"""Full checkpoints. Each rank writes its own shards, and any number of ranks can load them."""
+
+import os
+import warnings
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from tercet.errors import TercetError
+from tercet.models.memory import free_bytes
+from tercet_trainer import ranks
+from tercet_trainer.policy import Policy
+
+warnings.filterwarnings("ignore", message="torch.distributed is disabled")
+
+State = dict[str, Tensor]
+
+_ROOM_TO_SPARE = 1.5  # times the copy, for the step that runs beside the write
+
+
+class Writer:
+    """Copies a rank's state to the host's memory, and writes that copy while training goes on."""
+
+    def __init__(self) -> None:
+        self._thread = ThreadPoolExecutor(1, "checkpoint")
+        self._copy: State = {}  # kept, since fresh memory takes several times as long to fill
+        self._writing: Future[None] | None = None
+
+    def start(self, policy: Policy, step: int, folder: Path, *, in_background: bool = True) -> Future[None]:
+        """Begin a checkpoint. Every rank calls this, and the future is done when all have written their shards.
+
+        Without `in_background`, or without memory for a copy, it returns only then.
+        """
+        if self._writing:
+            self._writing.exception()  # waits, since the copy is in use
+        if not all(ranks.gather(folder.is_dir())):
+            raise TercetError(f"Not every rank of the trainer sees {folder.parent}. They need one shared `run_dir`.")
+        state = _state(policy, step)
+        if in_background and all(ranks.gather(bool(self._copy) or _has_room_for(state))):
+            self._writing = self._thread.submit(_write, self._copied(state), folder)
+        else:
+            self._writing = self._thread.submit(_write, state, folder)
+            self._writing.exception()
+        return self._writing
+
+    @torch.no_grad()
+    def _copied(self, state: State) -> State:
+        if not self._copy:
+            self._copy = {name: tensor.to("cpu", copy=True) for name, tensor in state.items()}
+            return self._copy
+        for name, tensor in state.items():
+            _own_part(self._copy[name]).copy_(_own_part(tensor))
+        return self._copy
+
+
+def size_of(policy: Policy) -> int:
+    """The bytes of a checkpoint, over all ranks."""
+    return sum(tensor.numel() * tensor.element_size() for tensor in policy.optimizer.state().values())
+
+
+def load(policy: Policy, folder: Path) -> int:
+    """Restore the weights and the optimiser, and return the checkpoint's step. Every rank calls this."""
+    read_into(state := _state(policy, step=0), folder)
+    policy.optimizer.refresh_model()
+    torch.set_rng_state(state["random"])
+    return int(state["step"])
+
+
+def read_into(tensors: State, folder: Path) -> None:
+    import torch.distributed.checkpoint as dcp
+
+    dcp.load(tensors, checkpoint_id=folder, no_dist=True)  # type: ignore[attr-defined]
+
+
+def _write(state: State, folder: Path) -> None:
+    import torch.distributed.checkpoint as dcp  # slow, and not needed for the first steps
+
+    try:
+        dcp.save(  # type: ignore[attr-defined]
+            state, checkpoint_id=folder, process_group=ranks.background_group(), no_dist=ranks.count() == 1
+        )
+    except dcp.CheckpointException as failed:  # type: ignore[attr-defined]
+        error = next(iter(failed.failures.values()))[0]
+        # torch.save hides a full disk behind a complaint about file positions.
+        raise (error.__context__ if isinstance(error.__context__, OSError) else error) from None
+
+
+def _state(policy: Policy, step: int) -> State:
+    # The step is the whole of the schedule's state: each batch brings its own settings.
+    return policy.optimizer.state() | {"step": torch.tensor(step), "random": torch.get_rng_state()}
+
+
+def _has_room_for(state: State) -> bool:
+    on_this_host = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) * sum(_own_part(part).nbytes for part in state.values())
+    return free_bytes(torch.device("cpu")) > _ROOM_TO_SPARE * on_this_host
+
+
+def _own_part(tensor: Tensor) -> Tensor:
+    part: Tensor = tensor.to_local() if hasattr(tensor, "to_local") else tensor
+    return part

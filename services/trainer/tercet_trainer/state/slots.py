@@ -1,0 +1,120 @@
+"""The trainer's side of shared memory: find a free slot, and fill it."""
+
+import fcntl
+import logging
+import shutil
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import torch
+
+from tercet import folders
+from tercet.models.memory import free_bytes
+from tercet.weights import shared_memory
+from tercet.weights.names import Tensors
+from tercet.weights.shared_memory import Area, Slot
+from tercet.weights.tensor_files import MappedFiles
+from tercet_trainer.state.saved_weights import SavedWeights
+
+log = logging.getLogger(__name__)
+
+MAX_SLOTS = 8  # a schedule that needs more versions at once gets the others through the run folder
+
+
+class Slots:
+    """Its calls block, and never overlap."""
+
+    def __init__(self, root: Path, run_dir: Path, device: torch.device) -> None:
+        self._root, self._run_dir = root, run_dir
+        self._area: Area | None = None
+        self._mapped = MappedFiles(device)
+        self._sizes: dict[Path, dict[str, int]] = {}  # of each slot's files, as they were made
+        self._has_warned = False
+
+    @contextmanager
+    def filling(self, weights: SavedWeights, name: str) -> Iterator[tuple[str, Tensors] | None]:
+        """Yields the version's name in shared memory and the tensors to fill, or None if there is no room.
+
+        Readers find the version only once the block has ended well.
+        """
+        with ExitStack() as lock:
+            try:
+                area = self._own_area()
+                slot = self._free_slot(area, lock) or self._new_slot(area, weights, lock)
+                tensors = self._mapped.tensors_in(slot.folder) if slot else {}
+            except OSError as error:
+                self._warn(error.strerror or str(error), weights.size)
+                slot = None
+            if not slot:
+                yield None
+                return
+            slot.clear_stamp()
+            name = f"{name}.{area.token}"
+            yield name, tensors
+            try:
+                slot.stamp(name)
+            except OSError as error:  # the version then counts as lost, and is published again
+                self._warn(error.strerror or str(error), weights.size)
+                self._remove(slot)
+
+    def release_all_but(self, needed: Collection[str]) -> None:
+        if self._area:
+            self._area.release_all_but(needed)
+
+    def save_needed(self) -> None:
+        if self._area:
+            shared_memory.save_needed(self._area.folder, self._run_dir)
+
+    def _own_area(self) -> Area:
+        if self._area and not self._area.exists():  # systemd empties /dev/shm when its user logs out
+            self._area.remove()
+            self._area = None
+            self._mapped.forget_deleted()
+        self._area = self._area or Area(self._root, self._run_dir)
+        return self._area
+
+    def _free_slot(self, area: Area, lock: ExitStack) -> Slot | None:
+        """Lock a slot that the ledger does not need and nobody is reading."""
+        for slot in area.slots():
+            if slot.sizes() != self._sizes.get(slot.folder):
+                self._remove(slot)
+            elif not slot.is_needed:
+                try:
+                    lock.enter_context(shared_memory.locked(slot.folder, fcntl.LOCK_EX))
+                except BlockingIOError:
+                    continue
+                return slot
+        return None
+
+    def _new_slot(self, area: Area, weights: SavedWeights, lock: ExitStack) -> Slot | None:
+        slots = (Slot(area.folder / str(number)) for number in range(MAX_SLOTS))
+        if not (slot := next((slot for slot in slots if not slot.folder.exists()), None)):
+            return None
+        # Shared memory is the machine's memory, and may be mounted as larger than what is left of that.
+        if shutil.disk_usage(area.folder).free < weights.size or free_bytes(torch.device("cpu")) < 2 * weights.size:
+            self._warn("too little is free", weights.size)
+            return None
+        slot.folder.mkdir()
+        lock.enter_context(shared_memory.locked(slot.folder, fcntl.LOCK_EX))
+        try:
+            weights.create(slot.folder, reserve=True)
+        except Exception as error:  # safetensors has an error of its own for a full file system
+            self._remove(slot)
+            raise OSError(str(error)) from error
+        self._sizes[slot.folder] = slot.sizes()
+        return slot
+
+    def _remove(self, slot: Slot) -> None:
+        slot.clear_stamp()
+        slot.release()
+        shutil.rmtree(slot.folder, ignore_errors=True)
+
+    def _warn(self, cause: str, size: int) -> None:
+        if not self._has_warned:
+            log.warning(
+                "%s cannot take a version of %.0f MB: %s. Those that do not fit go through %s, which is slower. "
+                "Make it larger (in Docker: --shm-size), or set %s to another folder in memory.",
+                *(self._root, size / 1e6, cause, self._run_dir / folders.VERSIONS, shared_memory.VARIABLE),
+            )
+        self._has_warned = True

@@ -1,0 +1,185 @@
+"""Versions in shared memory. Each trainer has an area there, with a few slots that it fills again and again.
+
+    tercet-TOKEN/      locked for as long as its trainer lives
+      run              the path of the run folder
+      0/               a slot: a Hugging Face folder, locked by whoever reads or writes it
+      0.stamp          which version the slot holds; absent while it is being written
+      0.needed         present until the ledger no longer needs that version
+
+A version's name has its step, its epoch and the area's token, so no other run or trainer can have the same one.
+"""
+
+import fcntl
+import json
+import logging
+import os
+import re
+import secrets
+import shutil
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from tercet import folders
+from tercet.config import Config
+
+log = logging.getLogger(__name__)
+
+VARIABLE = "TERCET_SHARED_MEMORY"
+STAMP_FORMAT = 1
+
+_DEFAULT_ROOT = Path("/dev/shm")
+_TOKEN = "[0-9a-f]{16}"
+_own_areas: list["Area"] = []
+
+
+def root(config: Config) -> Path | None:
+    """The folder that areas are in, or None if this process should not use shared memory."""
+    if VARIABLE in os.environ:
+        return Path(os.environ[VARIABLE]).absolute() if os.environ[VARIABLE] else None
+    if config.rollout.engine == "vllm" and config.rollout.vllm.urls:
+        return None  # a server of the user's own is only known to see the run folder
+    return _DEFAULT_ROOT if _DEFAULT_ROOT.is_dir() else None
+
+
+class Slot:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._stamp, self._needed = folder.with_suffix(".stamp"), folder.with_suffix(".needed")
+
+    def version(self) -> str | None:
+        """The name of the version that it holds. None if it has no stamp, or a file is missing or cut short."""
+        try:
+            stamp = json.loads(self._stamp.read_bytes())
+            is_whole = stamp["format"] == STAMP_FORMAT and stamp["sizes"] == self.sizes()
+        except (OSError, ValueError, KeyError, TypeError):
+            return None
+        return str(stamp["version"]) if is_whole else None
+
+    def sizes(self) -> dict[str, int]:
+        return {file.name: file.stat().st_size for file in self.folder.iterdir()}
+
+    @property
+    def is_needed(self) -> bool:
+        return self._needed.exists()
+
+    def stamp(self, version: str) -> None:
+        """Declare that the slot now holds all of a version."""
+        self._needed.touch()
+        stamp = {"format": STAMP_FORMAT, "version": version, "sizes": self.sizes()}
+        folders.replace_text(self._stamp, json.dumps(stamp))
+
+    def clear_stamp(self) -> None:
+        self._stamp.unlink(missing_ok=True)
+
+    def release(self) -> None:
+        """Let it be used for another version. Until then, this one can still be read."""
+        self._needed.unlink(missing_ok=True)
+
+
+def is_slot(folder: Path) -> bool:
+    return bool(re.fullmatch(f"tercet-{_TOKEN}", folder.parent.name))
+
+
+@contextmanager
+def locked(folder: Path, kind: int) -> Iterator[None]:
+    """Lock an area or a slot. Raises OSError at once if it is gone, or if another lock is in the way."""
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+    try:
+        fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+class Area:
+    """A trainer's own slots. Making one removes the areas of all trainers that have died."""
+
+    def __init__(self, root: Path, run_dir: Path) -> None:
+        sweep(root)
+        self.token = secrets.token_hex(8)
+        self.folder = root / f"tercet-{self.token}"
+        self.folder.mkdir(mode=0o750, parents=True)  # a vLLM server may run as another user of the group
+        self._lock = ExitStack()
+        self._lock.enter_context(locked(self.folder, fcntl.LOCK_EX))
+        _own_areas.append(self)
+        (self.folder / "run").write_bytes(bytes(run_dir.resolve()))
+
+    def exists(self) -> bool:
+        return (self.folder / "run").exists()
+
+    def slots(self) -> list[Slot]:
+        return _slots_in(self.folder)
+
+    def release_all_but(self, needed: Collection[str]) -> None:
+        for slot in self.slots():
+            if slot.version() not in needed:
+                slot.release()
+
+    def remove(self) -> None:
+        shutil.rmtree(self.folder, ignore_errors=True)
+        self._lock.close()
+
+
+def find(root: Path, run_dir: Path, version: str) -> Slot | None:
+    """The slot with a version of this run. Lock it, and ask again for its version, before you read it."""
+    area = root / f"tercet-{version.rpartition('.')[2]}"
+    if not _belongs_to(area, run_dir):
+        return None
+    return next((slot for slot in _slots_in(area) if slot.version() == version), None)
+
+
+def save_needed(area: Path, run_dir: Path) -> None:
+    """Copy the versions that are still needed into the run folder, where they outlast the area."""
+    for slot in _slots_in(area):
+        version = slot.version()
+        if version and slot.is_needed and not (run_dir / version).exists():
+            with folders.writing(run_dir / version, durable=False) as folder:
+                folders.copy_files(slot.folder, folder)
+
+
+def leave(root: Path, run_dir: Path) -> None:
+    """Move a stopped run's versions to its folder, and free their memory. Replay rebuilds any that cannot be moved."""
+    for area in _dead_areas(root):
+        if _belongs_to(area, run_dir):
+            try:
+                with suppress(OSError):
+                    save_needed(area, run_dir)
+            finally:
+                shutil.rmtree(area, ignore_errors=True)
+
+
+def sweep(root: Path) -> None:
+    """Remove what killed trainers have left, whichever run they belonged to."""
+    for area in _dead_areas(root):
+        shutil.rmtree(area, ignore_errors=True)
+
+
+def remove_own() -> None:
+    """Call this when the process ends."""
+    while _own_areas:
+        _own_areas.pop().remove()
+
+
+def _dead_areas(root: Path) -> Iterator[Path]:
+    """Yields each one while it is locked."""
+    for area in root.glob("tercet-*"):
+        with suppress(OSError), locked(area, fcntl.LOCK_EX):
+            if _is_an_area_of_this_user(area):
+                yield area
+
+
+def _is_an_area_of_this_user(area: Path) -> bool:
+    """Anyone can write to /dev/shm, so another user's folder is never trusted."""
+    return bool(re.fullmatch(f"tercet-{_TOKEN}", area.name)) and area.lstat().st_uid == os.geteuid()
+
+
+def _belongs_to(area: Path, run_dir: Path) -> bool:
+    try:
+        return _is_an_area_of_this_user(area) and (area / "run").read_bytes() == bytes(run_dir.resolve())
+    except OSError:
+        return False
+
+
+def _slots_in(area: Path) -> list[Slot]:
+    return [Slot(folder) for folder in sorted(area.glob("*")) if folder.name.isdigit()]
