@@ -22,8 +22,9 @@ import transformers
 
 from tercet.config import load_config
 from tercet.models.shape import shape_of
-from tercet_trainer import checkpoints, ranks
+from tercet_trainer import ranks
 from tercet_trainer.policy import Policy, load_base
+from tercet_trainer.state import checkpoints
 
 # 373 million parameters, stored in bfloat16 as most models are.
 SHAPE: dict[str, Any] = {
@@ -103,7 +104,7 @@ def be_a_rank(folder: Path, case: str) -> None:
         with measuring(phases, "the reference"), policy.reference():
             pass
     (checkpoint := folder / case).mkdir(exist_ok=True)
-    checkpoints.save(policy, 1, checkpoint)
+    checkpoints.Writer().start(policy, 1, checkpoint, in_background=False).result()
     with measuring(phases, "resuming from a checkpoint"):
         checkpoints.load(policy, checkpoint)
     print(json.dumps(phases))

@@ -42,7 +42,8 @@ def choose_as_peft_does(names: list[str]) -> dict[str, Any]:
 
 def note_rules(run_dir: Path) -> None:
     """Record that a run's adapter is made by `choose`, unless it already has one that is not."""
-    if run_dir.is_dir() and not follows_peft(run_dir):
+    if not (run_dir / _NOTE).exists() and not follows_peft(run_dir):
+        run_dir.mkdir(parents=True, exist_ok=True)
         folders.replace_text(run_dir / _NOTE, json.dumps({"format": _NOTE_FORMAT}) + "\n")
 
 
