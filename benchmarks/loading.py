@@ -55,7 +55,8 @@ def main() -> None:
         write_project(folder := Path(name), arguments.model)
         config = load_config(folder / "config.yaml")
         whole = 4 * shape_of(config, config.model.path).parameters
-        print(f"The whole model has {whole / 1e6:,.0f} MB in float32. The most that one of {arguments.ranks} ranks adds:")
+        print(f"The whole model has {whole / 1e6:,.0f} MB in float32.")
+        print(f"The most that one of {arguments.ranks} ranks adds to its memory:")
         for case in CASES:
             print(f"{case:<40} {'at its peak':>12} {'for good':>12}")
             measured = run_ranks(folder, case, arguments.ranks)

@@ -64,7 +64,7 @@ def main(folder):
     ranks.join(load_config(folder / "config.yaml"))
     for case in CASES:
         config, learner = learner_for(case, folder)
-        checkpoints.save(learner.policy, 0, folder / case / "start")
+        write_checkpoint(learner.policy, 0, folder / case / "start")
         checkpoints.load(learner.policy, folder / case / "one")
         metrics = learner.step(batch_for(case, config))
         write_checkpoint(learner.policy, 2, folder / case / "two")

@@ -18,6 +18,7 @@ from tercet.models.trees import lay_out, positions_of, sort_key
 log = logging.getLogger(__name__)
 
 _UNDESCRIBED_OPTIONS = ("position_bias", "head_mask")
+_LOGIT_SCALES = ("logits_scaling", "logit_scale", "lm_head_multiplier")
 
 
 def use_fast_path(model: Model) -> bool:
@@ -28,6 +29,15 @@ def use_fast_path(model: Model) -> bool:
         model.set_attn_implementation(original)
         log.warning("%s takes the plain path, which is exact but slower: %s.", type(model).__name__, obstacle)
     return not obstacle
+
+
+def foresees_plain_path(model: Model) -> bool:
+    """Guess from a model without weights whether `use_fast_path` would turn it down."""
+    config = layer_configs(model)[0]
+    scales_logits = any(getattr(config, name, None) not in (None, 1) for name in _LOGIT_SCALES)
+    caps_scores = bool(getattr(config, "attn_logit_softcapping", None))
+    has_sinks = any(name.endswith(".sinks") for name, _ in model.named_parameters())
+    return scales_logits or caps_scores or has_sinks or _obstacle_in_config(model) is not None
 
 
 def _obstacle_in_config(model: Model) -> str | None:

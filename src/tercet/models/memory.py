@@ -13,6 +13,7 @@ import psutil
 import torch
 
 from tercet.config import Config
+from tercet.models import quantization
 from tercet.models.loading import choose_dtype
 from tercet.models.shape import Shape, shape_of
 
@@ -23,8 +24,8 @@ _LEAST_SHARE = 0.1  # of the free memory, for a service that the plan leaves not
 _HOST_SHARE = 0.1  # of the machine's memory, for all KV caches together
 
 # Past these sizes, a device gains no more speed.
-_GPU_ROWS, _CPU_ROWS = 1024, 128
-_GPU_PREFILL, _CPU_PREFILL = 8192, 2048
+_GPU_ROWS, CPU_ROWS = 1024, 128
+_GPU_PREFILL, CPU_PREFILL = 8192, 2048
 _GPU_MICRO_BATCH, _CPU_MICRO_BATCH = 16384, 1024
 _DETERMINISTIC_MICRO_BATCH = 1536  # the size decides the rounding, so this one never changes
 
@@ -35,6 +36,7 @@ _MOST_SLOTS = 1 << 22
 _MOST_ROWS = 4096  # whatever the config says, since tables are sized for all rows, in use or not
 _BYTES_A_LOGIT = 40  # in a decoding pass that sorts them for `top_p`
 _BYTES_A_TABLE_ENTRY = 4
+_TRAINED_BYTES = 16  # a float32 weight, its gradient and Adam's two moments
 UNLIMITED_CONTEXT = 1 << 30
 
 
@@ -58,9 +60,9 @@ def engine_sizes(config: Config, shape: Shape, device: torch.device) -> EngineSi
 
     rows = config.rollout.max_sequences
     if rows == "auto":
-        rows = _between(_LEAST_ROWS, budget / 4 / row_bytes, _GPU_ROWS) if on_gpu else _CPU_ROWS
+        rows = _between(_LEAST_ROWS, budget / 4 / row_bytes, _GPU_ROWS) if on_gpu else CPU_ROWS
     rows = min(rows, _MOST_ROWS)
-    prefill = _between(_LEAST_TOKENS, budget / 10 / prefill_bytes, _GPU_PREFILL) if on_gpu else _CPU_PREFILL
+    prefill = _between(_LEAST_TOKENS, budget / 10 / prefill_bytes, _GPU_PREFILL) if on_gpu else CPU_PREFILL
     if on_gpu:  # the KV cache gets what a pass and the table of slots leave, but at least half
         table_width = min(context, budget / token_bytes)
         table_bytes = rows * table_width * _BYTES_A_TABLE_ENTRY
@@ -93,25 +95,49 @@ def activation_bytes(config: Config, shape: Shape, *, is_compiled: bool = False)
     return numbers * choose_dtype(config).itemsize
 
 
+def model_bytes(config: Config, shape: Shape) -> float:
+    """The weights of a model that computes but is not trained."""
+    unquantized = shape.parameters - shape.quantized
+    return unquantized * choose_dtype(config).itemsize + shape.quantized * quantization.BYTES_A_WEIGHT
+
+
 def rank_weight_bytes(config: Config, shape: Shape) -> float:
-    """What one rank of the trainer holds between steps: weights, optimiser and frozen models."""
-    width, algorithm = choose_dtype(config).itemsize, config.algorithm
-    ranks = int(os.environ.get("WORLD_SIZE", config.trainer.count))
-    has_reference = algorithm.kl_loss or algorithm.kl_penalty or algorithm.advantage == "preference"
-    frozen = shape.parameters if config.model.lora or has_reference else 0
+    """What one rank of the trainer holds on its device between steps: weights, optimiser and frozen models."""
+    width, algorithm, ranks = choose_dtype(config).itemsize, config.algorithm, rank_count(config)
+    sharded = shape.trained * _TRAINED_BYTES
+    if config.model.lora:
+        sharded += (shape.parameters - shape.quantized) * width
+    elif algorithm.needs_reference:
+        sharded += shape.parameters * width
     if algorithm.teacher:
-        frozen += shape_of(config, algorithm.teacher).parameters
-    trained_bytes = 16  # a weight, its gradient and two moments
-    if width == 2 and ranks == 1 and not config.model.lora:
-        trained_bytes += width  # and its rounded copy
-    return (shape.trained * trained_bytes + frozen * width) / ranks
+        sharded += shape_of(config, algorithm.teacher).parameters * width
+    whole = shape.quantized * quantization.BYTES_A_WEIGHT
+    trained_width = 4 if config.model.lora else width
+    if ranks == 1 and (trained_width < 4 or config.optimizer.offload):
+        whole += shape.trained * trained_width  # the copy that computes
+    return whole + sharded / ranks - offloaded_bytes(config, shape)
+
+
+def offloaded_bytes(config: Config, shape: Shape) -> float:
+    """What `optimizer.offload` moves from one rank's device to its host."""
+    if not config.optimizer.offload:
+        return 0
+    moved, ranks = shape.trained * _TRAINED_BYTES, rank_count(config)
+    if config.model.lora and ranks > 1:  # FSDP keeps all of a model's shards in one place
+        moved += (shape.parameters - shape.quantized) * choose_dtype(config).itemsize
+    return moved / ranks
+
+
+def rank_count(config: Config) -> int:
+    """The trainer's ranks on all hosts."""
+    return int(os.environ.get("WORLD_SIZE", config.trainer.count))
 
 
 def free_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         torch.cuda.empty_cache()
         return torch.cuda.mem_get_info(device)[0]
-    return min(psutil.virtual_memory().available, _host_bytes())
+    return min(psutil.virtual_memory().available, host_bytes())
 
 
 def release_cached(device: torch.device) -> None:
@@ -136,9 +162,9 @@ def _plan_for(config: Config, device: torch.device) -> _Plan:
         here = {f"cuda:{device.index or 0}", *(() if device.index else ("auto", "cuda"))}
         return sum(names[number % len(names)] in here for number in range(processes))
 
-    rollout, rank_count = config.rollout, config.trainer.count
-    by_rank = [f"cuda:{rank}" for rank in range(rank_count)] if rank_count > 1 else [config.model.device]
-    ranks = count_here(config.trainer.devices or by_rank, rank_count) if config.trains else 0
+    rollout, count = config.rollout, config.trainer.count
+    by_rank = [f"cuda:{rank}" for rank in range(count)] if count > 1 else [config.model.device]
+    ranks = count_here(config.trainer.devices or by_rank, count) if config.trains else 0
     samples = config.samples_tasks or config.mode == "serve"
     engines = 0
     if samples and rollout.engine == "torch":
@@ -147,7 +173,7 @@ def _plan_for(config: Config, device: torch.device) -> _Plan:
     shape = shape_of(config, config.model.path)
     total = torch.cuda.get_device_properties(device).total_memory
     spare = total * _USABLE - (ranks + engines) * _CUDA_CONTEXT
-    spare -= engines * shape.parameters * choose_dtype(config).itemsize
+    spare -= engines * model_bytes(config, shape)
     if ranks:
         spare -= ranks * rank_weight_bytes(config, shape)
     if samples and rollout.engine == "vllm" and not (rollout.vllm.devices or rollout.vllm.sleep):
@@ -174,12 +200,12 @@ def _gpu_budget_of_engine(config: Config, device: torch.device) -> float:
 
 def _host_budget_of_engine(config: Config, context_bytes: int) -> float:
     """A share of the memory, or more if one whole context needs it. A page costs nothing until it is used."""
-    memory = _host_bytes() / (config.rollout.engines * config.rollout.explorers)
+    memory = host_bytes() / (config.rollout.engines * config.rollout.explorers)
     budget = max(memory * _HOST_SHARE, min(context_bytes, memory / 4))
     return budget if config.deterministic else min(budget, free_bytes(torch.device("cpu")) / 2)
 
 
-def _host_bytes() -> int:
+def host_bytes() -> int:
     """The machine's memory, or the container's limit."""
     total = psutil.virtual_memory().total
     with suppress(OSError, ValueError):  # no such file, or "max"

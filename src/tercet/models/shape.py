@@ -11,7 +11,8 @@ from tercet.config import Config
 from tercet.errors import TercetError, first_line
 from tercet.models import lora, quantization
 from tercet.models.attention import attention_layers
-from tercet.models.loading import layer_configs
+from tercet.models.fast_path import foresees_plain_path
+from tercet.models.loading import blocks_of, layer_configs
 from tercet.models.source import base_and_adapter
 
 
@@ -20,6 +21,12 @@ class Shape:
     parameters: int
     trained: int
     quantized: int  # those of the parameters that take four bits
+    linear: int  # those in linear layers that are not quantized
+    largest_weight: int
+    gathered: int  # the most that a rank has whole in a pass: two blocks, and all that is outside the blocks
+    stored_width: int  # the bytes of a parameter in the model's files
+    is_plain: bool  # whether it is likely to take the plain path
+    stored_scores: int  # attention scores that a layer stores for each pair of tokens on that path
     layers: int
     kept_a_layer: int  # numbers that a token leaves for the backward pass
     kept_when_compiled: int  # the same, where the compiler stores nothing that is cheap to work out again
@@ -45,7 +52,8 @@ def shape_of(config: Config, path: str) -> Shape:
     elif is_policy and config.model.lora:
         with torch.device("meta"):
             lora.adapt(config, model)
-    return dataclasses.replace(measure(model), quantized=quantized)
+    shape = measure(model)
+    return dataclasses.replace(shape, quantized=quantized, linear=max(0, shape.linear - quantized))
 
 
 def _without_weights(config: Config, path: str) -> Any:
@@ -72,10 +80,20 @@ def measure(model: Any) -> Shape:
     widths = max(getattr(layer, "intermediate_size", None) or 4 * hidden for layer in layers)
     inner = max(widths) if isinstance(widths, list) else widths
     own = [weight for name, weight in model.named_parameters() if "lora_" not in name]
+    parameters = sum(map(quantization.weight_count, own))
+    blocks = [sum(map(quantization.weight_count, block.parameters())) for block in blocks_of(model)]
+    linear = [layer for name, layer in model.named_modules() if type(layer) is torch.nn.Linear and "lora_" not in name]
+    is_eager = model.config._attn_implementation == "eager"
     return Shape(
-        parameters=sum(map(quantization.weight_count, own)),
+        parameters=parameters,
         quantized=sum(quantization.weight_count(weight) for weight in own if quantization.is_quantized(weight)),
         trained=sum(weight.numel() for weight in model.parameters() if weight.requires_grad),
+        linear=sum(layer.weight.numel() for layer in linear),
+        largest_weight=max(map(quantization.weight_count, own)),
+        gathered=max(0, parameters - sum(blocks)) + sum(sorted(blocks)[-2:]),
+        stored_width=model.dtype.itemsize,
+        is_plain=foresees_plain_path(model),
+        stored_scores=getattr(layers[0], "num_attention_heads", 0) if is_eager else 0,
         layers=len(layers),
         kept_a_layer=16 * hidden + 4 * inner,
         kept_when_compiled=8 * hidden + 3 * inner,

@@ -1,0 +1,193 @@
+"""What a run will need in memory and on disk, worked out from the model's shapes. No weights are loaded.
+
+`benchmarks/memory.py` compares the figures for a CPU with real runs.
+"""
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+from tercet.config import Config
+from tercet.models import memory
+from tercet.models.loading import choose_device, choose_dtype
+from tercet.models.shape import Shape
+from tercet.weights import shared_memory
+from tercet_trainer.state.slots import MAX_SLOTS
+from tercet_trainer.state.spacing import MAX_REPLAY_S
+from tercet_trainer.step.logits import KEPT_CHUNKS, chunk_logits
+from tercet_trainer.step.packing import Limit
+
+_PROCESS = 0.5e9  # torch and transformers, or a CUDA context
+_SMALL_PROCESS = 0.08e9  # the launcher, the buffer or a worker
+_BYTES_A_TOKEN = 9  # in the ledger
+_CHECKPOINT_BYTES = 12  # a float32 weight and Adam's two moments
+_SAMPLER_BYTES_A_LOGIT = 12
+# FSDP has gathered weights in a buffer and in the model, and their gradients in the model and in a buffer.
+_GATHERED_COPIES = 4
+_CPU_FLOPS = 100e9
+_FLOPS_A_TOKEN = 8  # for each parameter: two to sample the token, and six to train on it
+
+
+@dataclass(frozen=True)
+class Needs:
+    """In bytes. On a CPU, `rank` and `engine` have what a GPU's host would hold too."""
+
+    rank: float  # on its device
+    rank_host: float
+    engine: float  # on its device
+    engine_host: float
+    other_services: float
+    # These two are on the host, and only save time. A run does without them where memory is short.
+    versions: float  # in shared memory, which the first rank and every engine map
+    checkpoint_copy: float  # for each rank
+    disk: float
+
+
+@dataclass(frozen=True)
+class _Group:
+    """The largest that the sequences of one task can be, in tokens."""
+
+    prompt: int
+    reply: int
+    samples: int
+    shares_prompt: bool
+
+    @property
+    def length(self) -> int:
+        """The tokens of one sequence."""
+        return self.prompt + self.reply
+
+    @property
+    def size(self) -> int:
+        """The tokens that are computed for all of them."""
+        return self.prompt + self.samples * self.reply if self.shares_prompt else self.samples * self.length
+
+
+def needs_of(config: Config, shape: Shape, prompt: int, steps: int) -> Needs:
+    """Estimate a run whose longest prompt, or longest demonstration, has `prompt` tokens.
+
+    On a GPU, a size that is `auto` grows into spare memory, so it counts as the least that it can be.
+    """
+    device, rollout = choose_device(config), config.rollout
+    if config.algorithm.is_supervised:
+        group = _Group(0, prompt, 2 if config.algorithm.advantage == "preference" else 1, not shape.is_plain)
+    else:
+        group = _Group(prompt, rollout.max_new_tokens, rollout.samples, not shape.is_plain)
+    rank, rank_host = _rank_bytes(config, shape, group, device)
+    engine, engine_host = _engine_bytes(config, shape, group, device)
+    has_copy = config.trains and _checkpoints_while_training(config, shape, group, steps, device)
+    return Needs(
+        rank=rank,
+        rank_host=rank_host,
+        engine=engine,
+        engine_host=engine_host,
+        other_services=(2 + config.workers * config.samples_tasks) * _SMALL_PROCESS,
+        versions=_slots_in_use(config, steps) * _version_bytes(config, shape),
+        checkpoint_copy=_CHECKPOINT_BYTES * shape.trained / memory.rank_count(config) if has_copy else 0,
+        disk=_disk_bytes(config, shape, group, steps),
+    )
+
+
+def _rank_bytes(config: Config, shape: Shape, group: _Group, device: torch.device) -> tuple[float, float]:
+    """A rank's peak on its device, and on the host if that is another."""
+    width, is_sharded = choose_dtype(config).itemsize, memory.rank_count(config) > 1
+    tokens = _micro_batch_tokens(config, shape, group, device)
+    training = tokens * memory.activation_bytes(config, shape) + _logit_bytes(config, shape, group, tokens, device)
+    if shape.is_plain:
+        layers = 1 if config.optimizer.gradient_checkpointing else shape.layers
+        training += layers * tokens * group.length * shape.stored_scores * (4 + width)
+    if is_sharded:
+        training += _GATHERED_COPIES * shape.gathered * width
+    elif not config.model.lora:
+        training += shape.largest_weight * width  # a gradient, before it is added to the sum
+
+    weights, offloaded = memory.rank_weight_bytes(config, shape), memory.offloaded_bytes(config, shape)
+    loaded_width = width if config.model.lora else 4
+    if is_sharded or config.model.quantize:
+        reading, on_the_way = shape.largest_weight * (shape.stored_width + loaded_width), 0
+    else:  # the files are mapped while they are converted, and the whole model passes through the host
+        reading = shape.parameters * shape.stored_width if shape.stored_width != loaded_width else 0
+        on_the_way = shape.parameters * loaded_width
+    if device.type == "cuda":
+        return _PROCESS + weights + training, _PROCESS + max(offloaded, on_the_way + reading)
+    return _PROCESS + weights + offloaded + max(training, reading), 0
+
+
+def _micro_batch_tokens(config: Config, shape: Shape, group: _Group, device: torch.device) -> float:
+    if config.optimizer.micro_batch_tokens == "auto" and device.type == "cuda":
+        return group.length
+    limit = Limit(memory.micro_batch_tokens(config, shape, device), shares_prefixes=group.shares_prompt)
+    tokens: float = limit.under(group.prompt)
+    if group.size < tokens:  # groups are kept whole, which leaves half of one unused on average
+        tokens = max(group.size, tokens - group.size / 2)
+    tasks = math.ceil(config.tasks.per_step / config.algorithm.minibatches)
+    return max(group.length, min(tokens, tasks * group.size / memory.rank_count(config)))
+
+
+def _logit_bytes(config: Config, shape: Shape, group: _Group, tokens: float, device: torch.device) -> float:
+    """The logits that a micro-batch keeps for the backward pass, and those that are being worked on."""
+    width = choose_dtype(config).itemsize
+    logits = tokens * group.samples * group.reply / max(1, group.size) * shape.vocabulary
+    if shape.is_plain:  # a sequence's are made at once, and all are kept
+        kept, at_once = logits, float(group.reply * shape.vocabulary)
+    else:
+        kept, at_once = min(logits, KEPT_CHUNKS * chunk_logits(device)), min(logits, chunk_logits(device))
+    kept_width = 3 * 4 if config.algorithm.entropy_bonus else width  # its gradient needs three float32 tensors
+    return kept * kept_width + 2 * at_once * width
+
+
+def _engine_bytes(config: Config, shape: Shape, group: _Group, device: torch.device) -> tuple[float, float]:
+    """An engine's peak on its device, and on the host if that is another."""
+    width, rollout = choose_dtype(config).itemsize, config.rollout
+    weights = memory.model_bytes(config, shape) + (4 * shape.trained if config.model.lora else 0)
+    rows = math.ceil(config.tasks.per_step / (rollout.explorers * rollout.engine_count)) * group.samples
+    if rollout.max_sequences != "auto":
+        rows = min(rows, rollout.max_sequences)
+    elif device.type == "cuda":
+        rows = group.samples
+    else:
+        rows = min(rows, memory.CPU_ROWS)
+    sampling = math.ceil(rows / group.samples) * group.size * shape.cached * width
+    sampling += rows * shape.vocabulary * _SAMPLER_BYTES_A_LOGIT
+    prefill = group.samples * group.prompt if shape.is_plain else min(group.prompt, memory.CPU_PREFILL)
+    sampling += prefill * (shape.kept_a_layer * width + shape.is_plain * group.prompt * shape.stored_scores * 4)
+
+    if config.model.quantize:
+        loading = shape.largest_weight * (shape.stored_width + width)
+    else:
+        loading = shape.parameters * width
+    if device.type == "cuda":
+        return _PROCESS + weights + sampling, _PROCESS + loading
+    laid_out_for_onednn = shape.linear * width if device.type == "cpu" else 0
+    return _PROCESS + weights + laid_out_for_onednn + sampling, 0
+
+
+def _version_bytes(config: Config, shape: Shape) -> int:
+    return shape.trained * (4 if config.model.lora else choose_dtype(config).itemsize)
+
+
+def _slots_in_use(config: Config, steps: int) -> int:
+    """The versions in shared memory: the one being written, the one before it, and any that sampling lags by."""
+    if not config.trains or config.sync.delta or not shared_memory.root(config):
+        return 0
+    published = 1 + math.ceil(steps / config.sync.interval)
+    return min(2 + math.ceil(config.sync.offset / config.sync.interval), published, MAX_SLOTS)
+
+
+def _checkpoints_while_training(config: Config, shape: Shape, group: _Group, steps: int, device: torch.device) -> bool:
+    """Whether a checkpoint falls due before the last one, which alone is written without a copy."""
+    if config.checkpoint.every != "auto":
+        return config.checkpoint.every < steps
+    flops = (steps - 1) * config.tasks.per_step * group.size * shape.parameters * _FLOPS_A_TOKEN
+    return device.type != "cpu" or flops / _CPU_FLOPS > MAX_REPLAY_S
+
+
+def _disk_bytes(config: Config, shape: Shape, group: _Group, steps: int) -> float:
+    every = 1 if config.checkpoint.every == "auto" else config.checkpoint.every
+    checkpoints = min(config.checkpoint.keep + 1, math.ceil(steps / every))
+    versions = 3 + math.ceil(config.sync.offset / config.sync.interval) + 4 * config.sync.delta
+    weights = checkpoints * _CHECKPOINT_BYTES * shape.trained + versions * _version_bytes(config, shape)
+    groups = min(steps * config.tasks.per_step, config.buffer.retention or math.inf)
+    ledger = groups * group.samples * group.length * _BYTES_A_TOKEN if config.train_sources else 0
+    return config.trains * weights + ledger
