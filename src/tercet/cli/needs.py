@@ -18,7 +18,7 @@ from tercet_trainer.state.spacing import MAX_REPLAY_S
 from tercet_trainer.step.logits import KEPT_CHUNKS, chunk_logits
 from tercet_trainer.step.packing import Limit
 
-_PROCESS = 0.5e9  # torch and transformers, or a CUDA context
+_PROCESS = 0.6e9  # torch, transformers and what the allocator keeps, or a CUDA context
 _SMALL_PROCESS = 0.08e9  # the launcher, the buffer or a worker
 _BYTES_A_TOKEN = 9  # in the ledger
 _CHECKPOINT_BYTES = 12  # a float32 weight and Adam's two moments
@@ -92,26 +92,33 @@ def needs_of(config: Config, shape: Shape, prompt: int, steps: int) -> Needs:
 def _rank_bytes(config: Config, shape: Shape, group: _Group, device: torch.device) -> tuple[float, float]:
     """A rank's peak on its device, and on the host if that is another."""
     width, is_sharded = choose_dtype(config).itemsize, memory.rank_count(config) > 1
-    tokens = _micro_batch_tokens(config, shape, group, device)
-    training = tokens * memory.activation_bytes(config, shape) + _logit_bytes(config, shape, group, tokens, device)
-    if shape.is_plain:
-        layers = 1 if config.optimizer.gradient_checkpointing else shape.layers
-        training += layers * tokens * group.length * shape.stored_scores * (4 + width)
-    if is_sharded:
-        training += _GATHERED_COPIES * shape.gathered * width
-    elif not config.model.lora:
-        training += shape.largest_weight * width  # a gradient, before it is added to the sum
-
+    training = _training_bytes(config, shape, group, device)
     weights, offloaded = memory.rank_weight_bytes(config, shape), memory.offloaded_bytes(config, shape)
     loaded_width = width if config.model.lora else 4
-    if is_sharded or config.model.quantize:
-        reading, on_the_way = shape.largest_weight * (shape.stored_width + loaded_width), 0
-    else:  # the files are mapped while they are converted, and the whole model passes through the host
-        reading = shape.parameters * shape.stored_width if shape.stored_width != loaded_width else 0
-        on_the_way = shape.parameters * loaded_width
+    # One weight, as it is stored and as it is kept. Mapped files do not count: the kernel takes their pages back.
+    reading = shape.largest_weight * (shape.stored_width + loaded_width)
+    passes_whole_through_host = not is_sharded and not config.model.quantize
+    on_the_way = shape.parameters * loaded_width if passes_whole_through_host else 0
     if device.type == "cuda":
         return _PROCESS + weights + training, _PROCESS + max(offloaded, on_the_way + reading)
     return _PROCESS + weights + offloaded + max(training, reading), 0
+
+
+def _training_bytes(config: Config, shape: Shape, group: _Group, device: torch.device) -> float:
+    """What the largest micro-batch adds to a rank's weights."""
+    width = choose_dtype(config).itemsize
+    tokens = _micro_batch_tokens(config, shape, group, device)
+    kept_layers = 1 if config.optimizer.gradient_checkpointing else shape.layers
+    total = tokens * memory.activation_bytes(config, shape) + _logit_bytes(config, shape, group, tokens, device)
+    if width < 4:  # an adapter keeps a float32 copy of each of its inputs
+        total += tokens * kept_layers * shape.adapter_inputs * 4
+    if shape.is_plain:  # attention scores, in float32 and in the model's type
+        total += tokens * kept_layers * group.length * shape.stored_scores * (4 + width)
+    if memory.rank_count(config) > 1:
+        total += _GATHERED_COPIES * shape.gathered * width
+    elif not config.model.lora:
+        total += shape.largest_weight * width  # a gradient, before it is added to the sum
+    return total
 
 
 def _micro_batch_tokens(config: Config, shape: Shape, group: _Group, device: torch.device) -> float:

@@ -30,6 +30,7 @@ class Shape:
     layers: int
     kept_a_layer: int  # numbers that a token leaves for the backward pass
     kept_when_compiled: int  # the same, where the compiler stores nothing that is cheap to work out again
+    adapter_inputs: int  # numbers that a token gives to the adapter in one layer
     hidden: int
     cached: int  # keys and values of one token
     vocabulary: int
@@ -83,6 +84,7 @@ def measure(model: Any) -> Shape:
     parameters = sum(map(quantization.weight_count, own))
     blocks = [sum(map(quantization.weight_count, block.parameters())) for block in blocks_of(model)]
     linear = [layer for name, layer in model.named_modules() if type(layer) is torch.nn.Linear and "lora_" not in name]
+    adapter_inputs = sum(weight.shape[1] for name, weight in model.named_parameters() if ".lora_A." in name)
     is_eager = model.config._attn_implementation == "eager"
     return Shape(
         parameters=parameters,
@@ -97,6 +99,7 @@ def measure(model: Any) -> Shape:
         layers=len(layers),
         kept_a_layer=16 * hidden + 4 * inner,
         kept_when_compiled=8 * hidden + 3 * inner,
+        adapter_inputs=adapter_inputs // len(layers),
         hidden=hidden,
         cached=_cached_numbers(model, hidden),
         vocabulary=vocabulary,
