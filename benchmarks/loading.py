@@ -1,4 +1,4 @@
-"""The memory of each trainer rank while it loads a model, its reference, a teacher and a checkpoint.
+"""The memory of each trainer rank while it loads a model, a reference, a teacher or a checkpoint, and publishes.
 
 python benchmarks/loading.py [--ranks 4] [--model FOLDER]
 
@@ -65,12 +65,12 @@ def main() -> None:
                 print(f"  {phase:<38} {peak / 1e6:9,.0f} MB {kept / 1e6:9,.0f} MB")
 
 
-def write_project(folder: Path, model: Path | None) -> None:
+def write_project(folder: Path, model: Path | None, sizes: dict[str, Any] = SHAPE) -> None:
     if model:
         (folder / "model").symlink_to(model.absolute())
     else:
         transformers.logging.disable_progress_bar()
-        shape = transformers.LlamaConfig(**SHAPE)
+        shape = transformers.LlamaConfig(**sizes)
         transformers.AutoModelForCausalLM.from_config(shape, dtype=torch.bfloat16).save_pretrained(folder / "model")
     model_settings = {"path": "model", "device": "cpu", "dtype": "float32"}
     config = {"run_dir": "run", "mode": "train", "steps": 1, "model": model_settings}
@@ -104,7 +104,13 @@ def be_a_rank(folder: Path, case: str) -> None:
     if config.algorithm.needs_reference:
         with measuring(phases, "the reference"), policy.reference():
             pass
-    (checkpoint := folder / case).mkdir(exist_ok=True)
+    with measuring(phases, "publishing a version"):
+        if ranks.rank() == 0:
+            policy.saved.write(folder / f"{case} version")
+        else:
+            policy.saved.contribute()
+    checkpoint = folder / case
+    checkpoint.mkdir(exist_ok=True)
     checkpoints.Writer().start(policy, 1, checkpoint, in_background=False).result()
     with measuring(phases, "resuming from a checkpoint"):
         checkpoints.load(policy, checkpoint)

@@ -117,8 +117,12 @@ def test_the_trainer_really_runs_out_of_memory_and_goes_on(project, caplog):
 
 @pytest.mark.parametrize(
     "overrides",
-    [["sync.delta=true"], ["model.lora={}", "sync.mode=async", "rollout.engines=2", "rollout.max_new_tokens=40"]],
-    ids=["on-policy", "async lora on two engines"],
+    [
+        ["sync.delta=true"],
+        ["model.lora={}", "sync.mode=async", "rollout.engines=2", "rollout.max_new_tokens=40"],
+        ["optimizer.offload=true"],
+    ],
+    ids=["on-policy", "async lora on two engines", "offload"],
 )
 def test_a_run_learns_through_a_killed_explorer_and_trainer(project, tmp_path, overrides):
     project.set(
@@ -136,3 +140,10 @@ def test_a_run_learns_through_a_killed_explorer_and_trainer(project, tmp_path, o
     assert "Graph replay is on" in (project.run_dir / "logs" / "explorer.log").read_text()
     on_policy = [line for line in lines if line["rollout/version"] == line["step"] - 1]
     assert on_policy and max(line["actor/logprob_gap"] for line in on_policy) < 0.05
+
+
+def test_a_quantized_run_samples_from_the_policy_that_it_trains(project):
+    project.run("model.dtype=bfloat16", "model.lora={}", "model.quantize=nf4", "steps=3")
+    lines = project.metrics()
+    assert len(lines) == 3 and max(line["actor/logprob_gap"] for line in lines) < 0.05
+    assert any(line["actor/grad_norm"] > 0 for line in lines)

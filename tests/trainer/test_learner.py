@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from support.devices import DEVICE
 from support.groups import experience, group_of
 from support.learning import advantages_of, backward, batch_of, learner_of, sampled_group, weights
 from support.models import FAST, PLAIN, plain_logprobs, tiny_model
@@ -8,7 +9,9 @@ from tercet.experience import Group
 from tercet.models.loading import load_model
 from tercet_buffer.plans import hyperparameters
 from tercet_trainer.algorithms import losses
+from tercet_trainer.learner import Learner
 from tercet_trainer.optimizer import MasterOptimizer
+from tercet_trainer.policy import load_base
 from tercet_trainer.step import logits
 from tercet_trainer.step.packing import Limit, pack
 
@@ -150,3 +153,32 @@ def test_in_bfloat16_the_published_model_is_the_one_that_the_trainer_scores_with
     published = load_model(config, folder, torch.bfloat16).cpu()
     assert backward(learner, batch_of(config, mixed_groups(published)))["actor/logprob_gap"] < 0.02
     assert not torch.equal(weights(published), weights(tiny_model()).bfloat16())
+
+
+@pytest.mark.parametrize("overrides", [[], ["model.dtype=bfloat16"], ["model.lora={}"], ["algorithm=ppo"]])
+def test_an_offloaded_optimiser_is_on_the_host_and_makes_the_same_steps(project, overrides):
+    def after_two_steps(offload):
+        config = project.config(f"optimizer.offload={offload}", "optimizer.lr=1e-3", *overrides)
+        torch.manual_seed(0)
+        learner = Learner(config, load_base(config))
+        for _ in range(2):
+            learner.step(batch_of(config, mixed_groups(tiny_model())))
+        return learner.policy
+
+    offloaded, usual = after_two_steps(True), after_two_steps(False)
+    state = offloaded.optimizer.state().values()
+    assert all(tensor.is_cpu for tensor in state) and offloaded.model.device.type == DEVICE
+    computing = {weight.data_ptr() for weight in offloaded.model.parameters()}
+    assert computing.isdisjoint(tensor.data_ptr() for tensor in state)
+    # A GPU's Adam rounds differently from the host's.
+    tolerance = 0 if DEVICE == "cpu" else 1e-4
+    assert (weights(offloaded.model) - weights(usual.model)).abs().mean() <= tolerance
+
+
+def test_the_plain_path_makes_logits_only_where_the_loss_applies(project):
+    config, rows = project.config(), []
+    learner, groups = learner_of(config, "scaled logits"), mixed_groups(tiny_model("scaled logits"))[:1]
+    head = learner.policy.model.get_output_embeddings()
+    head.register_forward_pre_hook(lambda _, inputs: rows.append(inputs[0].shape[1]))
+    backward(learner, batch_of(config, groups))
+    assert sorted(rows) == [1, 3, 40, 200]

@@ -9,12 +9,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file
 
+import loading
 from support.adapters import save_adapter
 from support.groups import experience
 from support.learning import write_checkpoint
 from support.models import save_tiny
 from support.on_ranks import CASES, MODELS, batch_for, learner_for
 from support.projects import ROOT, Project
+from tercet.config import load_config
+from tercet.models.shape import shape_of
 from tercet_trainer.state import checkpoints
 from tercet_trainer.step.packing import Limit, pack_evenly
 
@@ -97,3 +100,16 @@ def test_two_ranks_make_the_update_that_one_does_and_checkpoints_cross_over(trai
         load_file(next((folder / case / name).glob("*.safetensors"))) for name in ("published", "again")
     )
     assert published.keys() == again.keys() and all(torch.equal(published[name], again[name]) for name in again)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="only there can a process reset its own peak")
+def test_no_rank_holds_the_whole_model_while_it_loads_or_publishes(tmp_path):
+    sizes = loading.SHAPE | {"vocab_size": 2000, "hidden_size": 512, "intermediate_size": 1408}
+    loading.write_project(tmp_path, None, sizes)
+    config = load_config(tmp_path / "config.yaml")
+    whole_bytes = 4 * shape_of(config, config.model.path).parameters
+    for phases in loading.run_ranks(tmp_path, "all weights, with a critic", 2):
+        assert 0.45 * whole_bytes < phases["the model"]["peak"] < 0.7 * whole_bytes
+        assert phases["the reference"]["peak"] < 0.8 * whole_bytes
+        assert phases["publishing a version"]["peak"] < 0.2 * whole_bytes

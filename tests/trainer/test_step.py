@@ -76,6 +76,12 @@ def test_a_system_prompt_is_computed_once_in_each_micro_batch(project, limit, mi
     assert metrics["actor/computed_tokens"] == 200 * micro_batches + 8 * (5 + 8 * 6)
 
 
+def test_on_the_plain_path_a_shared_prompt_counts_once_for_each_reply(project):
+    config = project.config("optimizer.micro_batch_tokens=450")
+    metrics = backward(learner_of(config, "scaled logits"), batch_of(config, under_one_system_prompt(1, 8)))
+    assert metrics["actor/micro_batches"] == 4 and metrics["actor/computed_tokens"] == 8 * 211
+
+
 def test_ranks_share_a_system_prompt_too():
     groups = [group.experiences for group in under_one_system_prompt(8, 8)]
     assert [[batch.size for batch in share] for share in pack_evenly(groups, Limit(420), 2)] == [[200 + 4 * 53]] * 2

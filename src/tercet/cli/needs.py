@@ -160,11 +160,9 @@ def _engine_bytes(config: Config, shape: Shape, group: _Group, device: torch.dev
     prefill = group.samples * group.prompt if shape.is_plain else min(group.prompt, memory.CPU_PREFILL)
     sampling += prefill * (shape.kept_a_layer * width + shape.is_plain * group.prompt * shape.stored_scores * 4)
 
-    if config.model.quantize:
-        loading = shape.largest_weight * (shape.stored_width + width)
-    else:
-        loading = shape.parameters * width
     if device.type == "cuda":
+        one_weight, whole_model = shape.largest_weight * (shape.stored_width + width), shape.parameters * width
+        loading = one_weight if config.model.quantize else whole_model
         return _PROCESS + weights + sampling, _PROCESS + loading
     laid_out_for_onednn = shape.linear * width if device.type == "cpu" else 0
     return _PROCESS + weights + laid_out_for_onednn + sampling, 0

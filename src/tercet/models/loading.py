@@ -85,7 +85,7 @@ def _load_weights(
         reading = shards.keeping_only(share, device)
     elif quantize:
         reading = shards.one_weight_at_a_time()
-    if quantize and config.model.dtype == "bfloat16":
+    if quantize and choose_dtype(config) == torch.bfloat16:
         dtype = torch.bfloat16  # an export in float32 must quantize the same numbers that the run did
     try:
         with reading:

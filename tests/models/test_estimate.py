@@ -1,0 +1,92 @@
+"""What `tercet check` counts. benchmarks/memory.py compares its figures with real runs."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+import transformers
+
+from step_project import QWEN_1_5B
+from tercet.cli import estimate
+from tercet.cli.needs import needs_of
+from tercet.models.shape import shape_of
+from tercet.weights import shared_memory
+
+PARAMETERS = 1.544e9
+LORA = "model.lora={}"
+
+
+@pytest.fixture
+def config_for(project, tmp_path, monkeypatch):
+    """Makes the config of a run that trains a model in the shape of Qwen2.5-1.5B."""
+    transformers.Qwen2Config(**QWEN_1_5B, dtype="bfloat16").save_pretrained(tmp_path / "qwen")
+    monkeypatch.setenv(shared_memory.VARIABLE, str(tmp_path))
+    model = f"model={{path: {tmp_path / 'qwen'}, dtype: bfloat16, device: cpu}}"
+    return lambda *overrides: project.config(model, "optimizer.micro_batch_tokens=512", *overrides)
+
+
+@pytest.fixture
+def with_a_gpu(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(total_memory=24e9))
+
+
+def needs(config, steps=2):
+    return needs_of(config, shape_of(config, config.model.path), 100, steps)
+
+
+def test_the_host_holds_versions_and_a_copy_for_checkpoints_that_fall_due_while_training(config_for, monkeypatch):
+    def host(*overrides):
+        config = config_for("checkpoint.every=10", *overrides)
+        return estimate.peaks_of(config, needs(config, steps=10)).host
+
+    version, usual = 2 * PARAMETERS, host()
+    assert host("checkpoint.every=5") - usual == pytest.approx(12 * PARAMETERS, rel=0.01)
+    assert host("sync.offset=2") - usual == pytest.approx(2 * version, rel=0.01)
+    monkeypatch.setenv(shared_memory.VARIABLE, "")
+    assert usual - host() == pytest.approx(2 * version, rel=0.01)
+
+
+def test_offload_moves_sixteen_bytes_a_parameter_from_the_gpu_to_the_host(config_for, with_a_gpu):
+    usual, offloaded = (config_for("model.device=cuda", f"optimizer.offload={is_on}") for is_on in (False, True))
+    assert needs(usual).rank - needs(offloaded).rank == pytest.approx(16 * PARAMETERS, rel=0.01)
+    assert needs(offloaded).rank_host > 16 * PARAMETERS
+    assert any("cuda:0 may need" in warning for warning in estimate.describe(usual, 100, 2)[1])
+    assert not any("cuda:0 may need" in warning for warning in estimate.describe(offloaded, 100, 2)[1])
+
+
+def test_loading_takes_the_whole_model_through_the_host_only_with_one_rank(config_for, with_a_gpu):
+    assert needs(config_for("model.device=cuda")).rank_host > 4 * PARAMETERS
+    assert needs(config_for("model.device=cuda", "trainer.ranks=4")).rank_host < 2 * PARAMETERS
+
+
+def test_quantized_layers_count_as_four_and_a_half_bits_a_weight(config_for):
+    linear = PARAMETERS - QWEN_1_5B["vocab_size"] * QWEN_1_5B["hidden_size"]
+    saved = needs(config_for(LORA)).rank - needs(config_for(LORA, "model.quantize=nf4")).rank
+    assert saved == pytest.approx(linear * (16 - 4.5) / 8, rel=0.01)
+
+
+def test_the_plain_path_counts_the_logits_of_a_whole_reply(config_for, tmp_path):
+    def rank(vocabulary):
+        sizes = QWEN_1_5B | {"vocab_size": vocabulary, "hidden_size": 48, "logits_scaling": 2.0}
+        transformers.GraniteConfig(**sizes).save_pretrained(folder := tmp_path / str(vocabulary))
+        return needs(config_for(f"model.path={folder}", LORA, "rollout.max_new_tokens=2048")).rank
+
+    reply_logits = 2048 * 261_000 * 2  # in bfloat16
+    assert 2 * reply_logits < rank(262_000) - rank(1000) < 4 * reply_logits
+
+
+@pytest.mark.parametrize(
+    ("overrides", "expected"),
+    [
+        (["sync.delta=true"], []),
+        (["sync.delta=true", "model.dtype=float32"], ["`sync.delta` is for bfloat16"]),
+        (["sync.delta=true", LORA], ["An adapter is float32"]),
+        (["optimizer.offload=true"], ["saves memory only on a GPU"]),
+    ],
+)
+def test_a_setting_that_cannot_help_is_warned_of(config_for, model_folder, overrides, expected):
+    warnings = estimate.describe(config_for(f"model.path={model_folder}", *overrides), 100, 2)[1]
+    assert len(warnings) == len(expected)
+    assert all(phrase in warning for phrase, warning in zip(expected, warnings, strict=True))
