@@ -29,6 +29,7 @@ services:
     volumes:
       - ${PROJECT:-./examples/addition}:/project:ro
       - cache:/cache:ro
+      - weights:/weights:ro
       - vllm-cache:/root/.cache
     shm_size: 2gb
     restart: on-failure:5

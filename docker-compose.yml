@@ -7,6 +7,7 @@ x-environment: &environment
   TERCET_BUFFER: buffer:50051
   TERCET_TOKEN_FILE: /secrets/token
   TERCET_PACKAGES: /cache/packages
+  TERCET_SHARED_MEMORY: /weights
   HF_HOME: /cache/huggingface
   HF_TOKEN: ${HF_TOKEN:-}
 
@@ -21,6 +22,7 @@ x-service: &service
   volumes:
     - ${PROJECT:-./examples/addition}:/project
     - cache:/cache
+    - weights:/weights
     - secrets:/secrets:ro
   environment: *environment
   # Only Redis: the services wait for each other, and after a finished run the buffer exits too soon to be healthy.
@@ -35,6 +37,7 @@ x-serve-service: &serve-service
   volumes:
     - ${SERVE_PROJECT:-./examples/agent}:/project
     - cache:/cache
+    - weights:/weights
     - serve-secrets:/secrets:ro
   environment:
     <<: *environment
@@ -85,6 +88,7 @@ services:
     volumes:
       - ${PROJECT:-./examples/addition}:/project
       - cache:/cache
+      - weights:/weights
       - secrets:/secrets:ro
       - postgres-socket:/run/postgresql
     depends_on:
@@ -168,3 +172,6 @@ volumes:
   postgres-socket:
   secrets:
   serve-secrets:
+  # Versions of the weights, in memory. A container's own /dev/shm is small, and no other container sees it.
+  weights:
+    driver_opts: {type: tmpfs, device: tmpfs, o: "mode=1777,size=${WEIGHTS_MEMORY:-50%}"}

@@ -28,12 +28,12 @@ REWARD = """
 """
 
 
-def resolved(*names, flags=(), **variables):
-    """The services that `docker compose up NAMES` would start."""
+def resolved(*names, flags=(), part="services", **variables):
+    """The services, or another part of the file, that `docker compose up NAMES` would start."""
     command = ["docker-compose", "--file", ROOT / "docker-compose.yml", *flags, "config", "--format", "json", *names]
     done = subprocess.run(command, env={"PATH": os.environ["PATH"]} | variables, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    return json.loads(done.stdout.replace("$$", "$"))["services"]
+    return json.loads(done.stdout.replace("$$", "$"))[part]
 
 
 class Containers:
@@ -47,6 +47,7 @@ class Containers:
     def local(self, text):
         text = re.sub(r"\b(serve-)?(redis|buffer)(?=:\d)|0\.0\.0\.0", "127.0.0.1", text)
         text = re.sub(rf"\b({'|'.join(self.ports)})\b", lambda port: str(self.ports[port[0]]), text)
+        text = re.sub("^/weights", str(self.cache / "weights"), text)
         return re.sub("^/cache|/data(?=/token)|^/secrets", str(self.cache), text)
 
     def spawn(self, name, command):
@@ -94,6 +95,16 @@ def test_by_default_the_file_trains_the_demo_privately_and_not_as_root():
             assert all((ROOT / source).exists() for source in line.split()[1:-1])
 
 
+@pytest.mark.parametrize("names", [("trainer", "explorer"), ("serve-trainer", "serve")])
+def test_the_trainer_and_the_explorer_share_a_volume_in_memory(names):
+    services = resolved(*names)
+    for name in names:
+        mounts = {volume["target"]: volume["source"] for volume in services[name]["volumes"]}
+        assert mounts[services[name]["environment"]["TERCET_SHARED_MEMORY"]] == "weights"
+    options = resolved(*names, part="volumes", WEIGHTS_MEMORY="8g")["weights"]["driver_opts"]
+    assert options["type"] == "tmpfs" and options["o"] == "mode=1777,size=8g"
+
+
 def test_a_users_project_trains_then_everything_exits_and_a_second_up_does_nothing(project, tmp_path):
     project.write("rewards.py", REWARD)
     project.write("requirements.txt", write_wheel(project.folder))
@@ -104,8 +115,9 @@ def test_a_users_project_trains_then_everything_exits_and_a_second_up_does_nothi
         containers.up()
         for name in containers.services:
             wait_for(lambda name=name: containers.healthy(name), f"{name} to be healthy")
+        wait_for(lambda: list(tmp_path.glob("cache/weights/*/0.stamp")), "version 0 to be in the volume")
         project.write("go", "")
-        assert containers.exit_codes() == [0] * 6
+        assert containers.exit_codes() == [0] * 6 and not list(tmp_path.glob("cache/weights/*"))
         lines, weights = project.metrics(), project.run_dir / "final/model.safetensors"
         written = weights.stat().st_mtime_ns
         assert len(lines) == 2 and len(project.dump()) == 16
@@ -124,7 +136,7 @@ def test_the_gpu_override_gives_the_explorer_a_private_vllm_that_sees_its_files(
     assert [name for name, service in services.items() if "vllm" in service["networks"]] == ["explorer", "vllm"]
     assert "ports" not in server and server["deploy"]["resources"]["reservations"]["devices"][0]["device_ids"] == ["1"]
     assert project.config(*explorer["command"][3:-2]).rollout.vllm.urls == ["http://vllm:8000"]
-    mounts = [{(each["source"], each["target"]) for each in service["volumes"][:2]} for service in (server, explorer)]
+    mounts = [{(each["source"], each["target"]) for each in service["volumes"][:3]} for service in (server, explorer)]
     assert mounts[0] == mounts[1]
     parse = (
         "import sys; from vllm.entrypoints.launchers.cli_args import make_arg_parser; "
