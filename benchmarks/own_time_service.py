@@ -31,7 +31,7 @@ class FreeEngine(Engine):
     def _begin(self, request: Request) -> None:
         request.versions.add(self.version or 0)
         for reply in request.replies:
-            reply.tokens = _TOKENS[reply.seed % len(_TOKENS)][: request.max_new_tokens]
+            reply.tokens = _numbers.choice(_TOKENS)[: request.max_new_tokens]
             reply.logprobs, reply.finish_reason = _LOGPROBS[: request.max_new_tokens], "length"
         self._announce([request])
 

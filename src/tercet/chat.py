@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import jinja2
+import numpy as np
 from transformers import AutoTokenizer
 
 from tercet import folders
@@ -50,7 +51,8 @@ class Chat:
         return list(self.tokenizer.encode(text, add_special_tokens=False))
 
     def decode(self, tokens: Sequence[int], *, special: bool = False) -> str:
-        return str(self.tokenizer.decode(tokens, skip_special_tokens=not special))
+        # As an array, since transformers checks the type of each item of a list, which takes as long as the decoding.
+        return str(self.tokenizer.decode(np.array(tokens, np.int32), skip_special_tokens=not special))
 
     def encode_raw(self, text: str) -> list[int]:
         has_bos = bool(self.tokenizer.bos_token) and text.startswith(self.tokenizer.bos_token)

@@ -132,11 +132,16 @@ def as_json(message: Message) -> dict[str, Any]:
 
 def is_serving(address: str, timeout_s: float) -> bool:
     with blocking_channel(address) as connection:
-        stub: Any = health_pb2_grpc.HealthStub(connection)
-        try:
-            answer = stub.Check(health_pb2.HealthCheckRequest(), timeout=timeout_s)
-        except grpc.RpcError:
-            return False
+        return answers(connection, timeout_s)
+
+
+def answers(connection: grpc.Channel, timeout_s: float) -> bool:
+    """Whether the service at the other end says that it is healthy."""
+    stub: Any = health_pb2_grpc.HealthStub(connection)
+    try:
+        answer = stub.Check(health_pb2.HealthCheckRequest(), timeout=timeout_s)
+    except grpc.RpcError:
+        return False
     return bool(answer.status == health_pb2.HealthCheckResponse.SERVING)
 
 

@@ -117,9 +117,9 @@ def experience_of(completion: Completion, position: int) -> Experience:
     """One choice of a recorded completion."""
     choice = completion.choices[position]
     return Experience(
-        [*completion.prompt_tokens, *choice.tokens],
+        np.concatenate([np.asarray(completion.prompt_tokens), np.asarray(choice.tokens)]),
         prompt_length=len(completion.prompt_tokens),
-        logprobs=list(choice.logprobs),
+        logprobs=np.array(choice.logprobs),
         version=completion.version,
         temperature=completion.temperature,
         finish_reason="length" if choice.finish_reason == "length" else "stop",

@@ -59,7 +59,8 @@ class Admission:
 
     def add(self, db: sa.Connection, decoded: Sequence[tables.Decoded]) -> list[bool]:
         """Returns whether each group is new."""
-        known, are_new = tables.find_ids(db, [group for group, _ in decoded]), []
+        known = tables.find_ids(db, [group for group, _ in decoded])
+        are_new = []
         for group, _ in decoded:
             self.check_unassigned(group)
             are_new.append((group.table, group.id) not in known)

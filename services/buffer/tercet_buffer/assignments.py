@@ -3,7 +3,7 @@
 import re
 import secrets
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import sqlalchemy as sa
@@ -19,7 +19,30 @@ FILTERED = ("filtered", "no_signal")
 Row = sa.Row[Any]
 
 _column = assignments.c
-_is_open = _column.state.in_(("pending", "leased"))
+_is_open = (_column.state == "pending") | (_column.state == "leased")
+
+# Building a statement costs several times as much as running it, so those on every step's path are built once.
+_in_table = _column.table_name == sa.bindparam("in_table")
+_in_step = _in_table & (_column.step == sa.bindparam("in_step"))
+_in_slot = _in_step & (_column.slot == sa.bindparam("in_slot"))
+_FIND = assignments.select().where(_in_slot)
+_UPDATE = assignments.update().where(_in_slot)
+_PLAN = assignments.insert()
+_CLOSE_STEP = assignments.update().where(_in_step)
+_LAST_PLANNED = sa.select(_column.step, _column.slot).where(_in_table)
+_LAST_PLANNED = _LAST_PLANNED.order_by(_column.step.desc(), _column.slot.desc()).limit(1)
+_HELD_BY = assignments.select().filter_by(state="leased", explorer=sa.bindparam("explorer"))
+_FIRST_OPEN = assignments.select().where(_is_open).order_by(_column.version, _column.step, _column.state).limit(1)
+_OLDEST_PENDING = sa.select(sa.func.min(_column.version)).filter_by(state="pending")
+_OPEN_VERSIONS = sa.select(_column.version).where(_is_open).distinct()
+_ONE_PENDING = (
+    assignments.select().where(_in_table).filter_by(state="pending", version=sa.bindparam("version")).limit(1)
+)
+_OPEN_BY_STEP = sa.select(_column.step, sa.func.count().filter(_is_open)).where(_in_table, _column.batch.is_(None))
+_OPEN_BY_STEP = _OPEN_BY_STEP.group_by(_column.step).order_by(_column.step)
+_IN_BATCH = assignments.select().where(_in_table).filter_by(batch=sa.bindparam("batch"))
+_IN_BATCH = _IN_BATCH.order_by(_column.step, _column.slot)
+_DROPS = sa.select(_column.reason, sa.func.count()).filter_by(state="dropped").group_by(_column.reason)
 
 
 def name(step: int, slot: int) -> str:
@@ -30,26 +53,23 @@ def name(step: int, slot: int) -> str:
 def plan(db: sa.Connection, table: str, version: int, slots: Sequence[tuple[int, int, int]]) -> None:
     """Each of `slots` is a step, a slot in it, and a task's index."""
     shared = {"table_name": table, "version": version, "state": "pending"}
-    db.execute(
-        assignments.insert(), [shared | {"step": n, "slot": slot, "task_index": task} for n, slot, task in slots]
-    )
+    db.execute(_PLAN, [shared | {"step": step, "slot": slot, "task_index": task} for step, slot, task in slots])
 
 
 def last_planned(db: sa.Connection, table: str) -> tuple[int, int] | None:
     """Its step and slot."""
-    query = sa.select(_column.step, _column.slot).filter_by(table_name=table)
-    row = db.execute(query.order_by(_column.step.desc(), _column.slot.desc()).limit(1)).first()
+    row = db.execute(_LAST_PLANNED, {"in_table": table}).first()
     return (row.step, row.slot) if row else None
 
 
 def find(db: sa.Connection, table: str, assignment_id: str) -> Row | None:
     if not (parts := re.fullmatch(r"(0|[1-9][0-9]{0,8})\.(0|[1-9][0-9]{0,8})", assignment_id)):
         return None
-    return db.execute(assignments.select().filter_by(table_name=table, step=int(parts[1]), slot=int(parts[2]))).first()
+    return db.execute(_FIND, {"in_table": table, "in_step": int(parts[1]), "in_slot": int(parts[2])}).first()
 
 
 def held_by(db: sa.Connection, explorer: str) -> Sequence[Row]:
-    return db.execute(assignments.select().filter_by(state="leased", explorer=explorer)).all()
+    return db.execute(_HELD_BY, {"explorer": explorer}).all()
 
 
 def find_leased(db: sa.Connection, lease: str) -> Row | None:
@@ -57,20 +77,19 @@ def find_leased(db: sa.Connection, lease: str) -> Row | None:
 
 
 def first_open(db: sa.Connection) -> Row | None:
-    order = (_column.version, _column.step, _column.state)
-    return db.execute(assignments.select().where(_is_open).order_by(*order).limit(1)).first()
+    return db.execute(_FIRST_OPEN).first()
 
 
 def held_leases(db: sa.Connection) -> list[str]:
     return list(db.scalars(sa.select(_column.lease).filter_by(state="leased")))
 
 
-def oldest_version(db: sa.Connection, *states: str) -> int | None:
-    return db.scalar(sa.select(sa.func.min(_column.version)).where(_column.state.in_(states)))
+def oldest_pending_version(db: sa.Connection) -> int | None:
+    return db.scalar(_OLDEST_PENDING)
 
 
 def open_versions(db: sa.Connection) -> set[int]:
-    return set(db.scalars(sa.select(_column.version).where(_is_open).distinct()))
+    return set(db.scalars(_OPEN_VERSIONS))
 
 
 def lease(
@@ -83,14 +102,14 @@ def lease(
     query = assignments.select().filter_by(state="pending", **wanted)
     query = query.order_by(_column.table_name, _column.step, _column.slot).limit(max(0, min(limit, share)))
     leased = [(row, secrets.token_hex(8)) for row in db.execute(query).all()]
-    for row, token in leased:
-        _update(db, row, state="leased", lease=token, explorer=explorer, leased_at=row.leased_at or time.time())
+    shared = {"state": "leased", "explorer": explorer}
+    changes = [(row, shared | {"lease": token, "leased_at": row.leased_at or time.time()}) for row, token in leased]
+    _update_all(db, changes)
     return leased
 
 
 def has_pending(db: sa.Connection, table: str, version: int) -> bool:
-    query = assignments.select().filter_by(state="pending", table_name=table, version=version)
-    return db.execute(query.limit(1)).first() is not None
+    return db.execute(_ONE_PENDING, {"in_table": table, "version": version}).first() is not None
 
 
 def raise_pending_version(db: sa.Connection, table: str, version: int) -> None:
@@ -98,14 +117,17 @@ def raise_pending_version(db: sa.Connection, table: str, version: int) -> None:
     db.execute(older.values(version=version))
 
 
-def store(db: sa.Connection, row: Row, version: int) -> None:
-    _update(db, row, state="stored", version=version, lease=None, settled_at=time.time())
+def store(db: sa.Connection, rows: Sequence[Row], versions: Sequence[int]) -> None:
+    """Settle assignments whose groups have come, each with the version that sampled it."""
+    shared = {"state": "stored", "lease": None, "settled_at": time.time()}
+    _update_all(db, [(row, shared | {"version": version}) for row, version in zip(rows, versions, strict=True)])
 
 
 def serials(db: sa.Connection, rows: Sequence[Row]) -> list[int]:
     """The groups of those that are stored."""
-    found = (tables.find_group(db, row.table_name, name(row.step, row.slot)) for row in rows if row.state == "stored")
-    return [serial for serial in found if serial is not None]
+    keys = [(row.table_name, name(row.step, row.slot)) for row in rows if row.state == "stored"]
+    found = tables.find_serials(db, keys)
+    return [found[key] for key in keys if key in found]
 
 
 def discard(db: sa.Connection, rows: Sequence[Row], reason: str, detail: str) -> None:
@@ -145,12 +167,11 @@ def set_back(db: sa.Connection, row: Row, setback: Setback) -> bool:
 
 def unclosed_steps(db: sa.Connection, table: str) -> dict[int, bool]:
     """The steps that no batch or evaluation accounts for yet, in order, and whether each is fully settled."""
-    query = sa.select(_column.step, sa.func.count().filter(_is_open)).filter_by(table_name=table, batch=None)
-    return {step: not waiting for step, waiting in db.execute(query.group_by(_column.step).order_by(_column.step))}
+    return {step: not waiting for step, waiting in db.execute(_OPEN_BY_STEP, {"in_table": table})}
 
 
 def close_step(db: sa.Connection, table: str, step: int) -> Sequence[Row]:
-    db.execute(assignments.update().filter_by(table_name=table, step=step).values(batch=step))
+    db.execute(_CLOSE_STEP, {"in_table": table, "in_step": step, "batch": step})
     return in_batch(db, table, step)
 
 
@@ -159,8 +180,7 @@ def of_step(db: sa.Connection, table: str, step: int) -> Sequence[Row]:
 
 
 def in_batch(db: sa.Connection, table: str, batch: int) -> Sequence[Row]:
-    query = assignments.select().filter_by(table_name=table, batch=batch)
-    return db.execute(query.order_by(_column.step, _column.slot)).all()
+    return db.execute(_IN_BATCH, {"in_table": table, "batch": batch}).all()
 
 
 def unbatched(db: sa.Connection, table: str) -> Sequence[Row]:
@@ -172,8 +192,7 @@ def unbatched(db: sa.Connection, table: str) -> Sequence[Row]:
 def close(db: sa.Connection, rows: Sequence[Row], batch: int) -> Sequence[Row]:
     """Put them in a batch, which also accounts for all that were dropped since the last. Returns both kinds."""
     table = rows[0].table_name
-    for row in rows:
-        _update(db, row, batch=batch)
+    _update_all(db, [(row, {"batch": batch}) for row in rows])
     db.execute(assignments.update().filter_by(table_name=table, batch=None, state="dropped").values(batch=batch))
     return in_batch(db, table, batch)
 
@@ -184,9 +203,17 @@ def count_open(db: sa.Connection) -> dict[str, int]:
 
 
 def drops(db: sa.Connection) -> dict[str, int]:
-    query = sa.select(_column.reason, sa.func.count()).filter_by(state="dropped").group_by(_column.reason)
-    return {row[0]: row[1] for row in db.execute(query)}
+    return {row[0]: row[1] for row in db.execute(_DROPS)}
 
 
 def _update(db: sa.Connection, row: Row, **values: Any) -> None:
-    db.execute(assignments.update().filter_by(table_name=row.table_name, step=row.step, slot=row.slot).values(values))
+    _update_all(db, [(row, values)])
+
+
+def _update_all(db: sa.Connection, changes: Sequence[tuple[Row, Mapping[str, Any]]]) -> None:
+    """Give each row its new values, which must all be for the same columns."""
+    parameters = [
+        {"in_table": row.table_name, "in_step": row.step, "in_slot": row.slot, **values} for row, values in changes
+    ]
+    if parameters:
+        db.execute(_UPDATE, parameters)

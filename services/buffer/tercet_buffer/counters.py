@@ -6,6 +6,8 @@ from tercet_buffer.schema import counters
 
 DROPPED = "dropped/"
 
+_ALL = counters.select()
+
 
 def add(db: sa.Connection, name: str, amount: int = 1) -> None:
     if (
@@ -16,5 +18,5 @@ def add(db: sa.Connection, name: str, amount: int = 1) -> None:
 
 
 def read(db: sa.Connection, prefix: str = "") -> dict[str, int]:
-    rows = db.execute(counters.select())
+    rows = db.execute(_ALL)
     return {row.name.removeprefix(prefix): row.total for row in rows if row.name.startswith(prefix)}

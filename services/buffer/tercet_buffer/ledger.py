@@ -28,8 +28,9 @@ from tercet_buffer import (
 )
 from tercet_buffer.admission import Admission
 from tercet_buffer.alarms import Alarms
+from tercet_buffer.arrivals import Arrivals
 from tercet_buffer.leases import Leases
-from tercet_buffer.status import IDLE, read_status
+from tercet_buffer.status import IDLE, RUN, read_status
 from tercet_buffer.store import Store
 from tercet_buffer.tasksets import TaskSets
 
@@ -84,7 +85,7 @@ class Ledger:
                 return buffer_pb2.ClaimResponse()
             claimed = buffer_pb2.ClaimResponse(weights=snapshots.version(db, version))
             # While older work waits, this explorer gets no more, so that it runs dry and can go back for that.
-            has_work = limit and assignments.oldest_version(db, "pending") == version
+            has_work = limit and assignments.oldest_pending_version(db) == version
         if has_work:
             with self._writing() as (db, _):
                 # Where each side uses every core, an evaluation must be over before the trainer can get a batch.
@@ -110,23 +111,28 @@ class Ledger:
     def receive(self, entries: Mapping[bytes, Fields]) -> None:
         """Take entries of the experience stream. Taking one twice changes nothing."""
         with self._advancing() as (db, run):
+            arrivals = Arrivals(db)
             unassigned: list[tables.Decoded] = []
             for entry_id, fields in entries.items():
                 try:
                     if b"setback" in fields:
+                        arrivals.store()  # a group that came before its setback stands
                         self._set_back(db, Setback.decode(fields[b"setback"]))
                         continue
                     group = self._admission.decode(payload := fields.get(b"group", b""))
                     if group.table in self._admission.assigned and (row := assignments.find(db, group.table, group.id)):
-                        self._settle(db, run, row, group, payload)
+                        if row.state not in ("stored", "dropped") and not arrivals.has(group):  # the first stands
+                            self._settle(db, run, row, (group, payload), arrivals)
                     else:
                         self._admission.check_unassigned(group)
                         unassigned.append((group, payload))
                 except wire.MalformedError as error:
+                    arrivals.store()
                     tables.add_dead_letter(db, entry_id.decode(), str(error), b"".join(fields.values()))
                     self._alarms.warn("malformed", f"A stream entry went to the dead letters: {error}")
                     lease = fields.get(b"lease", b"").decode(errors="replace").replace("\0", "")
                     self._set_back(db, Setback(lease, "failed", "malformed", str(error)))
+            arrivals.store()
             self._admission.add(db, unassigned)
 
     def maintain(self) -> None:
@@ -192,9 +198,10 @@ class Ledger:
         with self._writing() as (db, _):
             _end(db, "failed", reason)
 
-    def _settle(self, db: sa.Connection, run: Run, row: assignments.Row, group: Group, payload: bytes) -> None:
-        if row.state in ("stored", "dropped"):
-            return  # whichever came first stands
+    def _settle(
+        self, db: sa.Connection, run: Run, row: assignments.Row, decoded: tables.Decoded, arrivals: Arrivals
+    ) -> None:
+        group, payload = decoded
         if tables.find_group(db, group.table, group.id):
             raise wire.MalformedError(f"a client has already written the group '{group.id}'")
         is_given = self._tasks.of(row.table_name).source_of(row.task_index).demonstrations
@@ -207,8 +214,7 @@ class Ledger:
             reason = group.filtered if group.filtered in assignments.FILTERED else "filtered"
             assignments.discard(db, [row], reason, "")
         else:
-            tables.add_group(db, group, payload)
-            assignments.store(db, row, version)
+            arrivals.add(row, version, group, payload)
         if not (group.filtered and self._config.is_async):  # there, filters that drop everything would never end
             self._last_progress = self._clock()
         if group.error:
@@ -305,7 +311,7 @@ class Ledger:
 
 
 def _current_run(db: sa.Connection, trainer_epoch: int | None = None) -> Run:
-    run = db.execute(schema.run.select()).one()
+    run = db.execute(RUN).one()
     if trainer_epoch not in (None, run.trainer_epoch):
         raise StaleTrainerError(f"epoch {trainer_epoch} has been replaced by epoch {run.trainer_epoch}")
     return run

@@ -17,6 +17,11 @@ from tercet_buffer.schema import metrics
 
 ROLLOUT, TRAINER, EVAL = "rollout", "trainer", "eval"
 
+# Built once, since they are on every step's path.
+_of_source = metrics.c.source == sa.bindparam("source")
+_LAST_STEP = sa.select(sa.func.max(metrics.c.step)).where(_of_source)
+_RECORDED = sa.select(metrics.c.step).where(_of_source).filter_by(step=sa.bindparam("step"))
+
 
 def summarize(
     prefix: str, assignments: Sequence[sa.Row[Any]], groups: Iterable[Group], other_drops: Iterable[str]
@@ -61,13 +66,13 @@ def summarize(
 
 def record(db: sa.Connection, source: str, step: int, figures: Mapping[str, float]) -> None:
     """The first record stands, so that a replayed step does not appear twice."""
-    if db.scalar(sa.select(metrics.c.step).filter_by(source=source, step=step)) is None:
+    if db.scalar(_RECORDED, {"source": source, "step": step}) is None:
         finite = {name: value for name, value in sorted(figures.items()) if math.isfinite(value)}
         db.execute(metrics.insert(), {"source": source, "step": step, "figures": finite})
 
 
 def last_step(db: sa.Connection, source: str) -> int | None:
-    return db.scalar(sa.select(sa.func.max(metrics.c.step)).filter_by(source=source))
+    return db.scalar(_LAST_STEP, {"source": source})
 
 
 class MetricsFile:

@@ -44,7 +44,7 @@ class FixedPlan:
 
     def version_to_hand_out(self, db: sa.Connection, held: Sequence[assignments.Row]) -> int | None:
         """The version that an explorer should hold, given the assignments that it has."""
-        return held[0].version if held else assignments.oldest_version(db, "pending")
+        return held[0].version if held else assignments.oldest_pending_version(db)
 
     def versions_to_come(self, db: sa.Connection, schedule: Schedule) -> set[int]:
         """What work not planned yet will need. Counts the step after the last, so that a run can be made longer."""
@@ -125,7 +125,7 @@ class AsyncPlan(FixedPlan):
         """The newest, unless an evaluation needs an older one; but never older than a held assignment's."""
         if evaluating := [row.version for row in held if row.table_name == EVAL_TABLE]:
             return int(evaluating[0])
-        waiting = assignments.oldest_version(db, "pending")
+        waiting = assignments.oldest_pending_version(db)
         if waiting is None:
             return snapshots.newest_version(db) if held else None
         return max([waiting, *(row.version for row in held)])

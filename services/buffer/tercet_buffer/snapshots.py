@@ -1,6 +1,7 @@
 """The versions and checkpoints that exist. A folder that is not recorded here does not."""
 
 from collections.abc import Collection
+from typing import Any
 
 import sqlalchemy as sa
 
@@ -10,18 +11,26 @@ from tercet_buffer.schema import snapshots
 
 _step = snapshots.c.step
 
+# Built once, since they are on every step's path.
+_NEWEST_VERSION = sa.select(sa.func.max(_step)).filter_by(kind=VERSIONS)
+_VERSION = snapshots.select().filter_by(kind=VERSIONS, step=sa.bindparam("step"))
+_VERSIONS_FROM = sa.select(_step).filter_by(kind=VERSIONS).where(_step >= sa.bindparam("first"))
+_CHECKPOINTS = snapshots.select().filter_by(kind=CHECKPOINTS).order_by(_step.desc())
+_EARLIER_VERSIONS = snapshots.select().filter_by(kind=VERSIONS).where(_step < sa.bindparam("step"))
+_VERSION_BEFORE = _EARLIER_VERSIONS.order_by(_step.desc()).limit(1)
+
 
 def newest_version(db: sa.Connection) -> int | None:
-    return db.scalar(sa.select(sa.func.max(_step)).filter_by(kind=VERSIONS))
+    return db.scalar(_NEWEST_VERSION)
 
 
 def version(db: sa.Connection, step: int) -> Snapshot | None:
-    row = db.execute(snapshots.select().filter_by(kind=VERSIONS, step=step)).first()
+    row = db.execute(_VERSION, {"step": step}).first()
     return Snapshot(step=step, folder=row.folder, checksum=row.checksum) if row else None
 
 
 def versions_from(db: sa.Connection, first: int) -> set[int]:
-    return set(db.scalars(sa.select(_step).filter_by(kind=VERSIONS).where(_step >= first)))
+    return set(db.scalars(_VERSIONS_FROM, {"first": first}))
 
 
 def record_version(db: sa.Connection, step: int, folder: str, checksum: str = "", *, replace: bool = False) -> None:
@@ -40,7 +49,7 @@ def versions(db: sa.Connection) -> list[Snapshot]:
 
 def checkpoints(db: sa.Connection) -> list[Snapshot]:
     """Newest first."""
-    rows = db.execute(snapshots.select().filter_by(kind=CHECKPOINTS).order_by(_step.desc()))
+    rows = db.execute(_CHECKPOINTS)
     return [Snapshot(step=row.step, folder=row.folder) for row in rows]
 
 
@@ -64,9 +73,11 @@ def record_checkpoint(db: sa.Connection, checkpoint: Snapshot, keep: int, needed
 def needed_folders(db: sa.Connection, needed_versions: Collection[int]) -> list[str]:
     """The folders of these versions and of all checkpoints. A delta needs every version back to the last full one."""
     names: list[str] = []
-    published = sa.select(snapshots.c.folder).filter_by(kind=VERSIONS)
-    full = sa.select(_step).filter_by(kind=VERSIONS).where(~snapshots.c.folder.endswith(DELTA)).order_by(_step.desc())
     for step in sorted(needed_versions):
-        first = db.scalar(full.where(_step <= step).limit(1)) or 0
-        names += db.scalars(published.where(_step.between(first, step)))
+        chain: list[sa.Row[Any]] = []
+        while row := db.execute(_VERSION_BEFORE, {"step": chain[0].step if chain else step + 1}).first():
+            chain.insert(0, row)
+            if not row.folder.endswith(DELTA):
+                break
+        names += [row.folder for row in chain]
     return [*dict.fromkeys(names), *(checkpoint.folder for checkpoint in checkpoints(db))]

@@ -10,6 +10,7 @@ from tercet.v1.tables_pb2 import TableCounts
 from tercet_buffer import assignments, counters, holds, metrics, schema, snapshots, tables
 
 IDLE = "serving, with nothing to train on"
+RUN = schema.run.select()
 
 _STATES = {
     "running": buffer_pb2.RUN_STATE_RUNNING,
@@ -19,7 +20,7 @@ _STATES = {
 
 
 def read_status(db: sa.Connection) -> buffer_pb2.GetStatusResponse:
-    if not (run := db.execute(schema.run.select()).first()):
+    if not (run := db.execute(RUN).first()):
         return buffer_pb2.GetStatusResponse()
     trained = metrics.last_step(db, metrics.TRAINER)
     return buffer_pb2.GetStatusResponse(

@@ -25,6 +25,7 @@ log = logging.getLogger(__name__)
 
 # A buffer that freezes in a transaction must not keep its successor from taking over.
 _FROZEN_TRANSACTION_MS = 5000
+_LOCKED_EPOCH = sa.select(schema.owner.c.epoch).with_for_update()
 _NETWORK_FILE_SYSTEMS = re.compile(
     r"(fuse\.)?(nfs\d?|cifs|smb.*|afpfs|afs|webdav|lustre|gpfs|ceph.*|glusterfs|beegfs|wekafs|sshfs|s3fs|gcsfuse|rclone"
     r"|juicefs|mfs|blobfuse2?|mountpoint-s3)"
@@ -89,7 +90,7 @@ class Store:
             if self._engine.name != "sqlite":
                 db.exec_driver_sql(f"SET LOCAL idle_in_transaction_session_timeout = {_FROZEN_TRANSACTION_MS}")
             if self._epoch:
-                self._check_fence(db.scalar(sa.select(schema.owner.c.epoch).with_for_update()))
+                self._check_fence(db.scalar(_LOCKED_EPOCH))
             yield db
         self.commits += 1
 

@@ -1,7 +1,7 @@
 """Groups in named tables, and the batches made of them."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import sqlalchemy as sa
 from prometheus_client import Counter
@@ -15,28 +15,43 @@ TRAINER = "trainer"  # the reader whose batch numbers are the run's steps
 
 _DEAD_LETTER_BYTES = 64 << 10
 _DEAD_LETTERS_KEPT = 1000
+_IDS_AT_A_TIME = 10_000  # a statement can have only so many parameters
 _STORED = Counter("tercet_buffer_groups", "Groups stored")
 
 # Building a statement costs more than running it, so those for every group are built once.
-_STORED_IDS = sa.select(groups.c.id).where(
+_SERIAL = sa.select(groups.c.serial).filter_by(table_name=sa.bindparam("table"), id=sa.bindparam("id"))
+_SERIALS = sa.select(groups.c.id, groups.c.serial).where(
     groups.c.table_name == sa.bindparam("table"), groups.c.id.in_(sa.bindparam("ids", expanding=True))
 )
 _INSERT_GROUPS = groups.insert().returning(groups.c.table_name, groups.c.id, groups.c.serial)
+_INSERT_PAYLOADS = payloads.insert()
+_LAST_BATCH = sa.select(sa.func.max(batches.c.number)).filter_by(reader=sa.bindparam("reader"))
+_HYPERPARAMETERS = sa.select(batches.c.hyperparameters).filter_by(
+    reader=sa.bindparam("reader"), number=sa.bindparam("number")
+)
 _PAYLOAD = sa.select(payloads.c.payload).where(payloads.c.serial == sa.bindparam("serial"))
 
 Decoded = tuple[Group, bytes]  # with the payload that it came as
+Key = tuple[str, str]  # a group's table and id
 
 
 def find_group(db: sa.Connection, table: str, group_id: str) -> int | None:
-    return db.scalar(sa.select(groups.c.serial).where(groups.c.table_name == table, groups.c.id == group_id))
+    return db.scalar(_SERIAL, {"table": table, "id": group_id})
 
 
-def find_ids(db: sa.Connection, wanted: Sequence[Group]) -> set[tuple[str, str]]:
+def find_ids(db: sa.Connection, wanted: Sequence[Group]) -> set[Key]:
     """The table and id of those that are stored."""
-    found: set[tuple[str, str]] = set()
-    for table in {group.table for group in wanted}:
-        ids = [group.id for group in wanted if group.table == table]
-        found.update((table, each) for each in db.scalars(_STORED_IDS, {"table": table, "ids": ids}))
+    return set(find_serials(db, [(group.table, group.id) for group in wanted]))
+
+
+def find_serials(db: sa.Connection, keys: Collection[Key]) -> dict[Key, int]:
+    """The serial of each of these groups that is stored."""
+    found: dict[Key, int] = {}
+    for table in {table for table, _ in keys}:
+        ids = [group_id for its_table, group_id in keys if its_table == table]
+        for start in range(0, len(ids), _IDS_AT_A_TIME):
+            rows = db.execute(_SERIALS, {"table": table, "ids": ids[start : start + _IDS_AT_A_TIME]})
+            found |= {(table, group_id): serial for group_id, serial in rows}
     return found
 
 
@@ -51,7 +66,7 @@ def add_groups(db: sa.Connection, decoded: Sequence[Decoded]) -> list[int]:
     by_id = {(table, name): serial for table, name, serial in db.execute(_INSERT_GROUPS, rows)}
     serials = [by_id[group.table, group.id] for group, _ in decoded]
     stored = list(zip(serials, decoded, strict=True))
-    db.execute(payloads.insert(), [{"serial": serial, "payload": payload} for serial, (_, payload) in stored])
+    db.execute(_INSERT_PAYLOADS, [{"serial": serial, "payload": payload} for serial, (_, payload) in stored])
     for serial, pair in stored:
         _recent(db).add(serial, *pair)
     _STORED.inc(len(serials))
@@ -96,7 +111,7 @@ def load_payloads(db: sa.Connection, serials: Sequence[int], max_bytes: int) -> 
 
 
 def last_batch(db: sa.Connection, reader: str) -> int:
-    return db.scalar(sa.select(sa.func.max(batches.c.number)).where(batches.c.reader == reader)) or 0
+    return db.scalar(_LAST_BATCH, {"reader": reader}) or 0
 
 
 def record_batch(
@@ -132,7 +147,7 @@ def acknowledge(db: sa.Connection, reader: str, number: int) -> None:
 
 def batch_hyperparameters(db: sa.Connection, reader: str, number: int) -> dict[str, float] | None:
     """None if the batch is not recorded yet."""
-    return db.scalar(sa.select(batches.c.hyperparameters).filter_by(reader=reader, number=number))
+    return db.scalar(_HYPERPARAMETERS, {"reader": reader, "number": number})
 
 
 def batch_members(db: sa.Connection, reader: str, number: int) -> list[tuple[int, str]]:

@@ -2,7 +2,7 @@
 
 import socket
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +16,7 @@ from tercet import streams
 from tercet.v1.buffer_pb2 import Assignment
 
 FUNCTION = "tercet.rollouts"
+MAX_ASSIGNMENTS = 1 << 16  # in one job
 GRACE_S = 1.5  # covers the moment between leaving the queue and the first heartbeat
 RUNNING, ENDED = b"running", b"ended"
 # After a job ends, its leases are renewed for up to two minutes while the buffer catches up with the stream.
@@ -32,20 +33,17 @@ class Work:
 class RolloutJob(Job):
     """A job that can only be rollouts. rq would import and call any function or callback that Redis names."""
 
-    run: Callable[[], None]  # set by the worker
     _FIELDS = frozenset({b"data", b"origin", b"status", b"created_at", b"enqueued_at", b"result_ttl", b"failure_ttl"})
 
     def restore(self, raw_data: dict[bytes, bytes]) -> Any:
         super().restore({key: value for key, value in raw_data.items() if key in self._FIELDS})
-        self.timeout = -1  # rq's time-out is an exception that user code can swallow, so the worker keeps its own
-
-    def _execute(self) -> None:
-        self.run()
 
     def work(self) -> Work:
         if self.func_name != FUNCTION:
             raise ValueError(f"a job may only run {FUNCTION}")
         explorer, version, assignments = self.args
+        if not 1 <= len(assignments) <= MAX_ASSIGNMENTS:
+            raise ValueError(f"a job should have from 1 to {MAX_ASSIGNMENTS:,} assignments")
         return Work(str(explorer), int(version), [ParseDict(each, Assignment()) for each in assignments])
 
 

@@ -35,7 +35,9 @@ def buffer(path: Path, overrides: Sequence[str], addresses: Addresses, *, stop_r
     config = load_buffer_config(path, overrides)
 
     async def serve() -> None:
-        await Buffer(config, addresses).run(stop_redis=stop_redis)
+        service = Buffer(config, addresses)
+        gc.freeze()  # what the imports made is no garbage, and each full collection would look through it again
+        await service.run(stop_redis=stop_redis)
 
     with _process(addresses):
         _run(serve())

@@ -6,6 +6,7 @@ The fork may be stuck in code that never yields, so the parent cannot ask it any
 import mmap
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -18,9 +19,13 @@ _TICK_S = 0.05
 class Board:
     def __init__(self, assignments: int, timeout_s: float) -> None:
         self._cells = np.frombuffer(mmap.mmap(-1, 8 * assignments), np.float64)
-        self._time_left = [timeout_s] * assignments
+        self._time_left: defaultdict[int, float] = defaultdict(lambda: timeout_s)
         self._running: dict[int, Callable[[], bool]] = {}
         self._lock, self._ticker = threading.Lock(), threading.Thread(target=self._credit_waits, daemon=True)
+
+    def use_only(self, assignments: int) -> None:
+        """Have this process look at the first cells alone."""
+        self._cells = self._cells[:assignments]
 
     @contextmanager
     def user_code(self, index: int, paused: Callable[[], bool]) -> Iterator[None]:

@@ -4,10 +4,14 @@ import asyncio
 import json
 import math
 from collections.abc import AsyncIterator, Callable
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
+
+import grpc
+import numpy as np
+import redis.asyncio
 
 from tercet import rpc, streams, wire
 from tercet.config import Config
@@ -26,6 +30,7 @@ from tercet_explorer.worker.board import Board
 from tercet_explorer.worker.episode_urls import EpisodeUrls
 from tercet_explorer.worker.policy import BadPromptError, ExplorerPolicy
 
+_CONNECT_TIMEOUT_S = 0.5
 _REFUSALS: dict[type, str] = {PromptTooLongError: "prompt_too_long", BadPromptError: "bad_prompt"}
 
 
@@ -51,9 +56,21 @@ class Rollouts:
         self._readers = {table: [TaskReader(config, source) for source in each] for table, each in sources.items()}
         self._scorer, self._workflow = Scorer(config), load_workflow(config)
 
-    async def run(self, work: Work, board: Board) -> None:
-        # Channels do not survive a fork, so they are opened here.
-        explorer, urls = ExplorerServiceStub(rpc.blocking_channel(work.explorer)), EpisodeUrls()
+    async def run(self, receive: Callable[[], Work], board: Board, likely_explorer: str | None) -> None:
+        """Connect, wait for a job, and run it. Connections do not survive a fork, so they are opened here."""
+        async with streams.connect(self._redis_url) as client:
+            channel = _connected(likely_explorer) if likely_explorer else None
+            with suppress(redis.RedisError):
+                await client.ping()
+            work = await asyncio.to_thread(receive)
+            if not channel or work.explorer != likely_explorer:
+                channel = rpc.blocking_channel(work.explorer)
+            await self._deliver_all(work, board, ExplorerServiceStub(channel), client)
+
+    async def _deliver_all(
+        self, work: Work, board: Board, explorer: ExplorerServiceStub, client: redis.asyncio.Redis
+    ) -> None:
+        urls = EpisodeUrls()
         sending: set[asyncio.Task[None]] = set()
 
         @asynccontextmanager
@@ -81,8 +98,7 @@ class Rollouts:
             sent.add_done_callback(sending.discard)
             await sent
 
-        async with streams.connect(self._redis_url) as client:
-            await asyncio.gather(*(deliver(*numbered) for numbered in enumerate(work.assignments)))
+        await asyncio.gather(*(deliver(*numbered) for numbered in enumerate(work.assignments)))
 
     async def _outcome(self, rollout: _Rollout) -> streams.Fields:
         lease, setback, payload = rollout.assignment.lease, None, b""
@@ -151,6 +167,15 @@ class Rollouts:
                 raise _WorkflowError(f"The workflow failed:\n{describe_failure(error)}") from None
 
 
+def _connected(address: str) -> grpc.Channel | None:
+    """A channel that has made its connection, or None if the explorer does not answer at once."""
+    channel = rpc.blocking_channel(address)
+    if rpc.answers(channel, _CONNECT_TIMEOUT_S):
+        return channel
+    channel.close()
+    return None
+
+
 def as_sample(episode: Episode, task: Task) -> Sample:
     choices = [completion.choices[position] for completion, position in episode._turns]
     said = [
@@ -161,7 +186,7 @@ def as_sample(episode: Episode, task: Task) -> Sample:
     episode.info = as_plain_data(dict(episode.info))
     return Sample(
         episode.text,
-        [token for choice in choices for token in choice.tokens],
+        np.concatenate([np.asarray(choice.tokens) for choice in choices]).tolist(),
         "length" if choices[-1].finish_reason == "length" else "stop",
         episode.messages[said[0] :] if said else None,
         as_score(episode.reward),

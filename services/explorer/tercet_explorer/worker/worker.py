@@ -1,22 +1,19 @@
-"""The rq worker: forks for each job, and kills the fork when user code passes its deadline."""
+"""The rq worker: runs each job in a fork, and kills the fork when user code passes its deadline."""
 
-import asyncio
 import contextlib
+import gc
 import logging
 import os
-import select
 import signal
 import time
 from collections.abc import Iterator
 from typing import Any
 
-import psutil
 import redis
 import rq
 from google.protobuf.json_format import ParseError
 from prometheus_client import Counter
 from rq.exceptions import DeserializationError, StopRequested
-from rq.executions import Execution
 from rq.job import Job
 from rq.serializers import JSONSerializer
 
@@ -27,6 +24,7 @@ from tercet.streams import Setback
 from tercet_explorer import jobs
 from tercet_explorer.jobs import RolloutJob, Work
 from tercet_explorer.worker.board import Board
+from tercet_explorer.worker.fork import Fork
 from tercet_explorer.worker.rollouts import Rollouts
 
 log = logging.getLogger(__name__)
@@ -37,6 +35,8 @@ _ASSIGNMENTS = Counter("tercet_worker_assignments", "Assignments that were run, 
 
 
 class RolloutWorker(rq.Worker):
+    """rq hands it jobs. Their outcomes go to the experience stream, so rq keeps no record of them."""
+
     max_connection_wait_time = 1.0
     dequeue_timeout = 1  # how soon an idle worker notices the end of the run
 
@@ -44,6 +44,8 @@ class RolloutWorker(rq.Worker):
         super().__init__([jobs.open_queue(client)], connection=client, job_class=RolloutJob, serializer=JSONSerializer)
         self._rollouts, self._timeout_s = rollouts, timeout_s
         self._last_contact = time.monotonic()
+        self._last_heartbeat = -_WATCH_INTERVAL_S
+        self._spare: Fork | None = None
 
     def subscribe(self) -> None:
         """No commands over pub/sub: its thread would be forked with every job, and can hang a shutdown."""
@@ -52,70 +54,75 @@ class RolloutWorker(rq.Worker):
         """Stop at once. The leases of an interrupted job are handed out again."""
 
     def heartbeat(self, timeout: int | None = None, pipeline: Any = None) -> None:
-        if pipeline is None:  # between jobs
-            silent = time.monotonic() - self._last_contact > rpc.RECONNECT_TIMEOUT_S
-            if silent or self.connection.exists(streams.RUN_ENDED):
-                raise StopRequested
-            self._last_contact = time.monotonic()
-            self.connection.set(jobs.worker_alive_key(), 1, ex=_ALIVE_TTL_S)
-        super().heartbeat(timeout, pipeline)
+        """Say that the worker is alive, and stop it if the run has ended. rq calls this several times for each job."""
+        now = time.monotonic()
+        if pipeline is not None or now - self._last_heartbeat < _WATCH_INTERVAL_S:
+            return
+        if now - self._last_contact > rpc.RECONNECT_TIMEOUT_S or self.connection.exists(streams.RUN_ENDED):
+            raise StopRequested
+        self._last_contact = self._last_heartbeat = now
+        self.connection.set(jobs.worker_alive_key(), 1, ex=_ALIVE_TTL_S)
+        super().heartbeat(timeout)
+
+    def teardown(self) -> None:
+        if self._spare:
+            self._spare.end()
+        super().teardown()  # type: ignore[no-untyped-call]
 
     def execute_job(self, job: Job, queue: rq.Queue) -> None:
         assert isinstance(job, RolloutJob)
-        execution = self.prepare_execution(job)
         try:
             work = job.work()
-            board = Board(len(work.assignments), self._timeout_s)
-        except (ValueError, TypeError, OSError, ParseError, DeserializationError) as error:
+        except (ValueError, TypeError, ParseError, DeserializationError) as error:
             log.warning("Refused a job that is not rollouts: %s", error)
-            self.handle_job_failure(job, queue, exc_string=str(error), execution=execution)
+            self._forget(job, queue)
             return
-        job.run = lambda: asyncio.run(self._rollouts.run(work, board))
-        self._beat(job, jobs.RUNNING)
-        overdue, status = self._run_fork(job, queue, execution, board)
+        fork = self._take_fork()
+        try:
+            fork.give(work)
+            self._beat(job, jobs.RUNNING)
+            self._forget(job, queue)
+            overdue = self._watch(job, fork)
+        finally:
+            status = fork.end()
         self._last_contact = time.monotonic()
-        _ASSIGNMENTS.labels("sent").inc(len(work.assignments) - len(board.unsent()))
-        for setback in _setbacks(work, board, overdue, status, self._timeout_s):
+        _ASSIGNMENTS.labels("sent").inc(len(work.assignments) - len(fork.board.unsent()))
+        for setback in _setbacks(work, fork.board, overdue, status, self._timeout_s):
             _ASSIGNMENTS.labels(setback.reason).inc()
             self.connection.xadd(streams.EXPERIENCES, setback.fields())  # type: ignore[arg-type]
         self._beat(job, jobs.ENDED)
-        self.executions.pop(execution.id, None)
-        if status:
-            self.handle_job_failure(job, queue, exc_string=_describe_exit(status), execution=execution)
+        self._spare = Fork(self._rollouts, self._timeout_s, likely_explorer=work.explorer)
 
-    def _run_fork(self, job: Job, queue: rq.Queue, execution: Execution, board: Board) -> tuple[list[int], int]:
-        """Returns the assignments that passed their deadline, and the fork's wait status."""
-        exited, held_by_fork = os.pipe()
-        self.fork_work_horse(job, queue)
-        os.close(held_by_fork)
-        fork = self.horse_pid
-        try:
-            # The pipe shows an exit at once, unless user code has forked and keeps it open.
-            while not select.select([exited], [], [], _WATCH_INTERVAL_S)[0] and not _has_exited(fork):
-                if board.overdue():
+    def _take_fork(self) -> Fork:
+        """The one that is waiting, or a new one if that has been killed."""
+        spare, self._spare = self._spare, None
+        if spare and not spare.has_exited():
+            return spare
+        if spare:
+            spare.end()
+        return Fork(self._rollouts, self._timeout_s, likely_explorer=None)
+
+    def _watch(self, job: Job, fork: Fork) -> list[int]:
+        """Wait until the fork exits, or has to be killed. Returns the assignments that passed their deadline."""
+        while not fork.has_exited(_WATCH_INTERVAL_S) and not fork.board.overdue():
+            with contextlib.suppress(redis.RedisError):
+                self._beat(job, jobs.RUNNING)
+                if self.connection.exists(streams.RUN_ENDED):
                     break
-                with contextlib.suppress(redis.RedisError):
-                    self._beat(job, jobs.RUNNING)
-                    if time.monotonic() - self._last_contact > self.job_monitoring_interval:
-                        self.maintain_heartbeats(job, execution)
-                        self._last_contact = time.monotonic()
-                    if self.connection.exists(streams.RUN_ENDED):
-                        break
-            overdue = board.overdue()
-        finally:
-            os.close(exited)
-            for kill in (os.kill, os.killpg):  # the fork, and whatever user code started
-                with contextlib.suppress(ProcessLookupError, PermissionError):
-                    kill(fork, signal.SIGKILL)
-        return overdue, os.waitpid(fork, 0)[1]
+        return fork.board.overdue()
+
+    def _forget(self, job: Job, queue: rq.Queue) -> None:
+        """Remove a job from rq's records."""
+        pipeline = self.connection.pipeline()
+        pipeline.lrem(queue.intermediate_queue_key, 1, job.id)
+        pipeline.delete(job.key)
+        pipeline.execute()
 
     def _beat(self, job: Job, state: bytes) -> None:
-        self.connection.set(jobs.heartbeat_key(job.id), state, ex=jobs.HEARTBEAT_TTL_S[state])
-        self.connection.set(jobs.worker_alive_key(), 1, ex=_ALIVE_TTL_S)
-
-
-def _has_exited(pid: int) -> bool:
-    return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+        pipeline = self.connection.pipeline(transaction=False)
+        pipeline.set(jobs.heartbeat_key(job.id), state, ex=jobs.HEARTBEAT_TTL_S[state])
+        pipeline.set(jobs.worker_alive_key(), 1, ex=_ALIVE_TTL_S)
+        pipeline.execute()
 
 
 def _setbacks(work: Work, board: Board, overdue: list[int], status: int, timeout_s: float) -> Iterator[Setback]:
@@ -149,6 +156,7 @@ def run_worker(config: Config, redis_url: str) -> None:
                 break
             deadline = time.monotonic() + rpc.RECONNECT_TIMEOUT_S
             rollouts = rollouts or Rollouts(config, redis_url)
+            gc.freeze()  # or a fork's collections would touch, and so copy, every page that the imports filled
             RolloutWorker(client, rollouts, config.rollout.timeout_s).work(logging_level="WARNING")
         except redis.RedisError as error:
             if time.monotonic() > deadline:

@@ -1,0 +1,68 @@
+"""The process that runs one job. It is forked before its job comes, so that no step waits for it to start."""
+
+import asyncio
+import contextlib
+import logging
+import multiprocessing
+import os
+import random
+import signal
+from multiprocessing.connection import Connection
+from typing import NoReturn
+
+import psutil
+
+from tercet_explorer.jobs import MAX_ASSIGNMENTS, Work
+from tercet_explorer.worker.board import Board
+from tercet_explorer.worker.rollouts import Rollouts
+
+log = logging.getLogger(__name__)
+
+
+class Fork:
+    """The worker's end of it."""
+
+    def __init__(self, rollouts: Rollouts, timeout_s: float, likely_explorer: str | None) -> None:
+        self.board = Board(MAX_ASSIGNMENTS, timeout_s)
+        self._pipe, its_end = multiprocessing.Pipe()
+        self._pid = os.fork()
+        if self._pid == 0:
+            self._pipe.close()
+            _live(rollouts, its_end, self.board, likely_explorer)
+        its_end.close()
+
+    def give(self, work: Work) -> None:
+        """Start the job. If the fork has died, `has_exited` will say so."""
+        self.board.use_only(len(work.assignments))
+        with contextlib.suppress(ConnectionError):
+            self._pipe.send(work)
+
+    def has_exited(self, patience_s: float = 0) -> bool:
+        # The pipe shows an exit at once, unless user code has forked and keeps it open.
+        return self._pipe.poll(patience_s) or psutil.Process(self._pid).status() == psutil.STATUS_ZOMBIE
+
+    def end(self) -> int:
+        """Kill it, and whatever user code started. Returns its wait status."""
+        self._pipe.close()
+        for kill in (os.kill, os.killpg):
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                kill(self._pid, signal.SIGKILL)
+        return os.waitpid(self._pid, 0)[1]
+
+
+def _live(rollouts: Rollouts, pipe: Connection, board: Board, likely_explorer: str | None) -> NoReturn:
+    """Wait for a job, run it, and exit."""
+    code = 1
+    try:
+        os.setpgrp()
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        random.seed()
+        asyncio.run(rollouts.run(pipe.recv, board, likely_explorer))
+        code = 0
+    except EOFError:
+        pass  # the worker has gone
+    except BaseException:
+        log.exception("A job failed")
+    finally:
+        os._exit(code)
