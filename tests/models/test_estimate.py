@@ -90,3 +90,16 @@ def test_a_setting_that_cannot_help_is_warned_of(config_for, model_folder, overr
     warnings = estimate.describe(config_for(f"model.path={model_folder}", *overrides), 100, 2)[1]
     assert len(warnings) == len(expected)
     assert all(phrase in warning for phrase, warning in zip(expected, warnings, strict=True))
+
+
+@pytest.mark.parametrize(
+    ("overrides", "expected"),
+    [
+        ([], "all of them trained"),
+        (["model.lora={rank: 1, targets: [q_proj]}"], "frozen, and an adapter of 86,016"),
+        (["mode=explore"], "none of them trained"),
+    ],
+)
+def test_the_first_line_says_what_is_trained(config_for, overrides, expected):
+    lines = estimate.describe(config_for(*overrides), 100, 2)[0]
+    assert lines[0].strip() == f"1,543.7 million parameters, {expected}. Roughly:"

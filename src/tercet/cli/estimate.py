@@ -46,9 +46,7 @@ def peaks_of(config: Config, needs: Needs) -> Peaks:
 def _lines(config: Config, shape: Shape, needs: Needs) -> list[str]:
     peaks = peaks_of(config, needs)
     where = " on its GPU" if choose_device(config).type == "cuda" else ""
-    lines = [
-        f"\n{shape.parameters / 1e6:,.1f} million parameters, {shape.trained / 1e6:,.1f} of them trained. Roughly:"
-    ]
+    lines = [f"\n{_count(shape.parameters)} parameters, {_trained_part(config, shape)}. Roughly:"]
     if config.trains:
         lines.append(f"  each trainer rank needs {_gb(peaks.rank)}{where}")
     lines.append(f"  each engine needs {_gb(peaks.engine)}{where}")
@@ -57,6 +55,12 @@ def _lines(config: Config, shape: Shape, needs: Needs) -> list[str]:
         lines.append(f"    {_gb(peaks.optional)} of that only speeds up versions and checkpoints, and is used if free")
     lines.append(f"  the run folder needs {_gb(needs.disk)}")
     return lines
+
+
+def _trained_part(config: Config, shape: Shape) -> str:
+    if not config.trains:
+        return "none of them trained"
+    return f"frozen, and an adapter of {_count(shape.trained)}" if config.model.lora else "all of them trained"
 
 
 def _shortages(config: Config, needs: Needs) -> list[str]:
@@ -118,3 +122,7 @@ def _memory_of(device: str) -> float:
 
 def _gb(size: float) -> str:
     return f"{size / 1e9:,.1f} GB"
+
+
+def _count(number: int) -> str:
+    return f"{number / 1e6:,.1f} million" if number >= 1e6 else f"{number:,}"
