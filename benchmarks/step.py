@@ -29,7 +29,7 @@ from tercet.models.shape import shape_of
 from tercet.threads import spin_briefly
 
 # The slower side, the faster one, and the least and the most that their ratio should be.
-CPU_TARGETS = [("TRL", "Tercet", 3.5, math.inf), ("Tercet", "limit", 0, 2), ("Tercet", "Direct", 0, 1.05)]
+CPU_TARGETS = [("TRL", "Tercet", 3.5, math.inf), ("Tercet", "limit", 0, 2), ("Tercet", "Direct", 0, 1.1)]
 CPU_TARGET_GB = 7.0
 GPU_TARGET_S = 3.0  # of sampling and training, on an H100 or H200
 

@@ -81,6 +81,14 @@ def test_the_first_outcome_stands_and_a_batch_never_changes(project):
     assert [row.uses for row in bench.rows(schema.groups)] == [1]
 
 
+def test_a_setback_behind_its_group_in_one_read_changes_nothing(project):
+    bench = started(project)
+    first, second = bench.claim().assignments
+    late = Setback(first.lease, "refused", "late").fields()
+    bench.send(entry_for(first, 0), late, entry_for(second, 0))
+    assert len(bench.batch(1)) == 2 and not bench.ledger.status().drops
+
+
 @pytest.mark.parametrize(
     ("kind", "tries"), [("failed", assignments.MAX_FAILURES), ("lost", assignments.MAX_LOSSES), ("bystander", None)]
 )

@@ -6,12 +6,16 @@ import pytest
 import torch
 
 from support.decoding import gaps_to
+from support.learning import leader_of
 from support.models import EOS, tiny_model
 from tercet import folders
 from tercet.config.schema import LoraConfig
 from tercet.models import lora
+from tercet.weights import shared_memory
+from tercet.weights.roads import Versions
 from tercet_explorer.engine.base import Request
 from tercet_explorer.engine.pool import make_engine
+from tercet_trainer.state.publishing import Publisher
 
 
 def adapted(seed):
@@ -47,3 +51,37 @@ def test_a_version_keeps_the_decoder_and_the_addresses_of_the_weights(project, t
 
     before, after = asyncio.run(scenario())
     assert before == after
+
+
+@pytest.mark.parametrize("name", ["llama", "experts"])
+def test_an_engine_keeps_its_version_while_the_slot_that_it_came_from_is_filled_again(project, name):
+    config = project.config()
+    leader, learner = leader_of(config, name=name)
+    publisher, versions, used = Publisher(config, leader), Versions(config), set()
+
+    def publish(seed):
+        learner.policy.model.load_state_dict(tiny_model(name, seed).state_dict())
+        leader.step += 1
+        publisher.prune([], epoch=1)
+        version, _ = publisher.publish(publisher.stage(epoch=1))
+        return version
+
+    async def scenario():
+        engine = make_engine(config)
+        running = asyncio.create_task(engine.run())
+        version = publish(seed=0)
+        for seed in range(3):
+            with versions.open(version) as slot:
+                used.add(slot)
+                await engine.load(slot, version.step, EOS)
+            version = publish(seed + 1)
+            await engine.generate(request := Request([2, 3, 4, 5], 4, 12, 1.0, 0))
+            assert gaps_to(tiny_model(name, seed), [request]).max() < 2e-4
+        running.cancel()
+
+    try:
+        asyncio.run(scenario())
+    finally:
+        shared_memory.remove_own()
+    (slot,) = used
+    assert shared_memory.is_slot(slot)

@@ -1,5 +1,6 @@
 """Versions are a cache: whatever happens to them, a run ends with the weights that it would have had."""
 
+import json
 import os
 import shutil
 import signal
@@ -7,8 +8,10 @@ import subprocess
 from contextlib import closing
 
 import pytest
+from safetensors.torch import load_file
 
 from support.projects import TERCET, Project, alive, final_weights, start_gated, wait_for
+from support.servers import ask, serve
 from tercet.weights import shared_memory
 
 SETTINGS = ("steps=6", "deterministic=true", "checkpoint.every=2", "checkpoint.keep=1", "sync.offset=2")
@@ -64,6 +67,23 @@ def test_versions_that_are_lost_under_a_live_run_are_rebuilt(project, memory, un
     output = project.finish(launcher)
     assert "Version 2 is gone or damaged" in output and "started again" not in output
     assert final_weights(project.run_dir) == undisturbed
+
+
+@pytest.mark.slow
+def test_a_server_that_lost_its_newest_version_still_evaluates_it_and_leaves_it_as_final(project, memory):
+    client = serve(project, "deterministic=true")
+    for reward in (0, 1):
+        client.feedback(reward, ask(client, seed=reward).id, task_id="one")
+    client.wait_for_version(client.commit()["explore_step_num"], timeout_s=60)
+    project.tercet("export", "run", "before")
+    lose_versions(project, memory)
+
+    scores = project.tercet("eval", "run", "eval.path=test.jsonl", "eval.prompt=question", "--json")
+    assert json.loads(scores[scores.index("{") : scores.rindex("}") + 1])["step"] == 1
+    project.launched[0].send_signal(signal.SIGINT)
+    assert "rebuilt by replay" in project.finish(project.launched[0], code=130)
+    final, before = (load_file(project.folder / name / "model.safetensors") for name in ("run/final", "before"))
+    assert final.keys() == before.keys() and all(final[name].equal(before[name]) for name in final)
 
 
 @pytest.mark.slow

@@ -25,8 +25,19 @@ def by_hand(project, service, *overrides):
     return project.launch(service, "run/config.resolved.yaml", *addresses, *overrides)
 
 
+def kill_the_forks_that_wait_for_jobs(project):
+    """Open the gate, and let the workers run out of work while the trainer is frozen."""
+    os.kill(trainer := pid_of(project, "trainer"), signal.SIGSTOP)
+    project.write("gate", "99")
+    wait_for(lambda: not any(project.status()["assignments"].values()), "the workers to be idle")
+    workers = [psutil.Process(worker["pid"]) for worker in project.services("worker")]
+    for fork in wait_for(lambda: [fork for worker in workers for fork in worker.children()], "a spare fork"):
+        fork.kill()
+    os.kill(trainer, signal.SIGCONT)
+
+
 def test_each_process_is_killed_in_turn_and_the_weights_are_those_of_an_undisturbed_run(project):
-    settings = ("steps=8", "deterministic=true", "checkpoint.every=2", "sync.offset=1")
+    settings = ("steps=10", "deterministic=true", "checkpoint.every=2", "sync.offset=1")
     project.run(*settings, "run_dir=calm")
     launcher = start_gated(project, 2, *settings)
     for step, name in enumerate(["worker", "redis", "buffer", "explorer", "trainer"], start=2):
@@ -34,11 +45,11 @@ def test_each_process_is_killed_in_turn_and_the_weights_are_those_of_an_undistur
         project.write("gate", str(step + 1))
         project.wait_for_step(step)
     streams.connect_blocking(f"redis://{project.services('redis')[0]['address']}").flushall()
-    project.write("gate", "99")
+    kill_the_forks_that_wait_for_jobs(project)
     assert project.finish(launcher).count("has been started again") == 5
 
     assert final_weights(project.run_dir) == final_weights(project.folder / "calm")
-    assert [line["step"] for line in project.metrics()] == list(range(1, 9)) and not project.status()["drops"]
+    assert [line["step"] for line in project.metrics()] == list(range(1, 11)) and not project.status()["drops"]
 
 
 def test_hung_and_crashing_rewards_are_dropped_and_their_neighbours_are_not(project):
