@@ -120,7 +120,9 @@ class SyncConfig(Section):
         f"In serve mode the default is {SERVE_STALENESS}.",
     )
     delta: bool = Field(
-        False, description="Publish a version as [its difference](scaling.md#delta-weight-sync) from the one before."
+        False,
+        description="Publish a version as [its difference](scaling.md#delta-weight-sync) from the one before. "
+        "It is for bfloat16 weights that cross a network.",
     )
     full_every: int = Field(20, ge=1, le=200, description="With `delta`: every so many versions, one is whole.")
     max_logprob_gap: float | None = Field(
