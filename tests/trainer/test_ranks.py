@@ -55,7 +55,9 @@ def trained(tmp_path_factory, model_folder):
         before = {name: each.clone() for name, each in learner.policy.optimizer.state().items()}
         alone[case] = learner, before, learner.step(batch)
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    environment = os.environ | {"PYTHONPATH": str(ROOT / "tests"), "GLOO_SOCKET_IFNAME": "lo"}
+    # The ranks must import the same Tercet as this process.
+    search_path = os.pathsep.join([str(ROOT / "tests"), *sys.path])
+    environment = os.environ | {"PYTHONPATH": search_path, "GLOO_SOCKET_IFNAME": "lo"}
     command = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh", *torchrun]  # it listens everywhere
     done = subprocess.run(
         [*command, "--nproc-per-node=2", "-m", "support.on_ranks", folder],
