@@ -71,7 +71,7 @@ def start_from(model: Model, folder: Path, *, merged: bool) -> None:
     if merged:
         merge(wrapper).requires_grad_(True)
     else:
-        vars(model)[_START] = wrapper  # not by assignment, which would make the wrapper a part of the model
+        model.__dict__[_START] = wrapper  # not by assignment, which would make the wrapper a part of the model
 
 
 def replace_adapter(wrapper: Model, folder: Path) -> None:
@@ -175,7 +175,7 @@ class _Factors:
 
 def _take_off_start(model: Model) -> dict[str, _Factors]:
     """Remove the adapter that a model was loaded with, and return those of its layers that have learned anything."""
-    wrapper = vars(model).pop(_START, None)
+    wrapper = model.__dict__.pop(_START, None)
     if wrapper is None:
         return {}
     factors = {name: _Factors.of(layer) for name, layer in _layers(model).items()}

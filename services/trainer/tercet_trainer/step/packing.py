@@ -137,12 +137,19 @@ def _split(groups: Iterable[Sequence[Experience]], limit: Limit) -> list[_Piece]
 def _join(pieces: Iterable[_Piece], limit: Limit) -> list[_Piece]:
     """Sort pieces, and join each to the one before it where they fit together."""
     joined: list[_Piece] = []
-    for piece in sorted(pieces, key=lambda piece: sort_key(piece.first)):
+    for piece in _sorted(pieces, limit):
         if joined and (both := joined[-1].followed_by(piece)).fits(limit):
             joined[-1] = both
         else:
             joined.append(piece)
     return joined
+
+
+def _sorted(pieces: Iterable[_Piece], limit: Limit) -> list[_Piece]:
+    """Put pieces that begin alike next to each other or, if no prefix is shared, those of a similar size."""
+    if limit.shares_prefixes:
+        return sorted(pieces, key=lambda piece: sort_key(piece.first))
+    return sorted(pieces, key=limit.size_of)
 
 
 def _deal(sizes: Sequence[int], count: int, room: int) -> list[int] | None:
