@@ -29,10 +29,12 @@ def kill_the_forks_that_wait_for_jobs(project):
     """Open the gate, and let the workers run out of work while the trainer is frozen."""
     os.kill(trainer := pid_of(project, "trainer"), signal.SIGSTOP)
     project.write("gate", "99")
-    wait_for(lambda: not any(project.status()["assignments"].values()), "the workers to be idle")
+    queues = ("assignments_pending", "assignments_leased")
+    wait_for(lambda: not any(map(project.status()["queues"].get, queues)), "the workers to be idle")
     workers = [psutil.Process(worker["pid"]) for worker in project.services("worker")]
-    for fork in wait_for(lambda: [fork for worker in workers for fork in worker.children()], "a spare fork"):
-        fork.kill()
+    spares = wait_for(lambda: [fork for worker in workers for fork in worker.children()], "a spare fork")
+    for spare in spares:
+        spare.kill()
     os.kill(trainer, signal.SIGCONT)
 
 
