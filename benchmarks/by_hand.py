@@ -32,7 +32,8 @@ def services(project: Path, overrides: list[str], script: str, environment: Mapp
         commands += [[*plain, "worker", *config]] * load_config(project / "config.yaml", overrides).workers
         log = stack.enter_context((run_dir / "services.log").open("a"))
         for command in commands:
-            variables = {**os.environ, **allocator_environment(), **shared, **environment}
+            allocator = allocator_environment() if command[0] in with_stand_ins else {}  # as `tercet run` has it
+            variables = {**os.environ, **allocator, **shared, **environment}
             process = stack.enter_context(subprocess.Popen([sys.executable, *command], env=variables, stderr=log))
             stack.callback(process.terminate)
         yield run_dir

@@ -1,10 +1,11 @@
 """Redis as transport: its keys, and bounded streams that make writers wait rather than trim."""
 
 import asyncio
+import itertools
 import os
 import time
 from dataclasses import asdict, dataclass
-from typing import Any, Literal, get_args
+from typing import Any, Literal, cast, get_args
 
 import redis
 import redis.asyncio
@@ -92,6 +93,16 @@ async def add(client: redis.asyncio.Redis, stream: str, fields: Fields, window: 
             raise TercetError(f"Waited {timeout_s:g} s for the reader of {stream} to make room.")
         await asyncio.sleep(pause)
         pause = min(2 * pause, 0.25)
+
+
+def add_what_fits(client: redis.Redis, stream: str, entries: list[Fields], window: int) -> list[Fields]:
+    """Append entries until the stream holds `window`. Returns those that are left."""
+    if not entries or cast(int, client.xlen(stream)) >= window:
+        return entries
+    pipeline = client.pipeline()
+    for fields in entries:
+        pipeline.eval(_ADD_IF_ROOM, 1, stream, window, *itertools.chain(*fields.items()))
+    return [fields for fields, was_added in zip(entries, pipeline.execute(), strict=True) if not was_added]
 
 
 async def ensure_group(client: redis.asyncio.Redis, stream: str) -> None:

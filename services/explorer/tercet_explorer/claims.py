@@ -41,10 +41,8 @@ class Claims:
         self._held: dict[str, str | None] = {}  # each lease's job, once it has one
         self._undispatched: list[Assignment] = []  # they wait for their version
         self._wake, self._holding = asyncio.Event(), asyncio.Event()
-
-    @property
-    def is_busy(self) -> bool:
-        return bool(self._held)
+        self.idle = asyncio.Event()  # set while no lease is held
+        self.idle.set()
 
     def wake(self) -> None:
         self._wake.set()
@@ -62,6 +60,7 @@ class Claims:
             if claimed.assignments:
                 self._held |= dict.fromkeys(assignment.lease for assignment in claimed.assignments)
                 self._holding.set()
+                self.idle.clear()
                 self._undispatched += claimed.assignments
             if claimed.HasField("weights") and await self._loader.load(claimed.weights):
                 # Leases may have run out meanwhile, if the weights came over a link that broke.
@@ -108,6 +107,7 @@ class Claims:
                 self._wake.set()
             if not self._held:
                 self._holding.clear()
+                self.idle.set()
 
 
 def split_into_jobs(assignments: Sequence[Assignment], workers: int) -> list[Sequence[Assignment]]:

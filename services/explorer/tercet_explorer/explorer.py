@@ -64,8 +64,8 @@ class Explorer(ServeCalls, explorer_pb2_grpc.ExplorerServiceServicer):
         return explorer_pb2.NotifyResponse()
 
     async def Sleep(self, request: explorer_pb2.SleepRequest, context: rpc.Context) -> explorer_pb2.SleepResponse:
-        while isinstance(self._main, Claims) and self._main.is_busy:
-            await asyncio.sleep(0.02)
+        if isinstance(self._main, Claims):
+            await self._main.idle.wait()
         await asyncio.gather(*(engine.sleep() for engine in self._engines.all))
         return explorer_pb2.SleepResponse()
 

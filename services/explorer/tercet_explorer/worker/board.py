@@ -12,7 +12,7 @@ from contextlib import contextmanager
 
 import numpy as np
 
-_WAITING, _SENT = 0.0, -1.0  # any other value is the deadline of user code that is running now
+_WAITING = 0.0  # any other value is the deadline of user code that is running now
 _TICK_S = 0.05
 
 
@@ -49,12 +49,6 @@ class Board:
             with self._lock:
                 for index, paused in self._running.items():
                     self._cells[index] += (time.monotonic() - started) * paused()
-
-    def mark_sent(self, index: int) -> None:
-        self._cells[index] = _SENT
-
-    def unsent(self) -> list[int]:
-        return np.flatnonzero(self._cells != _SENT).tolist()
 
     def in_user_code(self) -> list[int]:
         return np.flatnonzero(self._cells > 0).tolist()

@@ -7,6 +7,7 @@ import multiprocessing
 import os
 import random
 import signal
+import socket
 from multiprocessing.connection import Connection
 from typing import NoReturn
 
@@ -14,6 +15,7 @@ import psutil
 
 from tercet_explorer.jobs import MAX_ASSIGNMENTS, Work
 from tercet_explorer.worker.board import Board
+from tercet_explorer.worker.outcomes import OutcomeReader, OutcomeWriter
 from tercet_explorer.worker.rollouts import Rollouts
 
 log = logging.getLogger(__name__)
@@ -24,22 +26,27 @@ class Fork:
 
     def __init__(self, rollouts: Rollouts, timeout_s: float, likely_explorer: str | None) -> None:
         self.board = Board(MAX_ASSIGNMENTS, timeout_s)
-        self._pipe, its_end = multiprocessing.Pipe()
+        its_pipe, self._pipe = multiprocessing.Pipe(duplex=False)
+        our_socket, its_socket = socket.socketpair()
         self._pid = os.fork()
         if self._pid == 0:
             self._pipe.close()
-            _live(rollouts, its_end, self.board, likely_explorer)
-        its_end.close()
+            our_socket.close()
+            _live(rollouts, its_pipe, OutcomeWriter(its_socket), self.board, likely_explorer)
+        its_pipe.close()
+        its_socket.close()
+        self.outcomes = OutcomeReader(our_socket)
 
     def give(self, work: Work) -> None:
         """Start the job. If the fork has died, `has_exited` will say so."""
         self.board.use_only(len(work.assignments))
+        self.outcomes.awaited = set(range(len(work.assignments)))
         with contextlib.suppress(ConnectionError):
             self._pipe.send(work)
 
-    def has_exited(self, patience_s: float = 0) -> bool:
-        # The pipe shows an exit at once, unless user code has forked and keeps it open.
-        return self._pipe.poll(patience_s) or psutil.Process(self._pid).status() == psutil.STATUS_ZOMBIE
+    def has_exited(self) -> bool:
+        # The socket shows an exit at once, unless user code has forked and keeps it open.
+        return self.outcomes.has_ended or psutil.Process(self._pid).status() == psutil.STATUS_ZOMBIE
 
     def end(self) -> int:
         """Kill it, and whatever user code started. Returns its wait status."""
@@ -47,10 +54,14 @@ class Fork:
         for kill in (os.kill, os.killpg):
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 kill(self._pid, signal.SIGKILL)
-        return os.waitpid(self._pid, 0)[1]
+        _, status = os.waitpid(self._pid, 0)
+        self.outcomes.close()
+        return status
 
 
-def _live(rollouts: Rollouts, pipe: Connection, board: Board, likely_explorer: str | None) -> NoReturn:
+def _live(
+    rollouts: Rollouts, pipe: Connection, outcomes: OutcomeWriter, board: Board, likely_explorer: str | None
+) -> NoReturn:
     """Wait for a job, run it, and exit."""
     code = 1
     try:
@@ -58,7 +69,7 @@ def _live(rollouts: Rollouts, pipe: Connection, board: Board, likely_explorer: s
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         random.seed()
-        asyncio.run(rollouts.run(pipe.recv, board, likely_explorer))
+        asyncio.run(rollouts.run(pipe.recv, outcomes, board, likely_explorer))
         code = 0
     except EOFError:
         pass  # the worker has gone

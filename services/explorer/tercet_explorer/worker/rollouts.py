@@ -4,14 +4,13 @@ import asyncio
 import json
 import math
 from collections.abc import AsyncIterator, Callable
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext, suppress
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import grpc
 import numpy as np
-import redis.asyncio
 
 from tercet import rpc, streams, wire
 from tercet.config import Config
@@ -28,6 +27,7 @@ from tercet.workflows.loading import load_workflow
 from tercet_explorer.jobs import Work
 from tercet_explorer.worker.board import Board
 from tercet_explorer.worker.episode_urls import EpisodeUrls
+from tercet_explorer.worker.outcomes import OutcomeWriter
 from tercet_explorer.worker.policy import BadPromptError, ExplorerPolicy
 
 _CONNECT_TIMEOUT_S = 0.5
@@ -50,40 +50,27 @@ class _Rollout:
 class Rollouts:
     """Created before the fork, so that the user's code is imported once."""
 
-    def __init__(self, config: Config, redis_url: str) -> None:
-        self._config, self._redis_url = config, redis_url
+    def __init__(self, config: Config) -> None:
+        self._config = config
         sources = {TRAIN_TABLE: config.train_sources, EVAL_TABLE: config.eval_sources}
         self._readers = {table: [TaskReader(config, source) for source in each] for table, each in sources.items()}
         self._scorer, self._workflow = Scorer(config), load_workflow(config)
 
-    async def run(self, receive: Callable[[], Work], board: Board, likely_explorer: str | None) -> None:
-        """Connect, wait for a job, and run it. Connections do not survive a fork, so they are opened here."""
-        async with streams.connect(self._redis_url) as client:
-            channel = _connected(likely_explorer) if likely_explorer else None
-            with suppress(redis.RedisError):
-                await client.ping()
-            work = await asyncio.to_thread(receive)
-            if not channel or work.explorer != likely_explorer:
-                channel = rpc.blocking_channel(work.explorer)
-            await self._deliver_all(work, board, ExplorerServiceStub(channel), client)
-
-    async def _deliver_all(
-        self, work: Work, board: Board, explorer: ExplorerServiceStub, client: redis.asyncio.Redis
+    async def run(
+        self, receive: Callable[[], Work], outcomes: OutcomeWriter, board: Board, likely_explorer: str | None
     ) -> None:
-        urls = EpisodeUrls()
-        sending: set[asyncio.Task[None]] = set()
+        """Connect, wait for a job, and run it. A connection does not survive a fork, so it is opened here."""
+        channel = _connected(likely_explorer) if likely_explorer else None
+        work = receive()
+        if not channel or work.explorer != likely_explorer:
+            channel = rpc.blocking_channel(work.explorer)
+        explorer, urls = ExplorerServiceStub(channel), EpisodeUrls()
 
         @asynccontextmanager
         async def user_code(index: int, policy: ExplorerPolicy) -> AsyncIterator[None]:
-            while sending:  # this code may never yield, and would take finished groups down with it
-                await asyncio.wait(sending)
+            await outcomes.flush()  # this code may never yield, and would take finished groups down with it
             with board.user_code(index, paused=lambda: policy.waiting):
                 yield
-
-        async def send(index: int, fields: streams.Fields) -> None:
-            window, timeout_s = streams.EXPERIENCE_WINDOW, streams.FULL_STREAM_TIMEOUT_S
-            await streams.add(client, streams.EXPERIENCES, fields, window, timeout_s)
-            board.mark_sent(index)
 
         async def deliver(index: int, assignment: Assignment) -> None:
             task = json.loads(assignment.task_json)
@@ -94,9 +81,7 @@ class Rollouts:
             limit = self._config.tasks.max_prompt_tokens
             policy = ExplorerPolicy(explorer, urls, assignment.sampling, version, reader.source.system, limit)
             fields = await self._outcome(_Rollout(assignment, task, reader, policy, partial(user_code, index, policy)))
-            sending.add(sent := asyncio.create_task(send(index, fields)))
-            sent.add_done_callback(sending.discard)
-            await sent
+            await outcomes.write(index, fields)
 
         await asyncio.gather(*(deliver(*numbered) for numbered in enumerate(work.assignments)))
 

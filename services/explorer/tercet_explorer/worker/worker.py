@@ -23,13 +23,14 @@ from tercet.errors import TercetError
 from tercet.streams import Setback
 from tercet_explorer import jobs
 from tercet_explorer.jobs import RolloutJob, Work
-from tercet_explorer.worker.board import Board
 from tercet_explorer.worker.fork import Fork
+from tercet_explorer.worker.outcomes import OutcomeReader
 from tercet_explorer.worker.rollouts import Rollouts
 
 log = logging.getLogger(__name__)
 
 _WATCH_INTERVAL_S = 0.5
+_FULL_STREAM_PAUSE_S = 0.05
 _ALIVE_TTL_S = 10
 _ASSIGNMENTS = Counter("tercet_worker_assignments", "Assignments that were run, by outcome", ["outcome"])
 
@@ -86,10 +87,11 @@ class RolloutWorker(rq.Worker):
         finally:
             status = fork.end()
         self._last_contact = time.monotonic()
-        _ASSIGNMENTS.labels("sent").inc(len(work.assignments) - len(fork.board.unsent()))
-        for setback in _setbacks(work, fork.board, overdue, status, self._timeout_s):
+        _ASSIGNMENTS.labels("sent").inc(len(work.assignments) - len(fork.outcomes.awaited))
+        for setback in _setbacks(work, fork, overdue, status, self._timeout_s):
             _ASSIGNMENTS.labels(setback.reason).inc()
-            self.connection.xadd(streams.EXPERIENCES, setback.fields())  # type: ignore[arg-type]
+            fork.outcomes.unsent.append(setback.fields())
+        self._send_the_rest(job, fork.outcomes)
         self._beat(job, jobs.ENDED)
         self._spare = Fork(self._rollouts, self._timeout_s, likely_explorer=work.explorer)
 
@@ -103,13 +105,29 @@ class RolloutWorker(rq.Worker):
         return Fork(self._rollouts, self._timeout_s, likely_explorer=None)
 
     def _watch(self, job: Job, fork: Fork) -> list[int]:
-        """Wait until the fork exits, or has to be killed. Returns the assignments that passed their deadline."""
-        while not fork.has_exited(_WATCH_INTERVAL_S) and not fork.board.overdue():
+        """Pass outcomes on until the fork exits, or has to be killed. Returns the assignments past their deadline."""
+        while True:
+            fork.outcomes.read(_WATCH_INTERVAL_S)
+            if fork.has_exited() or fork.board.overdue():
+                break
             with contextlib.suppress(redis.RedisError):
-                self._beat(job, jobs.RUNNING)
-                if self.connection.exists(streams.RUN_ENDED):
+                self._send(fork.outcomes)
+                if not self._beat(job, jobs.RUNNING):
                     break
         return fork.board.overdue()
+
+    def _send(self, outcomes: OutcomeReader) -> None:
+        """Add as many to the experience stream as it has room for."""
+        stream, window = streams.EXPERIENCES, streams.EXPERIENCE_WINDOW
+        outcomes.unsent = streams.add_what_fits(self.connection, stream, outcomes.unsent, window)
+
+    def _send_the_rest(self, job: Job, outcomes: OutcomeReader) -> None:
+        """Send what is left of an ended job, waiting while the stream is full."""
+        deadline = time.monotonic() + streams.FULL_STREAM_TIMEOUT_S
+        self._send(outcomes)
+        while outcomes.unsent and self._beat(job, jobs.RUNNING) and time.monotonic() < deadline:
+            time.sleep(_FULL_STREAM_PAUSE_S)
+            self._send(outcomes)
 
     def _forget(self, job: Job, queue: rq.Queue) -> None:
         """Remove a job from rq's records."""
@@ -118,17 +136,20 @@ class RolloutWorker(rq.Worker):
         pipeline.delete(job.key)
         pipeline.execute()
 
-    def _beat(self, job: Job, state: bytes) -> None:
+    def _beat(self, job: Job, state: bytes) -> bool:
+        """Tell the explorer how the job stands. Returns whether the run goes on."""
         pipeline = self.connection.pipeline(transaction=False)
         pipeline.set(jobs.heartbeat_key(job.id), state, ex=jobs.HEARTBEAT_TTL_S[state])
         pipeline.set(jobs.worker_alive_key(), 1, ex=_ALIVE_TTL_S)
-        pipeline.execute()
+        pipeline.exists(streams.RUN_ENDED)
+        *_, has_ended = pipeline.execute()
+        return not has_ended
 
 
-def _setbacks(work: Work, board: Board, overdue: list[int], status: int, timeout_s: float) -> Iterator[Setback]:
+def _setbacks(work: Work, fork: Fork, overdue: list[int], status: int, timeout_s: float) -> Iterator[Setback]:
     """Account for each assignment that the fork did not deliver. Only one that is surely to blame pays for it."""
-    running = board.in_user_code()
-    for index in board.unsent():
+    running = fork.board.in_user_code()
+    for index in sorted(fork.outcomes.awaited):
         lease = work.assignments[index].lease
         if not running:
             yield Setback(lease, "lost", "lost", _describe_exit(status))
@@ -155,7 +176,7 @@ def run_worker(config: Config, redis_url: str) -> None:
             if (failure := client.get(streams.RUN_ENDED)) is not None:
                 break
             deadline = time.monotonic() + rpc.RECONNECT_TIMEOUT_S
-            rollouts = rollouts or Rollouts(config, redis_url)
+            rollouts = rollouts or Rollouts(config)
             gc.freeze()  # or a fork's collections would touch, and so copy, every page that the imports filled
             RolloutWorker(client, rollouts, config.rollout.timeout_s).work(logging_level="WARNING")
         except redis.RedisError as error:
