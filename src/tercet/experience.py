@@ -139,12 +139,12 @@ def _continues(later: Experience, earlier: Experience) -> bool:
 
 
 def _vector(values: Any, dtype: type[np.generic], name: str) -> NDArray[Any]:
+    if type(values) is np.ndarray and values.dtype == dtype and values.ndim == 1:
+        return values
     # A tensor goes by way of a list, which works on any device, in any precision, and without importing torch.
     given = np.asarray(values.tolist() if hasattr(values, "detach") else values)
     if given.ndim != 1 or given.dtype.kind not in "biuf":
         raise ValueError(f"{name} should be a flat sequence of numbers")
-    if given.dtype == dtype:
-        return given
     with np.errstate(invalid="ignore", over="ignore"):
         converted = given.astype(dtype)
     if dtype is not np.float32 and (converted != given).any():

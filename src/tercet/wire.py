@@ -115,11 +115,15 @@ def _encode_experience(experience: Experience) -> dict[str, Any]:
 
 def experience_of(completion: Completion, position: int) -> Experience:
     """One choice of a recorded completion."""
-    choice = completion.choices[position]
+    choice, prompt_length = completion.choices[position], len(completion.prompt_tokens)
+    tokens = np.concatenate([np.asarray(completion.prompt_tokens, np.int32), np.asarray(choice.tokens, np.int32)])
+    mask, logprobs = np.zeros(len(tokens), np.uint8), np.zeros(len(tokens), np.float32)
+    mask[prompt_length:] = 1
+    logprobs[prompt_length:] = np.asarray(choice.logprobs)
     return Experience(
-        np.concatenate([np.asarray(completion.prompt_tokens), np.asarray(choice.tokens)]),
-        prompt_length=len(completion.prompt_tokens),
-        logprobs=np.array(choice.logprobs),
+        tokens,
+        mask,
+        logprobs,
         version=completion.version,
         temperature=completion.temperature,
         finish_reason="length" if choice.finish_reason == "length" else "stop",
@@ -139,26 +143,33 @@ def decode_group(payload: bytes, vocab_size: int | None = None) -> Group:
     except ValidationError as error:
         problem = error.errors()[0]
         raise MalformedError(f"{'.'.join(map(str, problem['loc'])):.200}: {problem['msg']}") from None
-    experiences = [_decode_experience(record, vocab_size) for record in group.experiences]
+    experiences = [_decode_experience(record) for record in group.experiences]
+    _check_values(group.experiences, vocab_size)
     if len({experience.role for experience in experiences} & {"chosen", "rejected"}) == 1:
         raise MalformedError("a preference group needs both a chosen and a rejected experience")
     fields: dict[str, Any] = vars(group) | {"experiences": experiences}
     return Group(**fields)
 
 
-def _decode_experience(record: _Experience, vocab_size: int | None) -> Experience:
+def _check_values(records: list[_Experience], vocab_size: int | None) -> None:
+    """Check the ids and log-probabilities of a whole group at once, which is faster than one by one."""
+    tokens = np.frombuffer(b"".join(record.tokens for record in records), "<i4")
+    if tokens.view("<u4").max() >= min(vocab_size or math.inf, 1 << 31):  # a negative id is a huge unsigned one
+        outside = tokens.min() if tokens.min() < 0 else tokens.max()
+        raise MalformedError(f"the token id {outside} is outside the vocabulary")
+    logprobs = np.frombuffer(b"".join(record.logprobs or b"" for record in records), "<f4")
+    if not np.isfinite(logprobs).all():
+        raise MalformedError("logprobs holds a number that is not finite")
+
+
+def _decode_experience(record: _Experience) -> Experience:
     mask = np.frombuffer(record.mask, "u1")
     tokens = _array(record.tokens, "<i4", "tokens", len(mask))
     logprobs = None if record.logprobs is None else _array(record.logprobs, "<f4", "logprobs", len(mask))
     if not len(mask):
         raise MalformedError("an experience has no tokens")
-    if tokens.view("<u4").max() >= min(vocab_size or math.inf, 1 << 31):  # a negative id is a huge unsigned one
-        outside = tokens.min() if tokens.min() < 0 else tokens.max()
-        raise MalformedError(f"the token id {outside} is outside the vocabulary")
     if record.mask[0] or record.mask.translate(None, b"\0\1"):
         raise MalformedError("the mask should hold 0 and 1, and start with 0: nothing predicts the first token")
-    if logprobs is not None and not np.isfinite(logprobs).all():
-        raise MalformedError("logprobs holds a number that is not finite")
     fields: dict[str, Any] = vars(record) | {"tokens": tokens, "mask": mask, "logprobs": logprobs}
     return Experience(temperature=fields.pop("sampling").temperature, **fields)
 

@@ -16,7 +16,7 @@ def run_with_a_stale_sampler(project, *overrides):
     project.write("fault/sitecustomize.py", KEEPS_OLD_WEIGHTS)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYTHONPATH", str(project.folder / "fault"), prepend=":")
-        return project.run(*overrides, code=1)
+        return project.run(*overrides, code=2)
 
 
 def test_an_on_policy_run_stops_at_its_first_stale_batch_and_resumes_once_that_is_mended(project):

@@ -1,6 +1,7 @@
 """Inside a job's fork: turn each assignment into a group, all of them concurrently."""
 
 import asyncio
+import itertools
 import json
 import math
 from collections.abc import AsyncIterator, Callable
@@ -10,7 +11,6 @@ from functools import partial
 from typing import Any
 
 import grpc
-import numpy as np
 
 from tercet import rpc, streams, wire
 from tercet.config import Config
@@ -171,7 +171,7 @@ def as_sample(episode: Episode, task: Task) -> Sample:
     episode.info = as_plain_data(dict(episode.info))
     return Sample(
         episode.text,
-        np.concatenate([np.asarray(choice.tokens) for choice in choices]).tolist(),
+        list(itertools.chain.from_iterable(choice.tokens[:] for choice in choices)),
         "length" if choices[-1].finish_reason == "length" else "stop",
         episode.messages[said[0] :] if said else None,
         as_score(episode.reward),
