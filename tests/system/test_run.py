@@ -89,7 +89,9 @@ def test_three_explorers_one_step_ahead_with_a_sync_every_two_steps(project):
     assert sorted({(row["step"], row["version"]) for row in project.dump()}) == [(1, 0), (2, 0), (3, 0), (4, 2)]
     for key in ("rollout/reward", "actor/loss", "time/step"):
         assert [line["step"] for line in project.metrics() if key in line] == [1, 2, 3, 4]
-    assert [folder.name for folder in (project.run_dir / "checkpoints").iterdir()] == ["step-000004.epoch-1"]
+    # A longer run would sample step 5 with version 2, so the checkpoint that can rebuild it stays too.
+    checkpoints = sorted(folder.name for folder in (project.run_dir / "checkpoints").iterdir())
+    assert checkpoints == ["step-000002.epoch-1", "step-000004.epoch-1"]
 
 
 def test_a_live_run_can_be_reached_and_ctrl_c_leaves_nothing_behind(project):
