@@ -25,7 +25,7 @@ from tercet.config import Config, load_config
 from tercet.threads import spin_briefly
 from tercet_explorer.engine.base import Engine, Request
 from tercet_explorer.engine.pool import make_engine
-from tercet_explorer.engine.vllm_process import command
+from tercet_explorer.engine.vllm.process import command
 
 PROMPTS, PROMPT_TOKENS, SAMPLES, NEW_TOKENS = 8, 100, 8, 64
 TARGET = 1.78

@@ -16,7 +16,7 @@ from tercet.errors import TercetError
 from tercet.models import lora
 from tercet_explorer.engine.base import Request
 from tercet_explorer.engine.pool import make_engine
-from tercet_explorer.engine.vllm_process import command
+from tercet_explorer.engine.vllm.process import command
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 

@@ -56,7 +56,7 @@ class Engines:
 
 def make_engine(config: Config, index: int = 0) -> Engine:
     if config.rollout.engine == "vllm":
-        from tercet_explorer.engine.vllm_engine import VllmEngine
+        from tercet_explorer.engine.vllm.engine import VllmEngine
 
         return VllmEngine(config, index)
     from tercet_explorer.engine.torch.engine import TorchEngine

@@ -19,8 +19,8 @@ from tercet.config import Config
 from tercet.errors import TercetError, first_line
 from tercet.models import lora
 from tercet.models.loading import choose_device
-from tercet_explorer.engine.vllm_process import ServerProcess
-from tercet_explorer.engine.vllm_untying import tied_weights, untie
+from tercet_explorer.engine.vllm.process import ServerProcess
+from tercet_explorer.engine.vllm.untying import tied_weights, untie
 
 log = logging.getLogger(__name__)
 

@@ -13,7 +13,7 @@ from tercet.models import lora
 from tercet.models.source import model_limits
 from tercet.service import wait
 from tercet_explorer.engine.base import Engine, Reply, Request, derive_seed
-from tercet_explorer.engine.vllm_server import Server, ServerError
+from tercet_explorer.engine.vllm.server import Server, ServerError
 
 log = logging.getLogger(__name__)
 
