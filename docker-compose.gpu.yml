@@ -9,15 +9,18 @@ services:
           devices: [{driver: nvidia, device_ids: ["${TRAINER_GPU:-0}"], capabilities: [gpu]}]
 
   vllm:
-    image: vllm/vllm-openai:v0.32.0
+    image: vllm/vllm-openai:v0.35.0
     command:
       - ${MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}
       - --logprobs-mode=processed_logprobs
       - --generation-config=vllm
       - --gpu-memory-utilization=${VLLM_MEMORY:-0.3}
+      - --max-model-len=auto
+      - --language-model-only
       - --enable-sleep-mode
       - --enable-lora
       - --max-lora-rank=64
+      - --enable-mixed-moe-lora-format
     environment:
       VLLM_SERVER_DEV_MODE: "1"
       VLLM_ALLOW_RUNTIME_LORA_UPDATING: "1"

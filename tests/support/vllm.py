@@ -1,7 +1,12 @@
 """The CPU build of vLLM that `make test-full` installs."""
 
-import psutil
+import copy
 
+import psutil
+import torch
+import transformers
+
+from support.models import BOS, EOS, VOCABULARY, tiny_tokenizer
 from support.projects import ROOT
 
 PYTHON = ROOT / ".vllm/bin/python"
@@ -13,3 +18,48 @@ def servers_under(pid):
     """Each API server's own process."""
     children = psutil.Process(pid).children()
     return [each for each in children if each.status() != psutil.STATUS_ZOMBIE and str(PYTHON) in each.cmdline()[:1]]
+
+
+_TEXT = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 64,
+    "intermediate_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+    "max_position_embeddings": 512,
+    "bos_token_id": BOS,
+    "eos_token_id": EOS,
+    "pad_token_id": EOS,
+    "initializer_range": 0.1,
+}
+_RECURRENT = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 2,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]},
+}
+_TOWER = {"hidden_size": 32, "intermediate_size": 32}
+_MULTIMODAL = {
+    "gemma3": {
+        "text_config": _TEXT | {"layer_types": ["sliding_attention", "full_attention"], "query_pre_attn_scalar": 32},
+        "vision_config": _TOWER | {"num_hidden_layers": 1, "num_attention_heads": 1, "image_size": 32},
+        "mm_tokens_per_image": 4,
+    },
+    "qwen3_5": {
+        "text_config": _TEXT | _RECURRENT,
+        "vision_config": _TOWER | {"depth": 1, "num_heads": 1, "out_hidden_size": 64},
+    },
+}
+
+
+def save_multimodal(folder, kind, seed=0):
+    """A checkpoint with a vision tower, and with no processor files."""
+    torch.manual_seed(seed)
+    config = transformers.AutoConfig.for_model(kind, **copy.deepcopy(_MULTIMODAL[kind]))
+    transformers.AutoModelForImageTextToText.from_config(config).save_pretrained(folder)
+    tiny_tokenizer().save_pretrained(folder)
+    return folder

@@ -35,7 +35,7 @@ class Explorer(ServeCalls, explorer_pb2_grpc.ExplorerServiceServicer):
     def __init__(self, config: Config, addresses: Addresses, buffer: grpc.aio.Channel) -> None:
         self._config, self._listen = config, addresses.listen
         self._engines, self._endpoint = (
-            Engines(config, Versions(config.run_dir, partial(fetch, addresses.buffer))),
+            Engines(config, Versions(config.run_dir, partial(fetch, addresses.buffer)), BufferServiceStub(buffer)),
             None,
         )
         self._generation = Generation(config, self._engines)

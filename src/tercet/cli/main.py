@@ -57,6 +57,22 @@ def init(directory: Annotated[Path, typer.Argument(metavar="DIR")]) -> None:
     write_starter(directory)
 
 
+@app.command("install-vllm")
+def install_vllm(
+    directory: Annotated[Path | None, typer.Argument(metavar="[DIR]", help="Default: where runs look for it.")] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="List its packages, and install nothing.")] = False,
+) -> None:
+    """Install vLLM in an environment of its own."""
+    from tercet import vllm_setup
+
+    if dry_run:
+        vllm_setup.resolve()
+        return
+    python = vllm_setup.install(directory.absolute() if directory else vllm_setup.default_folder())
+    setting = f" and `rollout.vllm.python: {python}`" if directory else ""
+    print(f"vLLM is installed. To sample with it, set `rollout.engine: vllm`{setting}.")
+
+
 @app.command()
 def check(config: ConfigFile, overrides: Overrides = None) -> None:
     """Validate a project, and show its prompts, masks and rewards."""

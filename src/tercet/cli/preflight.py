@@ -3,11 +3,10 @@
 import importlib.util
 import json
 import multiprocessing
-import subprocess
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from tercet import vllm_setup
 from tercet.cli.processes import Processes
 from tercet.config import Config
 from tercet.config.algorithm import PARTS
@@ -46,27 +45,12 @@ def check_models_and_code(config: Config) -> None:
         if ":" in (reference := getattr(config.algorithm, key)):
             load_function(reference, f"algorithm.{key}")
     check_model(config.model)
-    check_vllm(config)
+    vllm_setup.check(config)
     for name in config.monitor.backends:
         if not importlib.util.find_spec(name):
             raise TercetError(f"monitor.backends: {name} is not installed. Install Tercet's `{name}` extra.")
     if teacher := config.algorithm.teacher:
         check_model(config.model.model_copy(update={"path": teacher}), "algorithm.teacher")
-
-
-def check_vllm(config: Config) -> None:
-    settings = config.rollout.vllm
-    if config.rollout.engine != "vllm" or settings.urls:
-        return
-    python, probe = settings.python or sys.executable, "import importlib.util as u; exit(not u.find_spec('vllm'))"
-    try:
-        missing = subprocess.run([python, "-c", probe], capture_output=True, timeout=IMPORT_TIMEOUT_S).returncode
-    except (OSError, subprocess.TimeoutExpired) as error:
-        raise TercetError(f"rollout.vllm.python: {python} cannot be run: {error}") from None
-    if missing:
-        raise TercetError(
-            f"{python} has no vLLM. Install Tercet's `vllm` extra, or name another Python in `rollout.vllm.python`."
-        )
 
 
 def preflight(config: Config, tasks: TaskSets, processes: Processes) -> None:

@@ -15,7 +15,9 @@ Gpus = Annotated[list[Annotated[int, Field(ge=0)]], Field(min_length=1, max_leng
 class VllmConfig(Section):
     """For `rollout.engine: vllm`. [vLLM](vllm.md) explains them."""
 
-    python: Path | None = Field(None, description="The Python of an environment that has vLLM. Unset: this one.")
+    python: Path | None = Field(
+        None, description="A Python that has vLLM. Unset: the one from `tercet install-vllm`, or else this one."
+    )
     devices: list[Gpus] = Field(
         default_factory=list,
         max_length=64,
@@ -31,7 +33,11 @@ class VllmConfig(Section):
         description=f"A server's share of its GPUs. Unset: {OWN_FRACTION} with `devices`, else {SHARED_FRACTION}.",
     )
     sleep: bool = Field(False, description="Free the servers' GPU memory while the trainer works.")
-    context: int | None = Field(None, ge=2, description="The most tokens in a prompt and reply. Unset: the model's.")
+    context: int | None = Field(
+        None,
+        ge=2,
+        description="The most tokens in a prompt and reply. Unset: the model's, or as many as fit in memory.",
+    )
     args: list[str] = Field(default_factory=list, description="More of vLLM's flags, such as `--enforce-eager`.")
     start_timeout_s: float = Field(900.0, gt=0, description="How long a server may take to start, or to load weights.")
 

@@ -3,6 +3,7 @@
 import asyncio
 from collections import Counter
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from tercet import folders
 from tercet.chat import Chat
@@ -12,11 +13,14 @@ from tercet.v1.common_pb2 import Snapshot
 from tercet.versions import Versions
 from tercet_explorer.engine.base import Engine
 
+if TYPE_CHECKING:
+    from tercet.v1.buffer_pb2_grpc import BufferServiceAsyncStub
+
 
 class Engines:
-    def __init__(self, config: Config, versions: Versions) -> None:
+    def __init__(self, config: Config, versions: Versions, buffer: "BufferServiceAsyncStub | None" = None) -> None:
         self._config, self._versions = config, versions
-        self.all = [make_engine(config, index) for index in range(config.rollout.engine_count)]
+        self.all = [make_engine(config, index, buffer) for index in range(config.rollout.engine_count)]
         self.tokenizer_thread, self._file_thread = SerialThread("tokenizer"), SerialThread("versions")
         self.chat: Chat | None = None  # the trainer saves the tokenizer with version 0
         self._turns: Counter[int] = Counter()
@@ -54,11 +58,11 @@ class Engines:
         return Chat.of_run(self._config)
 
 
-def make_engine(config: Config, index: int = 0) -> Engine:
+def make_engine(config: Config, index: int = 0, buffer: "BufferServiceAsyncStub | None" = None) -> Engine:
     if config.rollout.engine == "vllm":
         from tercet_explorer.engine.vllm.engine import VllmEngine
 
-        return VllmEngine(config, index)
+        return VllmEngine(config, index, buffer)
     from tercet_explorer.engine.torch.engine import TorchEngine
 
     devices = config.rollout.devices

@@ -4,6 +4,7 @@ import asyncio
 import logging
 from contextlib import aclosing
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import transformers
 
@@ -13,7 +14,12 @@ from tercet.models import lora
 from tercet.models.source import model_limits
 from tercet.service import wait
 from tercet_explorer.engine.base import Engine, Reply, Request, derive_seed
-from tercet_explorer.engine.vllm.server import Server, ServerError
+from tercet_explorer.engine.vllm.api import ServerError
+from tercet_explorer.engine.vllm.server import Server
+from tercet_explorer.engine.vllm.turns import TrainerWatch
+
+if TYPE_CHECKING:
+    from tercet.v1.buffer_pb2_grpc import BufferServiceAsyncStub
 
 log = logging.getLogger(__name__)
 
@@ -23,9 +29,11 @@ _TOKENS_AN_EVENT = 32
 
 
 class VllmEngine(Engine):
-    def __init__(self, config: Config, index: int) -> None:
+    def __init__(self, config: Config, index: int, buffer: "BufferServiceAsyncStub | None" = None) -> None:
+        """Through `buffer` it finds the trainer, with which its server takes turns at starting."""
         super().__init__()
-        self._config, self._server = config, Server(config, index)
+        self._config = config
+        self._server = Server(config, index, TrainerWatch(buffer if config.trains else None))
         self._weights: tuple[Path | None, int] | None = None
         self._lock = asyncio.Lock()  # over whatever changes the server's state
         self._ready, self._alarm = asyncio.Event(), asyncio.Event()
@@ -98,8 +106,6 @@ class VllmEngine(Engine):
         assert self._weights
         while True:
             try:
-                if self._asleep:
-                    await self._server.wake()
                 self._asleep = False
                 await self._server.hold(self._weights[0])
                 self._trouble = None

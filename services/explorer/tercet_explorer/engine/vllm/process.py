@@ -9,11 +9,12 @@ import socket
 import sys
 from collections import deque
 
+from tercet import vllm_setup
 from tercet.config import Config
 from tercet.errors import TercetError
 from tercet.models.loading import choose_dtype
+from tercet_explorer.engine.vllm.adapters import Needs
 
-_LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # the only ones that vLLM takes as its largest
 # A shell beside the server waits on a pipe from the explorer, and kills their process group when it closes.
 _TIED_TO_STDIN = 'exec 3<&0; (read _ <&3; kill -KILL 0) >/dev/null 2>&1 & exec "$@" </dev/null 3<&-'
 _MEMORY_ADVICE = {
@@ -24,8 +25,10 @@ _MEMORY_ADVICE = {
 }
 
 
-def command(config: Config, index: int, model: str, port: int) -> tuple[list[str], dict[str, str]]:
-    """Its arguments, and what it needs in its environment."""
+def command(
+    config: Config, index: int, model: str, port: int, needs: Needs | None = None
+) -> tuple[list[str], dict[str, str]]:
+    """A server's arguments, and what it needs in its environment. `needs` are those of its first adapter."""
     settings = config.rollout.vllm
     gpus = settings.devices[index] if settings.devices else []
     flags = {
@@ -36,27 +39,51 @@ def command(config: Config, index: int, model: str, port: int) -> tuple[list[str
         "logprobs-mode": "processed_logprobs",  # the default ignores the temperature
         "generation-config": "vllm",
         "max-num-seqs": None if config.rollout.max_sequences == "auto" else config.rollout.max_sequences,
-        "max-model-len": settings.context,
+        "max-model-len": settings.context or "auto",  # the model's own, or as much of it as the KV cache holds
         "tensor-parallel-size": len(gpus) or 1,
         "gpu-memory-utilization": settings.fraction
         if gpus
         else settings.fraction / config.rollout.explorers / config.rollout.engines,
         "skip-tokenizer-init": True,
+        "language-model-only": True,  # a multimodal model's processor would need the tokenizer
         "disable-uvicorn-access-log": True,
         "trust-remote-code": config.model.trust_remote_code,
         "enable-sleep-mode": settings.sleep and config.model.device != "cpu",
     }
-    if lora := config.model.lora:
-        flags |= {"enable-lora": True, "max-lora-rank": next((n for n in _LORA_RANKS if n >= lora.rank), lora.rank)}
     arguments = [f"--{name}" if value is True else f"--{name}={value}" for name, value in flags.items() if value]
+    if config.model.lora and not needs:
+        needs = Needs(config.model.lora.rank)
+    if needs:
+        arguments += _lora_arguments(needs)
     environment = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1", "VLLM_NO_USAGE_STATS": "1"}
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     for name, value in (("VLLM_HOST_IP", "127.0.0.1"), ("GLOO_SOCKET_IFNAME", loopback)):
         environment[name] = os.environ.get(name, value)
     if gpus:
         environment["CUDA_VISIBLE_DEVICES"] = _visible(gpus)
-    python = str(settings.python or sys.executable)
+    python = str(vllm_setup.python_of(config))
     return [python, "-P", "-m", "vllm.entrypoints.launchers.api_server.entry", *arguments, *settings.args], environment
+
+
+def gpus_of(config: Config, index: int) -> list[str]:
+    """The machine's names for the GPUs that a server runs on."""
+    devices = config.rollout.vllm.devices
+    return _visible(devices[index] if devices else [0]).split(",")
+
+
+def _lora_arguments(needs: Needs) -> list[str]:
+    ranks = [rank for rank in vllm_setup.LORA_RANKS if rank >= needs.rank]
+    if not ranks:
+        raise TercetError(
+            f"The adapter has a rank of {needs.rank}, and vLLM takes none above {vllm_setup.LORA_RANKS[-1]}. "
+            "Lower `model.lora.rank`."
+        )
+    arguments = ["--enable-lora", f"--max-lora-rank={ranks[0]}"]
+    if needs.fused_experts:
+        arguments.append("--enable-mixed-moe-lora-format")
+    if needs.targets:
+        arguments += ["--lora-target-modules", *needs.targets]
+    return arguments
 
 
 def _visible(gpus: list[int]) -> str:
@@ -79,12 +106,13 @@ class ServerProcess:
     def is_alive(self) -> bool:
         return self._process is not None and self._process.returncode is None
 
-    async def start(self, model: str) -> str:
+    async def start(self, model: str, needs: Needs | None) -> str:
         """Returns its URL, at which it will not answer for a while yet."""
         self.kill()
+        await asyncio.to_thread(vllm_setup.check_lora, self._config)  # a service started by hand has had no preflight
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
-        arguments, environment = command(self._config, self._index, model, port)
+        arguments, environment = command(self._config, self._index, model, port, needs)
         self._process = await asyncio.create_subprocess_exec(
             *("/bin/sh", "-c", _TIED_TO_STDIN, "sh", *arguments),
             stdin=asyncio.subprocess.PIPE,

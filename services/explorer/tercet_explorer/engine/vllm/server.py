@@ -1,63 +1,56 @@
-"""One vLLM server over HTTP, started here or given by its URL: get weights into it, and tokens out."""
+"""One vLLM server, started here or given by its URL: get weights into it, and tokens out."""
 
 import asyncio
 import json
 import logging
 import math
-import os
 import time
 import uuid
-from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncGenerator
 from pathlib import Path
 from typing import Any
 
-import aiohttp
-
 from tercet import scratch
 from tercet.config import Config
-from tercet.errors import TercetError, first_line
+from tercet.errors import TercetError
 from tercet.models import lora
 from tercet.models.loading import choose_device
-from tercet_explorer.engine.vllm.process import ServerProcess
+from tercet_explorer.engine.vllm.adapters import Adapter, Needs
+from tercet_explorer.engine.vllm.api import HEALTH_TIMEOUT_S, NEEDED, Api, ServerError
+from tercet_explorer.engine.vllm.probing import Prover
+from tercet_explorer.engine.vllm.process import ServerProcess, gpus_of
+from tercet_explorer.engine.vllm.turns import POLL_S, TrainerWatch, turn_on
 from tercet_explorer.engine.vllm.untying import tied_weights, untie
 
 log = logging.getLogger(__name__)
 
-_SILENCE_S = 600
-_HEALTH_TIMEOUT_S = 60
-_NEEDED = (
-    "Start it with VLLM_SERVER_DEV_MODE=1 and --logprobs-mode processed_logprobs; "
-    "for LoRA, also with VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 and --enable-lora."
-)
-
-
-class ServerError(Exception):
-    """The server is gone or broken, which starting it again may mend."""
+# vLLM's levels of sleep. Both discard the KV cache.
+_OFFLOAD_WEIGHTS, _DISCARD_WEIGHTS = 1, 2
 
 
 class Server:
-    def __init__(self, config: Config, index: int) -> None:
-        self._config, self._settings = config, config.rollout.vllm
+    def __init__(self, config: Config, index: int, trainer: TrainerWatch) -> None:
+        self._config, self._settings, self._index, self._trainer = config, config.rollout.vllm, index, trainer
         urls = self._settings.urls
         self._process = None if urls else ServerProcess(config, index)
-        self.url = urls[index].rstrip("/").removesuffix("/v1") if urls else ""
-        key = os.environ.get("VLLM_API_KEY")
-        self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2),  # the server closes idle ones after 5 s
-            timeout=aiohttp.ClientTimeout(sock_connect=10, sock_read=_SILENCE_S),
-            headers={"Authorization": f"Bearer {key}"} if key else None,
-            read_bufsize=1 << 22,  # an event with the prompt's ids is one line
-        )
-        self._base = self._adapter = ""
+        self._api = Api(urls[index].rstrip("/").removesuffix("/v1") if urls else "", self._settings.start_timeout_s)
+        self._prover = Prover(self._api, is_ours=not urls)
+        self._base = self._adapter = ""  # the server's names for its model and for our adapter
         self._label = ""  # names the weights that it holds; empty while those are unknown
+        self._needs: Needs | None = None  # of the adapter that it was started for
+        self._has_untrained = False  # whether its own weights are those of `model.path`, which an adapter needs
+        self._is_asleep = False
         self._tied: dict[str, str] | None = None
         self.context = 0
+
+    @property
+    def url(self) -> str:
+        return self._api.url
 
     async def close(self) -> None:
         if self._process:
             await self._process.close()
-        await self._session.close()
+        await self._api.close()
 
     def give_up(self) -> None:
         """The next `hold` starts it again, or waits for whoever runs it to do so."""
@@ -69,24 +62,25 @@ class Server:
         return self._process.last_words() if self._process else ""
 
     async def hold(self, folder: Path | None) -> None:
-        """Have it answer with these weights, or the untrained ones. What it is sampling is aborted."""
-        adapter = folder if folder and lora.is_adapter(folder) else None
-        whole = await asyncio.to_thread(self._for_vllm, folder) if folder and not adapter else self._config.model.path
-        is_new, self._label = not self._label, ""
+        """Have it awake and answering with these weights, or the untrained ones. What it is sampling is aborted."""
+        adapter = await asyncio.to_thread(Adapter.read, folder) if folder and lora.is_adapter(folder) else None
+        trained = None if adapter else folder
+        whole = await asyncio.to_thread(self._for_vllm, trained) if trained else self._config.model.path
+        lacks_flags = bool(self._process and adapter and adapter.needs != self._needs)
+        is_new = lacks_flags or not self._label
+        self._label = ""
+
         if is_new:
-            await self._connect(whole)
-            await self._check_reloading(None if adapter else folder)
-        if (is_new and not self._process) or not (is_new or adapter):
-            await self._call("/pause?mode=abort", {})
-            await self._call("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": whole}})
-            await self._call("/resume", {})
+            await self._connect(whole, adapter.needs if adapter else None)
+            await self._check_reloading(trained)
+        was_just_started = is_new and self._process is not None
+        keeps_weights = was_just_started or (self._has_untrained and not trained)
+        await self._wake(None if keeps_weights else whole)
+        self._has_untrained = not trained
+
         label = f"tercet-{uuid.uuid4().hex}"
-        if self._adapter:
-            await self._call("/v1/unload_lora_adapter", {"lora_name": self._adapter})
-        self._adapter = label if adapter else ""
-        if adapter:
-            await self._call("/v1/load_lora_adapter", {"lora_name": label, "lora_path": str(adapter)})
-        await self._call("/update_weight_version", {"new_version": label})
+        await self._swap_adapter(adapter, label)
+        await self._api.call("/update_weight_version", {"new_version": label})
         self._label = label
         if is_new and not self._process:
             await self._check_logprobs()
@@ -95,28 +89,50 @@ class Server:
         """Raises unless it is up and has our weights: one that restarted by itself would answer with others."""
         if self._process and not self._process.is_alive:
             raise ServerError("it exited")
-        if json.loads(await self._call("/weight_info", timeout_s=_HEALTH_TIMEOUT_S))["weight_version"] != self._label:
+        if (
+            json.loads(await self._api.call("/weight_info", timeout_s=HEALTH_TIMEOUT_S))["weight_version"]
+            != self._label
+        ):
             raise ServerError("it holds other weights than it was given")
 
     async def sleep(self) -> None:
-        await self._call("/sleep?level=1", {})
+        """Free its GPU memory until the next `hold`.
 
-    async def wake(self) -> None:
-        await self._call("/wake_up", {})
+        Weights that the next version replaces are discarded. An adapter's base is needed again, and waits on the host.
+        """
+        if not self._adapter:
+            self._has_untrained = False
+        self._is_asleep = True
+        await self._api.call(f"/sleep?level={_OFFLOAD_WEIGHTS if self._adapter else _DISCARD_WEIGHTS}", {})
 
-    async def complete(self, body: dict[str, Any]) -> AsyncGenerator[dict[str, Any], None]:
+    def complete(self, body: dict[str, Any]) -> AsyncGenerator[dict[str, Any], None]:
         """Yields the one choice's new tokens as they come. Closing it aborts the request."""
         # With its own salt, a version never gets the prefixes that another has cached.
-        body = body | {"model": self._adapter or self._base, "cache_salt": self._label, "stream": True}
-        body |= {"return_token_ids": True, "return_tokens_as_token_ids": True, "ignore_eos": True}
-        body |= {"min_p": 0, "repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}
-        async with self._request("/v1/completions", body) as response:
-            async for line in response.content:
-                if line.startswith(b"data: {"):
-                    if "error" in (event := json.loads(line[6:])):
-                        raise ServerError(f"it answered {event['error']}")
-                    for choice in event["choices"]:
-                        yield choice
+        return self._api.complete(self._adapter or self._base, self._label, body)
+
+    async def _wake(self, weights: str | None) -> None:
+        """Wake it if it sleeps, and have it read `weights` if they are given. It samples nothing until it has them."""
+        reload = {"method": "reload_weights", "kwargs": {"weights_path": weights}}
+        if self._is_asleep:
+            # It schedules no request until its KV cache is back too.
+            await self._api.call("/wake_up?tags=weights", {})
+            if weights:
+                await self._api.call("/collective_rpc", reload)
+            await self._api.call("/wake_up?tags=kv_cache", {})
+            self._is_asleep = False
+        elif weights:
+            await self._api.call("/pause?mode=abort", {})
+            await self._api.call("/collective_rpc", reload)
+            await self._api.call("/resume", {})
+
+    async def _swap_adapter(self, adapter: Adapter | None, name: str) -> None:
+        if self._adapter:
+            await self._api.unload_adapter(self._adapter)
+            self._adapter = ""
+        if adapter:
+            folder = await self._prover.folder_for(adapter, scratch.folder() / f"renamed-{id(self)}")
+            await self._api.load_adapter(name, folder, fused_experts=adapter.needs.fused_experts)
+            self._adapter = name
 
     def _for_vllm(self, folder: Path) -> str:
         if self._tied is None:
@@ -126,63 +142,69 @@ class Server:
         return str(folder)
 
     async def _check_reloading(self, folder: Path | None) -> None:
-        if folder and self._tied and not self._process and b"device_config=cpu" in await self._call("/server_info"):
+        if folder and self._tied and not self._process and b"device_config=cpu" in await self._api.call("/server_info"):
             raise TercetError(
                 f"vLLM at {self.url} runs on a CPU, where it does not reload this model's tied output layer. "
                 "Have Tercet start it, with `rollout.vllm.python`."
             )
 
-    async def _connect(self, model: str) -> None:
+    async def _connect(self, model: str, needs: Needs | None) -> None:
+        """Start the server or wait for it, and forget what was known of the one before."""
         if self._process:
-            self.url = await self._process.start(model)
-            log.info("Starting vLLM at %s", self.url)
+            await self._start_in_turn(self._process, model, needs)
+        else:
+            deadline = time.monotonic() + self._settings.start_timeout_s
+            while not await self._is_up(deadline):
+                await asyncio.sleep(POLL_S)
+        self._needs, self._has_untrained, self._adapter = needs, False, ""
+        self._prover = Prover(self._api, is_ours=self._process is not None)
+        base, *adapters = json.loads(await self._api.call("/v1/models"))["data"]
+        self._base, self.context = base["id"], base["max_model_len"]
+        self._is_asleep = json.loads(await self._api.call("/is_sleeping"))["is_sleeping"]
+        for adapter in adapters:
+            if adapter["id"].startswith("tercet-"):  # left behind by an earlier explorer
+                await self._api.unload_adapter(adapter["id"])
+
+    async def _start_in_turn(self, process: ServerProcess, model: str, needs: Needs | None) -> None:
+        await process.close()
+        async with turn_on(gpus_of(self._config, self._index)):
+            while True:
+                await self._trainer.wait_until_settled(self._settings.start_timeout_s)
+                self._api.url = await process.start(model, needs)
+                log.info("Starting vLLM at %s", self.url)
+                if await self._starts_undisturbed():
+                    return
+                log.info("The trainer restarted while vLLM measured its memory, so vLLM starts again after it")
+                await process.close()
+
+    async def _starts_undisturbed(self) -> bool:
+        """Wait until the server is up. False as soon as a trainer comes or goes meanwhile."""
         deadline = time.monotonic() + self._settings.start_timeout_s
-        while True:
-            try:
-                await self._call("/health", timeout_s=5)
-                break
-            except ServerError as error:
-                if self._process and not self._process.is_alive:
-                    raise ServerError("it exited while it started") from None
-                if time.monotonic() > deadline:
-                    raise TercetError(
-                        f"Waited {self._settings.start_timeout_s:g} s (`rollout.vllm.start_timeout_s`) for vLLM at "
-                        f"{self.url}: {error}\n{self.last_words()}"
-                    ) from None
-                await asyncio.sleep(0.25)
-        models = json.loads(await self._call("/v1/models"))["data"]
-        self._base, self.context, self._adapter = models[0]["id"], models[0]["max_model_len"], ""
-        for left_behind in (each["id"] for each in models[1:] if each["id"].startswith("tercet-")):
-            await self._call("/v1/unload_lora_adapter", {"lora_name": left_behind})
-        if json.loads(await self._call("/is_sleeping"))["is_sleeping"]:
-            await self.wake()
+        is_up = False
+        while not await self._trainer.has_changed():
+            if is_up:
+                return True
+            await asyncio.sleep(POLL_S)
+            is_up = await self._is_up(deadline)
+        return False
+
+    async def _is_up(self, deadline: float) -> bool:
+        """Whether it answers. Raises if it has exited, or has not answered by the deadline."""
+        try:
+            await self._api.call("/health", timeout_s=5)
+        except ServerError as error:
+            if self._process and not self._process.is_alive:
+                raise ServerError("it exited while it started") from None
+            if time.monotonic() > deadline:
+                raise TercetError(
+                    f"Waited {self._settings.start_timeout_s:g} s (`rollout.vllm.start_timeout_s`) for vLLM at "
+                    f"{self.url}: {error}\n{self.last_words()}"
+                ) from None
+            return False
+        return True
 
     async def _check_logprobs(self) -> None:
         """With a `top_k` of 1 the likeliest tokens have all the probability, in the distribution drawn from."""
-        trial = {"prompt": [0], "max_tokens": 1, "temperature": 2, "top_k": 1, "logprobs": 5}
-        found = [each async for choice in self.complete(trial) for each in choice["logprobs"]["top_logprobs"]]
-        if sum(math.exp(value) for value in found[0].values() if value == max(found[0].values())) < 0.9999:
-            raise TercetError(f"vLLM at {self.url} does not report the distribution that it samples from. {_NEEDED}")
-
-    async def _call(self, route: str, body: dict[str, Any] | None = None, timeout_s: float | None = None) -> bytes:
-        timeout = aiohttp.ClientTimeout(total=timeout_s or self._settings.start_timeout_s)
-        async with self._request(route, body, timeout=timeout) as response:
-            return await response.read()
-
-    @asynccontextmanager
-    async def _request(self, route: str, body: Any, **options: Any) -> AsyncIterator[aiohttp.ClientResponse]:
-        try:
-            method = "GET" if body is None else "POST"
-            async with self._session.request(method, self.url + route, json=body, **options) as response:
-                if response.status == 401:
-                    raise TercetError(f"vLLM at {self.url} needs its key in VLLM_API_KEY.")
-                if response.status == 404 and not route.startswith("/v1/"):
-                    raise TercetError(f"{self.url} has no route {route}. It should be vLLM 0.32 or newer. {_NEEDED}")
-                if response.status == 400 and route == "/v1/completions":
-                    raise ValueError(f"vLLM refused the request: {await response.text():.500}")
-                if response.status != 200:
-                    hint = f" {_NEEDED}" if response.status == 404 and not self._process else ""
-                    raise ServerError(f"{route} answered {response.status}: {await response.text():.500}{hint}")
-                yield response
-        except (aiohttp.ClientError, TimeoutError) as error:
-            raise ServerError(f"{route} failed: {first_line(error)}") from None
+        logprobs = await self._api.likeliest(self._adapter or self._base, self._label, [0], temperature=2, top_k=1)
+        if sum(math.exp(value) for value in logprobs if value == logprobs[0]) < 0.9999:
+            raise TercetError(f"vLLM at {self.url} does not report the distribution that it samples from. {NEEDED}")

@@ -11,6 +11,7 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 
 from tercet.config import Config
+from tercet.errors import TercetError
 
 
 def tied_weights(config: Config, folder: Path) -> dict[str, str]:
@@ -30,11 +31,25 @@ def untie(folder: Path, tied: dict[str, str], out: Path) -> Path:
     for file in folder.iterdir():
         if file.suffix == ".safetensors":
             with safe_open(file, "pt") as tensors:
-                names = set(tensors.keys())
-                copies |= {name: tensors.get_tensor(source) for name, source in tied.items() if source in names}
+                for name, source in tied.items():
+                    if saved := _saved_name(source, tensors.keys()):
+                        copies[name] = tensors.get_tensor(saved)
         if file.name not in ("config.json", "model.safetensors.index.json"):
             (out / file.name).symlink_to(file)
+    if missing := [source for name, source in tied.items() if name not in copies]:
+        raise TercetError(f"{folder} has no weight {missing[0]}, from which vLLM on a CPU needs an untied copy.")
     save_file(copies, out / "untied.safetensors")
     settings = json.loads((folder / "config.json").read_text())
-    (out / "config.json").write_text(json.dumps(settings | {"tie_word_embeddings": False}))
+    settings["tie_word_embeddings"] = False
+    if "text_config" in settings:
+        settings["text_config"]["tie_word_embeddings"] = False
+    (out / "config.json").write_text(json.dumps(settings))
     return out
+
+
+def _saved_name(parameter: str, saved: list[str]) -> str | None:
+    """The name under which a parameter was saved. In a multimodal checkpoint it has another prefix."""
+    if parameter in saved:
+        return parameter
+    ending = "." + ".".join(parameter.split(".")[-2:])  # such as .embed_tokens.weight
+    return next((name for name in saved if name.endswith(ending) and "language_model." in name), None)
