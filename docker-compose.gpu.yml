@@ -3,13 +3,16 @@
 services:
   trainer:
     shm_size: 2gb
+    # vLLM would take whatever the trainer allocates during its start for its own.
+    depends_on:
+      vllm: {condition: service_healthy}
     deploy:
       resources:
         reservations:
           devices: [{driver: nvidia, device_ids: ["${TRAINER_GPU:-0}"], capabilities: [gpu]}]
 
   vllm:
-    image: vllm/vllm-openai:v0.35.0
+    image: vllm/vllm-openai:v0.36.0
     command:
       - ${MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}
       - --logprobs-mode=processed_logprobs
@@ -35,6 +38,10 @@ services:
       - vllm-cache:/root/.cache
     shm_size: 2gb
     restart: on-failure:5
+    healthcheck:
+      test: [CMD, python3, -c, "import urllib.request as web; web.urlopen('http://127.0.0.1:8000/health')"]
+      interval: 5s
+      start_period: 30m
     deploy:
       resources:
         reservations:

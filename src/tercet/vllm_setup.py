@@ -1,6 +1,6 @@
 """Install vLLM in an environment of its own, and check that a run can use it.
 
-vLLM caps transformers below the oldest release that Tercet works with, so the two cannot share an environment.
+vLLM pins torch and caps transformers, in most of its releases below what Tercet needs. So they share no packages.
 """
 
 import importlib.util
@@ -13,7 +13,7 @@ from pathlib import Path
 from tercet.config import Config
 from tercet.errors import TercetError
 
-RELEASE = "0.35.0"  # docker-compose.gpu.yml has the same
+RELEASE = "0.36.0"  # docker-compose.gpu.yml has the same
 LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # the only ones that vLLM takes as its largest
 _INSTALLED = ".installed"  # written last, so that an interrupted install is not used
 _PROBE_TIMEOUT_S = 120.0

@@ -12,6 +12,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 
+from tercet.config import Config
 from tercet.errors import TercetError, first_line
 
 _SETTINGS, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -30,6 +31,11 @@ class Needs:
     rank: int
     fused_experts: bool = False
     targets: tuple[str, ...] = ()  # the last parts of its modules' names; empty where vLLM's default covers them
+
+    @classmethod
+    def of_config(cls, config: Config) -> Self | None:
+        """What the config alone tells, before there is an adapter. None if it trains none."""
+        return cls(config.model.lora.rank) if config.model.lora else None
 
 
 @dataclass(frozen=True)
@@ -62,6 +68,11 @@ class Adapter:
         # From 0.35 on, vLLM leaves the embeddings out unless it is asked for them.
         named = tuple(sorted(targets)) if targets & _EMBEDDINGS else ()
         return Needs(max(ranks), "experts" in targets, named)
+
+    @property
+    def scale(self) -> float:
+        """What the product of a module's two tensors is multiplied by."""
+        return float(self.settings["lora_alpha"] / self.settings["r"])
 
     def trained(self, modules: Collection[str]) -> list[str]:
         """Those of the modules that the adapter changes. One factor is zero until a gradient reaches it."""

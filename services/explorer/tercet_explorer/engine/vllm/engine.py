@@ -16,7 +16,7 @@ from tercet.service import wait
 from tercet_explorer.engine.base import Engine, Reply, Request, derive_seed
 from tercet_explorer.engine.vllm.api import ServerError
 from tercet_explorer.engine.vllm.server import Server
-from tercet_explorer.engine.vllm.turns import TrainerWatch
+from tercet_explorer.engine.vllm.turns import TrainerWatch, may_share_with_trainer
 
 if TYPE_CHECKING:
     from tercet.v1.buffer_pb2_grpc import BufferServiceAsyncStub
@@ -33,12 +33,14 @@ class VllmEngine(Engine):
         """Through `buffer` it finds the trainer, with which its server takes turns at starting."""
         super().__init__()
         self._config = config
-        self._server = Server(config, index, TrainerWatch(buffer if config.trains else None))
+        trainer = TrainerWatch(buffer if may_share_with_trainer(config, index) else None)
+        self._server = Server(config, index, trainer)
         self._weights: tuple[Path | None, int] | None = None
         self._lock = asyncio.Lock()  # over whatever changes the server's state
         self._ready, self._alarm = asyncio.Event(), asyncio.Event()
         self._trouble: Exception | None = None
         self._failures, self._asleep = 0, False
+        self._model_context = 0
         self._replies: dict[int, asyncio.Task[None]] = {}  # by the reply's id
         self._streams: set[asyncio.Task[None]] = set()
 
@@ -75,11 +77,11 @@ class VllmEngine(Engine):
                 self._end_at(end_token, await asyncio.to_thread(self._read_model, str(source)))
             self._weights = folder, version
             await self._bring_up()
-            self.context = self._server.context
 
     def _read_model(self, source: str) -> int | list[int] | None:
-        """Notes the size of its vocabulary, and returns its end tokens."""
-        self._vocab_size = model_limits(self._config.model.model_copy(update={"path": source})).vocab_size or 1 << 31
+        """Notes the size of its vocabulary and its context, and returns its end tokens."""
+        limits = model_limits(self._config.model.model_copy(update={"path": source}))
+        self._vocab_size, self._model_context = limits.vocab_size or 1 << 31, limits.context or 0
         try:
             settings = transformers.GenerationConfig.from_pretrained(source)
         except OSError:
@@ -108,12 +110,26 @@ class VllmEngine(Engine):
             try:
                 self._asleep = False
                 await self._server.hold(self._weights[0])
+                self._note_context()
                 self._trouble = None
                 self._ready.set()
                 return
             except ServerError as error:
                 # A failed reload leaves a broken engine behind a healthy port, so it is never tried on the same one.
                 self._count_failure(error)
+
+    def _note_context(self) -> None:
+        """Take over the server's context, which it fits to its memory at every start."""
+        context, settings = self._server.context, self._config.rollout.vllm
+        is_fitted = not (settings.context or settings.urls) and context < self._model_context
+        if is_fitted and context != self.context:
+            log.warning(
+                "vLLM at %s takes %d tokens in a prompt and reply, of the model's %d. More memory would raise that.",
+                self._server.url,
+                context,
+                self._model_context,
+            )
+        self.context = context
 
     def _count_failure(self, error: ServerError) -> None:
         self._interrupt()

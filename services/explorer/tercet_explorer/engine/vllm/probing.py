@@ -165,5 +165,6 @@ def _probe_tensors(adapter: Adapter, layer: str, strong: Collection[str]) -> dic
                 tensors[name] = torch.zeros(shape)
                 continue
             summed = 1 if name.endswith("lora_embedding_A") else shape[1]  # an embedding picks one column
-            tensors[name] = torch.randn(shape, generator=generator) * math.sqrt(_STRENGTH / summed)
+            spread = math.sqrt(_STRENGTH / adapter.scale / summed)
+            tensors[name] = torch.randn(shape, generator=generator) * spread
     return tensors

@@ -51,8 +51,7 @@ def command(
         "enable-sleep-mode": settings.sleep and config.model.device != "cpu",
     }
     arguments = [f"--{name}" if value is True else f"--{name}={value}" for name, value in flags.items() if value]
-    if config.model.lora and not needs:
-        needs = Needs(config.model.lora.rank)
+    needs = needs or Needs.of_config(config)
     if needs:
         arguments += _lora_arguments(needs)
     environment = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1", "VLLM_NO_USAGE_STATS": "1"}

@@ -156,7 +156,8 @@ class Server:
             deadline = time.monotonic() + self._settings.start_timeout_s
             while not await self._is_up(deadline):
                 await asyncio.sleep(POLL_S)
-        self._needs, self._has_untrained, self._adapter = needs, False, ""
+        self._needs = needs or Needs.of_config(self._config)
+        self._has_untrained, self._adapter = False, ""
         self._prover = Prover(self._api, is_ours=self._process is not None)
         base, *adapters = json.loads(await self._api.call("/v1/models"))["data"]
         self._base, self.context = base["id"], base["max_model_len"]
@@ -174,11 +175,11 @@ class Server:
                 log.info("Starting vLLM at %s", self.url)
                 if await self._starts_undisturbed():
                     return
-                log.info("The trainer restarted while vLLM measured its memory, so vLLM starts again after it")
+                log.info("The trainer's memory changed while vLLM measured its own, so vLLM starts again")
                 await process.close()
 
     async def _starts_undisturbed(self) -> bool:
-        """Wait until the server is up. False as soon as a trainer comes or goes meanwhile."""
+        """Wait until the server is up. False as soon as the trainer's memory changes meanwhile."""
         deadline = time.monotonic() + self._settings.start_timeout_s
         is_up = False
         while not await self._trainer.has_changed():

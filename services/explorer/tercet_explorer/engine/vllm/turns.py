@@ -12,12 +12,13 @@ import time
 from collections.abc import AsyncIterator, Iterable
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 from urllib.parse import quote
 
 import grpc
 
 from tercet import rpc, scratch
+from tercet.config import Config
 from tercet.v1.buffer_pb2 import GetStatusRequest
 from tercet.v1.trainer_pb2 import GetProgressRequest, GetProgressResponse
 from tercet.v1.trainer_pb2_grpc import TrainerServiceStub
@@ -31,6 +32,17 @@ POLL_S = 0.25
 ABSENCE_S = 10.0  # a trainer that is being restarted answers within this; one that is not must not stop sampling
 _ANSWER_S = 10.0
 _IDLE = ("waiting", "done")
+
+
+def may_share_with_trainer(config: Config, index: int) -> bool:
+    """Whether the config puts a server on a device of the trainer's. It cannot tell if they are on separate hosts."""
+    if not config.trains:
+        return False
+    ranks = config.trainer.count
+    defaults = [f"cuda:{rank}" for rank in range(ranks)] if ranks > 1 else [config.model.device]
+    trainer_gpus = {int(device.partition(":")[2] or 0) for device in config.trainer.devices or defaults}
+    server_gpus = config.rollout.vllm.devices[index] if config.rollout.vllm.devices else [0]
+    return not trainer_gpus.isdisjoint(server_gpus)
 
 
 @asynccontextmanager
@@ -64,13 +76,20 @@ def _try_lock(descriptor: int, path: Path) -> bool:
     return False
 
 
+class _Stage(NamedTuple):
+    """While this stays the same, so does the trainer's memory, more or less."""
+
+    epoch: int
+    has_trained: bool
+
+
 class TrainerWatch:
     """Follows the run's trainer while a server starts."""
 
     def __init__(self, buffer: "BufferServiceAsyncStub | None") -> None:
         """`buffer` is None where there is no trainer to wait for."""
         self._buffer = buffer
-        self._epoch: int | None = None  # of the trainer that was waited for; None if there was none
+        self._settled: _Stage | None = None  # the trainer that was waited for; None if there was none
 
     async def wait_until_settled(self, timeout_s: float) -> None:
         """Wait until the trainer's memory has stopped growing, or it has been absent for a while."""
@@ -85,7 +104,7 @@ class TrainerWatch:
                 progress = await self._progress()
             except TimeoutError:
                 continue
-            self._epoch = progress.epoch if progress else None
+            self._settled = _stage_of(progress)
             if progress:
                 last_seen = time.monotonic()
             if time.monotonic() - last_seen > ABSENCE_S or _has_settled(earlier, progress):
@@ -98,14 +117,14 @@ class TrainerWatch:
         log.warning("The trainer is still loading after %g s. vLLM starts beside it.", timeout_s)
 
     async def has_changed(self) -> bool:
-        """Whether a trainer has come, gone or been replaced since `wait_until_settled`."""
+        """Whether a trainer has come, gone, been replaced or begun the run's first step since `wait_until_settled`."""
         if not self._buffer:
             return False
         try:
             progress = await self._progress()
         except TimeoutError:
             return False
-        return (progress.epoch if progress else None) != self._epoch
+        return _stage_of(progress) != self._settled
 
     async def _progress(self) -> GetProgressResponse | None:
         """What the trainer is doing, or None if none is there. Raises TimeoutError if it is too busy to answer."""
@@ -123,6 +142,12 @@ class TrainerWatch:
                     raise TimeoutError from None
                 return None
         return progress
+
+
+def _stage_of(progress: GetProgressResponse | None) -> _Stage | None:
+    if not progress:
+        return None
+    return _Stage(progress.epoch, has_trained=progress.step > 0 or progress.activity == "training")
 
 
 def _has_settled(earlier: GetProgressResponse | None, now: GetProgressResponse | None) -> bool:
