@@ -13,7 +13,7 @@ from pathlib import Path
 from tercet.config import Config
 from tercet.errors import TercetError
 
-RELEASE = "0.36.0"  # docker-compose.gpu.yml has the same
+REQUIREMENT = "vllm==0.36.0"  # docker-compose.gpu.yml has the same release
 LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # the only ones that vLLM takes as its largest
 _INSTALLED = ".installed"  # written last, so that an interrupted install is not used
 _PROBE_TIMEOUT_S = 120.0
@@ -129,7 +129,7 @@ def _make_environment(folder: Path) -> None:
 
 
 def _install_packages(folder: Path, *flags: str) -> None:
-    _uv("pip", "install", "--python", str(folder / "bin" / "python"), *flags, f"vllm=={RELEASE}")
+    _uv("pip", "install", "--python", str(folder / "bin" / "python"), *flags, REQUIREMENT)
 
 
 def _uv(*arguments: str) -> None:
@@ -142,4 +142,4 @@ def _uv(*arguments: str) -> None:
         raise TercetError("Installing vLLM needs uv, which Tercet's `vllm` extra brings: pip install '.[vllm]'")
     # Away from the working directory, where uv would obey the settings of the user's own project.
     if subprocess.run([*program, *arguments], cwd="/").returncode:
-        raise TercetError(f"vLLM {RELEASE} could not be installed. uv gave the reason above.")
+        raise TercetError(f"{REQUIREMENT} could not be installed. uv gave the reason above.")

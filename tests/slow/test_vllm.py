@@ -44,6 +44,17 @@ def test_a_run_learns_through_a_server_that_sleeps_gets_deltas_and_does_not_outl
     assert len(started) > 1 and not any(map(alive, started)) and not list(project.run_dir.glob(".tercet-scratch*"))
 
 
+def test_a_multimodal_model_trains_an_adapter_whose_names_vllm_would_ignore(project, tmp_path):
+    model = {"path": str(vllm.save_multimodal(tmp_path / "qwen", "qwen3_5")), "lora": {"rank": 4}}
+    rollout = {"engine": "vllm", "vllm": vllm.SETTINGS | {"sleep": True}, "samples": 8, "max_new_tokens": 6}
+    project.set(model=model | {"dtype": "bfloat16", "device": "cpu"}, rollout=rollout, steps=6)
+    project.finish(project.start(), timeout=400)
+    lines = project.metrics()
+    print([(line["actor/logprob_gap"], line["rollout/reward"]) for line in lines], project.logs())
+    assert max(line["actor/logprob_gap"] for line in lines) < 0.05
+    assert lines[-1]["rollout/reward"] > lines[0]["rollout/reward"] + 0.2
+
+
 @contextmanager
 def started_by_hand(config, port):
     arguments, environment = command(config, 0, config.model.path, port)
