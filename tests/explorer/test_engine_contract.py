@@ -41,6 +41,17 @@ class Bench:
         await self.engine.load(self.folder / str(self.version), self.version, end_token)
         return self.version
 
+    async def load_in_place(self, model):
+        """As from shared memory: the same files as last time, with new bytes and no manifest."""
+        self.version += 1
+        model.save_pretrained(saved := self.folder / str(self.version))
+        (slot := self.folder / "slot").mkdir(exist_ok=True)
+        for file in saved.iterdir():
+            (slot / file.name).touch()
+            with (slot / file.name).open("r+b") as target:
+                target.write(file.read_bytes())
+        await self.engine.load(slot, self.version, None)
+
     def sample(self, *arguments, **options):
         request = Request(*arguments)
         vars(request).update(options)
@@ -119,6 +130,13 @@ def test_new_weights_replace_the_old_ones_and_any_cached_prefix(bench):
         assert reply.logprobs == expected(changed, PROMPT, reply)
 
 
+def test_a_folder_that_is_filled_again_gives_its_new_weights(bench):
+    for seed in (3, 4):
+        bench.run(bench.load_in_place(model := endless(seed)))
+        for reply in bench.sample(PROMPT, 2, 8, 1.0, 0):
+            assert reply.logprobs == expected(model, PROMPT, reply)
+
+
 def test_a_swap_fails_requests_that_named_a_version_and_carries_the_others_over(bench):
     first, second = endless(0), endless(1)
 
@@ -168,7 +186,8 @@ def test_the_context_bounds_prompts_and_replies(bench):
 
 def test_a_reply_outlives_whatever_process_samples_it(bench):
     async def scenario():
-        await bench.load(model := endless(2), None)
+        await bench.load_in_place(endless(5))
+        await bench.load_in_place(model := endless(2))
         request, task = await bench.under_way()
         servers = vllm.servers_under(os.getpid())
         assert len(servers) == (bench.name == "vllm")

@@ -2,6 +2,9 @@
 
 import asyncio
 import json
+import os
+import shutil
+import signal
 import sys
 from contextlib import asynccontextmanager
 
@@ -12,6 +15,7 @@ from support.projects import ROOT, free_address
 from tercet import rpc
 from tercet.models import lora
 from tercet.v1 import buffer_pb2, buffer_pb2_grpc, trainer_pb2, trainer_pb2_grpc
+from tercet.weights.roads import VersionGoneError
 from tercet_explorer.engine.base import PromptTooLongError, Request
 from tercet_explorer.engine.pool import make_engine
 from tercet_explorer.engine.vllm.turns import POLL_S, may_share_with_trainer
@@ -144,6 +148,36 @@ def test_without_a_context_the_server_fits_one_to_its_memory_and_the_log_says_so
     asyncio.run(scenario())
     assert "--max-model-len=auto" in server.calls("start")[0]["arguments"]
     assert "takes 100 tokens in a prompt and reply, of the model's 512" in caplog.text
+
+
+def test_a_version_that_goes_while_the_server_starts_is_no_failure_of_the_servers(project, server, tmp_path):
+    slow = server.folder / "slow"
+
+    async def lose(folder, start):
+        await server.has_started(start)
+        shutil.rmtree(folder)
+        slow.unlink()
+
+    async def scenario():
+        async with running(project.config()) as engine:
+            slow.touch()
+            loading = asyncio.create_task(engine.load(save_model(tmp_path / "first"), 1, EOS))
+            await lose(tmp_path / "first", start=1)
+            with pytest.raises(VersionGoneError):
+                await loading
+
+            await engine.load(save_model(tmp_path / "second"), 1, EOS)
+            slow.touch()
+            os.kill(server.calls("start")[-1]["pid"], signal.SIGKILL)
+            sampling = asyncio.create_task(sample(engine))
+            await lose(tmp_path / "second", start=3)
+            await server.stays_at(3)
+
+            await engine.load(save_model(tmp_path / "rebuilt"), 1, EOS)
+            await sampling
+
+    asyncio.run(scenario())
+    assert [call["weights"] for call in server.calls("/v1/completions")] == [str(tmp_path / "rebuilt")]
 
 
 class BufferAndTrainer(buffer_pb2_grpc.BufferServiceServicer, trainer_pb2_grpc.TrainerServiceServicer):

@@ -2,16 +2,20 @@
 
 import asyncio
 import os
+import shutil
 import signal
 import subprocess
+import sys
 from contextlib import contextmanager, suppress
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from support import vllm
 from support.models import EOS, plain_logprobs, save_tiny, tiny_model
-from support.projects import alive, free_address, wait_for
+from support.projects import GATED, ROOT, alive, free_address, wait_for
+from tercet import vllm_setup
 from tercet.errors import TercetError
 from tercet.models import lora
 from tercet_explorer.engine.base import Request
@@ -44,15 +48,31 @@ def test_a_run_learns_through_a_server_that_sleeps_gets_deltas_and_does_not_outl
     assert len(started) > 1 and not any(map(alive, started)) and not list(project.run_dir.glob(".tercet-scratch*"))
 
 
-def test_a_multimodal_model_trains_an_adapter_whose_names_vllm_would_ignore(project, tmp_path):
+def test_a_multimodal_model_trains_an_adapter_whose_names_vllm_would_ignore_and_outlives_a_kill(project, tmp_path):
     model = {"path": str(vllm.save_multimodal(tmp_path / "qwen", "qwen3_5")), "lora": {"rank": 4}}
     rollout = {"engine": "vllm", "vllm": vllm.SETTINGS | {"sleep": True}, "samples": 8, "max_new_tokens": 6}
-    project.set(model=model | {"dtype": "bfloat16", "device": "cpu"}, rollout=rollout, steps=6)
-    project.finish(project.start(), timeout=400)
-    lines = project.metrics()
-    print([(line["actor/logprob_gap"], line["rollout/reward"]) for line in lines], project.logs())
+    project.set(model=model | {"dtype": "bfloat16", "device": "cpu"}, rollout=rollout, steps=7)
+    project.write("rewards.py", GATED)
+    project.write("gate", "5")
+    launcher = project.start()
+    wait_for(lambda: len(project.metrics()) == 4, "four steps", timeout=240)
+    (server,) = vllm.servers_under(project.services("explorer")[0]["pid"])
+    server.kill()
+    project.write("gate", "99")
+    project.finish(launcher)
+    lines, log = project.metrics(), (project.run_dir / "logs/explorer.log").read_text()
     assert max(line["actor/logprob_gap"] for line in lines) < 0.05
     assert lines[-1]["rollout/reward"] > lines[0]["rollout/reward"] + 0.2
+    assert log.count("INFO Starting vLLM at") == log.count("applies the adapter once it is renamed") == 2
+
+
+def test_the_documented_install_resolves(project):
+    extra = [sys.executable, "-m", "uv", "pip", "compile", "--extra=vllm", str(ROOT / "pyproject.toml")]
+    resolved = subprocess.run(extra, capture_output=True, text=True)
+    assert "\nuv==" in resolved.stdout, resolved.stderr
+    assert f"+ {vllm_setup.REQUIREMENT}\n" in project.tercet("install-vllm", "--dry-run")
+    release = vllm_setup.REQUIREMENT.removeprefix("vllm==")
+    assert f"vllm-openai:v{release}\n" in (ROOT / "docker-compose.gpu.yml").read_text()
 
 
 @contextmanager
@@ -66,7 +86,14 @@ def started_by_hand(config, port):
                 os.killpg(server.pid, signal.SIGKILL)
 
 
-def test_a_server_at_a_url_takes_adapters_and_gets_ours_back_after_losing_it(project, tmp_path):
+def move_to_a_missing_layer(adapter, module):
+    """vLLM loads such an adapter without a word, and applies the rest of it."""
+    tensors = load_file(adapter / "adapter_model.safetensors")
+    moved = {name.replace(module, module.replace(".1.", ".7.")): tensor.clone() for name, tensor in tensors.items()}
+    save_file(moved, adapter / "adapter_model.safetensors")
+
+
+def test_a_server_at_a_url_takes_adapters_gets_ours_back_and_may_not_ignore_part_of_one(project, tmp_path):
     project.set(rollout={"engine": "vllm", "vllm": vllm.SETTINGS})
     address, models = free_address(), []
     for version in range(2):
@@ -88,12 +115,17 @@ def test_a_server_at_a_url_takes_adapters_and_gets_ours_back_after_losing_it(pro
         engine, intruder = make_engine(config), make_engine(config)
         running = asyncio.create_task(engine.run())
         for version in range(2):
-            await engine.load(tmp_path / str(version), version, EOS)
+            shutil.copytree(tmp_path / str(version), tmp_path / "slot", dirs_exist_ok=True)  # as in shared memory
+            await engine.load(tmp_path / "slot", version, EOS)
             found = await gaps(engine)
             assert found[version] < 0.03 and found[1 - version] > 0.1
         await intruder.load(tmp_path / "0", 0, EOS)
         await intruder._server.close()
         assert (await gaps(engine))[1] < 0.03 and not running.done()
+
+        move_to_a_missing_layer(tmp_path / "0", "layers.1.mlp.down_proj")
+        with pytest.raises(TercetError, match=r"ignores the adapter's weights for model.layers.7.mlp.down_proj, so"):
+            await engine.load(tmp_path / "0", 2, EOS)
 
     with started_by_hand(project.config(*overrides), int(address.partition(":")[2])):
         asyncio.run(scenario())

@@ -1,10 +1,12 @@
 """Stands in for vLLM where its CPU build shows nothing, since that neither frees memory nor measures it.
 
 It is started with vLLM's arguments and a folder. It appends its start and each call to `journal.jsonl` there, and is
-healthy unless the folder has a file `slow`. A file `context` holds the context that it finds room for.
+healthy unless the folder has a file `slow`. Like vLLM, it exits if its model is gone by then.
+A file `context` holds the context that it finds room for.
 """
 
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -24,6 +26,8 @@ def note(**entry):
 async def answer(request):
     body = await request.json() if request.can_read_body else {}
     match request.path:
+        case "/health" if not (FOLDER / "slow").exists() and not Path(FLAGS["--model"]).is_dir():
+            os._exit(1)
         case "/health":
             return web.Response(status=503 if (FOLDER / "slow").exists() else 200)
         case "/v1/models":
@@ -50,7 +54,7 @@ async def answer(request):
     return web.json_response({})
 
 
-note(route="start", arguments=ARGUMENTS)
+note(route="start", arguments=ARGUMENTS, pid=os.getpid())
 application = web.Application()
 application.router.add_route("*", "/{route:.*}", answer)
 web.run_app(application, host="127.0.0.1", port=int(FLAGS["--port"]), print=None)

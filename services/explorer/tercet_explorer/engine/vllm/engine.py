@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -13,6 +13,7 @@ from tercet.errors import TercetError
 from tercet.models import lora
 from tercet.models.source import model_limits
 from tercet.service import wait
+from tercet.weights.roads import VersionGoneError
 from tercet_explorer.engine.base import Engine, Reply, Request, derive_seed
 from tercet_explorer.engine.vllm.api import ServerError
 from tercet_explorer.engine.vllm.server import Server
@@ -100,23 +101,35 @@ class VllmEngine(Engine):
                 return
         except ServerError as error:
             self._count_failure(error)
-        # A version that has been pruned is not needed, and the next load starts the server.
-        if not (folder := self._weights[0]) or folder.is_dir():
+        with suppress(VersionGoneError):  # the next load brings it back, or a newer one
             await self._bring_up()
 
     async def _bring_up(self) -> None:
+        """Have the server answer with the current weights, and start it again as often as that is allowed.
+
+        Raises VersionGoneError if their folder goes, as shared memory does when a killed trainer is replaced.
+        """
         assert self._weights
-        while True:
+        folder = self._weights[0]
+        while not _is_gone(folder):
+            self._asleep = False
             try:
-                self._asleep = False
-                await self._server.hold(self._weights[0])
-                self._note_context()
-                self._trouble = None
-                self._ready.set()
-                return
-            except ServerError as error:
+                await self._server.hold(folder)
+            except (ServerError, TercetError, OSError) as error:
                 # A failed reload leaves a broken engine behind a healthy port, so it is never tried on the same one.
-                self._count_failure(error)
+                if _is_gone(folder):
+                    self._server.give_up()
+                    self._trouble = None
+                elif isinstance(error, ServerError):
+                    self._count_failure(error)
+                else:
+                    raise
+                continue
+            self._note_context()
+            self._trouble = None
+            self._ready.set()
+            return
+        raise VersionGoneError(f"{folder} went before vLLM had read it")
 
     def _note_context(self) -> None:
         """Take over the server's context, which it fits to its memory at every start."""
@@ -206,6 +219,10 @@ class VllmEngine(Engine):
             self._announce([request])
         except Exception as error:  # raised again in `run`, unless a restart can mend it
             self._report(error)
+
+
+def _is_gone(folder: Path | None) -> bool:
+    return folder is not None and not folder.is_dir()
 
 
 def _ranked(logprobs: dict[str, float]) -> list[tuple[int, float]]:

@@ -12,7 +12,7 @@ from collections import deque
 from tercet import vllm_setup
 from tercet.config import Config
 from tercet.errors import TercetError
-from tercet.models.loading import choose_dtype
+from tercet.models.loading import choose_device, choose_dtype
 from tercet_explorer.engine.vllm.adapters import Needs
 
 # A shell beside the server waits on a pipe from the explorer, and kills their process group when it closes.
@@ -48,7 +48,7 @@ def command(
         "language-model-only": True,  # a multimodal model's processor would need the tokenizer
         "disable-uvicorn-access-log": True,
         "trust-remote-code": config.model.trust_remote_code,
-        "enable-sleep-mode": settings.sleep and config.model.device != "cpu",
+        "enable-sleep-mode": settings.sleep and choose_device(config).type != "cpu",
     }
     arguments = [f"--{name}" if value is True else f"--{name}={value}" for name, value in flags.items() if value]
     needs = needs or Needs.of_config(config)

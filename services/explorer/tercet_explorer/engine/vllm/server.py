@@ -89,10 +89,8 @@ class Server:
         """Raises unless it is up and has our weights: one that restarted by itself would answer with others."""
         if self._process and not self._process.is_alive:
             raise ServerError("it exited")
-        if (
-            json.loads(await self._api.call("/weight_info", timeout_s=HEALTH_TIMEOUT_S))["weight_version"]
-            != self._label
-        ):
+        info = json.loads(await self._api.call("/weight_info", timeout_s=HEALTH_TIMEOUT_S))
+        if info["weight_version"] != self._label:
             raise ServerError("it holds other weights than it was given")
 
     async def sleep(self) -> None:
@@ -135,6 +133,7 @@ class Server:
             self._adapter = name
 
     def _for_vllm(self, folder: Path) -> str:
+        """The path from which the server reads a whole model: the folder's own, or an untied copy's."""
         if self._tied is None:
             self._tied = tied_weights(self._config, folder)
         if self._tied and self._process and choose_device(self._config).type == "cpu":
@@ -142,6 +141,7 @@ class Server:
         return str(folder)
 
     async def _check_reloading(self, folder: Path | None) -> None:
+        """Raise for a user's server that would keep an old output layer."""
         if folder and self._tied and not self._process and b"device_config=cpu" in await self._api.call("/server_info"):
             raise TercetError(
                 f"vLLM at {self.url} runs on a CPU, where it does not reload this model's tied output layer. "
