@@ -11,7 +11,12 @@ from support.projects import ROOT
 
 PYTHON = ROOT / ".vllm/bin/python"
 SETTINGS = {"python": str(PYTHON), "args": ["--enforce-eager"]}
-ENVIRONMENT = {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": "1"}
+ENVIRONMENT = {
+    "VLLM_CPU_KVCACHE_SPACE": "1",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "OMP_NUM_THREADS": "1",
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # no process for the worker, as on one GPU: a start is a quarter shorter
+}
 
 
 def servers_under(pid):
