@@ -51,7 +51,7 @@ def test_a_run_learns_through_a_server_that_sleeps_gets_deltas_and_does_not_outl
 def test_a_multimodal_model_trains_an_adapter_whose_names_vllm_would_ignore_and_outlives_a_kill(project, tmp_path):
     model = {"path": str(vllm.save_multimodal(tmp_path / "qwen", "qwen3_5")), "lora": {"rank": 4}}
     rollout = {"engine": "vllm", "vllm": vllm.SETTINGS | {"sleep": True}, "samples": 8, "max_new_tokens": 6}
-    project.set(model=model | {"dtype": "bfloat16", "device": "cpu"}, rollout=rollout, steps=7)
+    project.set(model=model | {"dtype": "bfloat16", "device": "cpu"}, rollout=rollout, steps=16)
     project.write("rewards.py", GATED)
     project.write("gate", "5")
     launcher = project.start()
