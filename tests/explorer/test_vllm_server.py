@@ -7,11 +7,16 @@ import shutil
 import signal
 import sys
 from contextlib import asynccontextmanager
+from pathlib import Path
 
 import pytest
+import torch
+import transformers
+from safetensors.torch import load_file
 
 from support.models import EOS, tiny_model
 from support.projects import ROOT, free_address
+from support.vllm import save_multimodal
 from tercet import rpc
 from tercet.models import lora
 from tercet.v1 import buffer_pb2, buffer_pb2_grpc, trainer_pb2, trainer_pb2_grpc
@@ -134,6 +139,22 @@ def test_a_server_is_started_for_what_the_adapter_holds(project, server, tmp_pat
     assert arguments[arguments.index("--enable-lora") + 1 :] == flags
     (loading,) = server.calls("/v1/load_lora_adapter")
     assert loading["is_3d_lora_weight"] == ("--enable-mixed-moe-lora-format" in flags)
+
+
+def test_a_multimodal_checkpoint_starts_as_a_language_model_and_is_untied_on_a_cpu(project, server, tmp_path):
+    folder = save_multimodal(tmp_path / "gemma", "gemma3")
+
+    async def scenario():
+        async with running(project.config("model.device=cpu")) as engine:
+            await engine.load(folder, 0, EOS)
+            await sample(engine)
+
+    asyncio.run(scenario())
+    assert "--language-model-only" in server.calls("start")[0]["arguments"]
+    untied = Path(server.calls("/v1/completions")[0]["weights"])
+    embeddings = transformers.AutoModelForCausalLM.from_pretrained(folder).get_input_embeddings().weight
+    assert torch.equal(load_file(untied / "untied.safetensors")["lm_head.weight"], embeddings)
+    assert not transformers.AutoConfig.from_pretrained(untied).get_text_config().tie_word_embeddings
 
 
 def test_without_a_context_the_server_fits_one_to_its_memory_and_the_log_says_so(project, server, caplog):
