@@ -53,7 +53,7 @@ def timed_step(self: Learner, batch: Batch) -> dict[str, float]:
 
 
 if __name__ == "__main__":
-    pool.make_engine = lambda config, index=0: TimedEngine()
+    pool.make_engine = lambda config, index=0, buffer=None: TimedEngine()
     Learner.step = timed_step  # type: ignore[method-assign]
     Learner.gap_to = lambda self, experiences: 0.0  # type: ignore[method-assign]
     main()

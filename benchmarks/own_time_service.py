@@ -37,6 +37,6 @@ class FreeEngine(Engine):
 
 
 if __name__ == "__main__":
-    pool.make_engine = lambda config, index=0: FreeEngine()
+    pool.make_engine = lambda config, index=0, buffer=None: FreeEngine()
     Learner.step = lambda self, batch: {"actor/loss": 0.0}  # type: ignore[method-assign]
     main()

@@ -64,7 +64,8 @@ class Prover:
         true for ever of a vision tower's.
         """
         unproved = adapter.factors.keys() - self._proved
-        if unproved and await asyncio.to_thread(adapter.trained, unproved):
+        newly_trained = await asyncio.to_thread(adapter.trained, unproved)
+        if newly_trained:
             trained = await asyncio.to_thread(adapter.trained, adapter.factors)
             self._renaming = await self._find_renaming(adapter, trained)
             self._proved = set(trained)
