@@ -3,21 +3,27 @@
 services:
   trainer:
     shm_size: 2gb
+    # vLLM would take whatever the trainer allocates during its start for its own.
+    depends_on:
+      vllm: {condition: service_healthy}
     deploy:
       resources:
         reservations:
           devices: [{driver: nvidia, device_ids: ["${TRAINER_GPU:-0}"], capabilities: [gpu]}]
 
   vllm:
-    image: vllm/vllm-openai:v0.32.0
+    image: vllm/vllm-openai:v0.36.0
     command:
       - ${MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}
       - --logprobs-mode=processed_logprobs
       - --generation-config=vllm
       - --gpu-memory-utilization=${VLLM_MEMORY:-0.3}
+      - --max-model-len=auto
+      - --language-model-only
       - --enable-sleep-mode
       - --enable-lora
       - --max-lora-rank=64
+      - --enable-mixed-moe-lora-format
     environment:
       VLLM_SERVER_DEV_MODE: "1"
       VLLM_ALLOW_RUNTIME_LORA_UPDATING: "1"
@@ -33,6 +39,10 @@ services:
       - vllm-cache:/root/.cache
     shm_size: 2gb
     restart: on-failure:5
+    healthcheck:
+      test: [CMD, python3, -c, "import urllib.request as web; web.urlopen('http://127.0.0.1:8000/health')"]
+      interval: 5s
+      start_period: 30m
     deploy:
       resources:
         reservations:

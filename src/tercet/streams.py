@@ -5,7 +5,7 @@ import itertools
 import os
 import time
 from dataclasses import asdict, dataclass
-from typing import Any, Literal, cast, get_args
+from typing import Any, Literal, get_args
 
 import redis
 import redis.asyncio
@@ -97,7 +97,7 @@ async def add(client: redis.asyncio.Redis, stream: str, fields: Fields, window: 
 
 def add_what_fits(client: redis.Redis, stream: str, entries: list[Fields], window: int) -> list[Fields]:
     """Append entries until the stream holds `window`. Returns those that are left."""
-    if not entries or cast(int, client.xlen(stream)) >= window:
+    if not entries or client.xlen(stream) >= window:
         return entries
     pipeline = client.pipeline()
     for fields in entries:

@@ -36,7 +36,7 @@ class Explorer(ServeCalls, explorer_pb2_grpc.ExplorerServiceServicer):
     def __init__(self, config: Config, addresses: Addresses, buffer: grpc.aio.Channel) -> None:
         self._config, self._listen = config, addresses.listen
         versions = Versions(config, partial(fetch, addresses.buffer))
-        self._engines, self._endpoint = Engines(config, versions), None
+        self._engines, self._endpoint = Engines(config, versions, BufferServiceStub(buffer)), None
         loader = Loader(self._engines, versions, addresses.buffer)
         self._generation = Generation(config, self._engines)
         self._main: Claims | Endpoint

@@ -2,8 +2,9 @@
 
 import asyncio
 import logging
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import transformers
 
@@ -12,8 +13,14 @@ from tercet.errors import TercetError
 from tercet.models import lora
 from tercet.models.source import model_limits
 from tercet.service import wait
+from tercet.weights.roads import VersionGoneError
 from tercet_explorer.engine.base import Engine, Reply, Request, derive_seed
-from tercet_explorer.engine.vllm_server import Server, ServerError
+from tercet_explorer.engine.vllm.api import ServerError
+from tercet_explorer.engine.vllm.server import Server
+from tercet_explorer.engine.vllm.turns import TrainerWatch, may_share_with_trainer
+
+if TYPE_CHECKING:
+    from tercet.v1.buffer_pb2_grpc import BufferServiceAsyncStub
 
 log = logging.getLogger(__name__)
 
@@ -23,14 +30,18 @@ _TOKENS_AN_EVENT = 32
 
 
 class VllmEngine(Engine):
-    def __init__(self, config: Config, index: int) -> None:
+    def __init__(self, config: Config, index: int, buffer: "BufferServiceAsyncStub | None" = None) -> None:
+        """Through `buffer` it finds the trainer, with which its server takes turns at starting."""
         super().__init__()
-        self._config, self._server = config, Server(config, index)
+        self._config = config
+        trainer = TrainerWatch(buffer if may_share_with_trainer(config, index) else None)
+        self._server = Server(config, index, trainer)
         self._weights: tuple[Path | None, int] | None = None
         self._lock = asyncio.Lock()  # over whatever changes the server's state
         self._ready, self._alarm = asyncio.Event(), asyncio.Event()
         self._trouble: Exception | None = None
         self._failures, self._asleep = 0, False
+        self._model_context = 0
         self._replies: dict[int, asyncio.Task[None]] = {}  # by the reply's id
         self._streams: set[asyncio.Task[None]] = set()
 
@@ -67,11 +78,11 @@ class VllmEngine(Engine):
                 self._end_at(end_token, await asyncio.to_thread(self._read_model, str(source)))
             self._weights = folder, version
             await self._bring_up()
-            self.context = self._server.context
 
     def _read_model(self, source: str) -> int | list[int] | None:
-        """Notes the size of its vocabulary, and returns its end tokens."""
-        self._vocab_size = model_limits(self._config.model.model_copy(update={"path": source})).vocab_size or 1 << 31
+        """Notes the size of its vocabulary and its context, and returns its end tokens."""
+        limits = model_limits(self._config.model.model_copy(update={"path": source}))
+        self._vocab_size, self._model_context = limits.vocab_size or 1 << 31, limits.context or 0
         try:
             settings = transformers.GenerationConfig.from_pretrained(source)
         except OSError:
@@ -90,24 +101,48 @@ class VllmEngine(Engine):
                 return
         except ServerError as error:
             self._count_failure(error)
-        # A version that has been pruned is not needed, and the next load starts the server.
-        if not (folder := self._weights[0]) or folder.is_dir():
+        with suppress(VersionGoneError):  # the next load brings it back, or a newer one
             await self._bring_up()
 
     async def _bring_up(self) -> None:
+        """Have the server answer with the current weights, and start it again as often as that is allowed.
+
+        Raises VersionGoneError if their folder goes, as shared memory does when a killed trainer is replaced.
+        """
         assert self._weights
-        while True:
+        folder = self._weights[0]
+        while not _is_gone(folder):
+            self._asleep = False
             try:
-                if self._asleep:
-                    await self._server.wake()
-                self._asleep = False
-                await self._server.hold(self._weights[0])
-                self._trouble = None
-                self._ready.set()
-                return
-            except ServerError as error:
+                await self._server.hold(folder)
+            except (ServerError, TercetError, OSError) as error:
                 # A failed reload leaves a broken engine behind a healthy port, so it is never tried on the same one.
-                self._count_failure(error)
+                if _is_gone(folder):
+                    self._server.give_up()
+                    self._trouble = None
+                elif isinstance(error, ServerError):
+                    self._count_failure(error)
+                else:
+                    raise
+                continue
+            self._note_context()
+            self._trouble = None
+            self._ready.set()
+            return
+        raise VersionGoneError(f"{folder} went before vLLM had read it")
+
+    def _note_context(self) -> None:
+        """Take over the server's context, which it fits to its memory at every start."""
+        context, settings = self._server.context, self._config.rollout.vllm
+        is_fitted = not (settings.context or settings.urls) and context < self._model_context
+        if is_fitted and context != self.context:
+            log.warning(
+                "vLLM at %s takes %d tokens in a prompt and reply, of the model's %d. More memory would raise that.",
+                self._server.url,
+                context,
+                self._model_context,
+            )
+        self.context = context
 
     def _count_failure(self, error: ServerError) -> None:
         self._interrupt()
@@ -184,6 +219,10 @@ class VllmEngine(Engine):
             self._announce([request])
         except Exception as error:  # raised again in `run`, unless a restart can mend it
             self._report(error)
+
+
+def _is_gone(folder: Path | None) -> bool:
+    return folder is not None and not folder.is_dir()
 
 
 def _ranked(logprobs: dict[str, float]) -> list[tuple[int, float]]:
