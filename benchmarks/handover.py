@@ -23,7 +23,7 @@ from tercet.models.loading import choose_dtype, load_model
 
 HANDOVER_TARGET, PAUSE_TARGET = 3.0, 2.0
 WARM_UP = 4  # steps, in which the slots are made and mapped
-CHECKPOINTS, STEPS_APART = 4, 12  # far enough for one to be written before the next is due
+CHECKPOINTS, STEPS_APART = 4, 25  # far enough for one to be written before the next is due
 # A prompt of a few tokens and a reply of one, so that the weights' way is timed, and not the prompt's.
 SMALL_STEP = ["tasks.chat=false", "rollout.samples=2", "rollout.max_new_tokens=1", "steps=100000"]
 PROMPT = "Two and two make"
@@ -58,10 +58,17 @@ def time_handovers(project: Path, steps: int) -> dict[str, list[float]]:
     return parts
 
 
-def time_pauses(project: Path) -> list[float]:
-    with services(project, [*SMALL_STEP, f"checkpoint.every={STEPS_APART}"], "handover_service.py") as run_dir:
-        lines = wait_for_lines(run_dir, CHECKPOINTS * STEPS_APART + 1)
-    return [line["time/checkpoint"] for line in lines if "time/checkpoint" in line]
+def time_checkpoints(project: Path) -> tuple[list[float], float]:
+    """Each checkpoint's pause, and what one costs in all: the copy and the write also take cores from the steps.
+
+    Sampling is a step ahead, so that no pause is hidden in a wait for a batch.
+    """
+    overrides = [*SMALL_STEP, f"checkpoint.every={STEPS_APART}", "sync.offset=1"]
+    with services(project, overrides, "handover_service.py") as run_dir:
+        lines = wait_for_lines(run_dir, (CHECKPOINTS + 1) * STEPS_APART)
+    pauses = [line["time/checkpoint"] for line in lines if "time/checkpoint" in line]
+    steps = [line["time/step"] for line in lines[2 * STEPS_APART :]]
+    return pauses, STEPS_APART * (statistics.fmean(steps) - statistics.median(steps))
 
 
 def main() -> None:
@@ -87,12 +94,13 @@ def main() -> None:
             is_met &= whole_s <= HANDOVER_TARGET * copy_s
 
         if arguments.only != "handover":
-            first_s, *later = time_pauses(project)
+            (first_s, *later), cost_s = time_checkpoints(project)
             copy_s = copy_seconds([weight.float() for weight in weights] * 3)  # with Adam's two moments
             pause_s = statistics.median(later)
             print(f"One copy of the state: {1000 * copy_s:.0f} ms")
             print(f"Pause: {1000 * pause_s:.0f} ms, {pause_s / copy_s:.1f} copies (target: {PAUSE_TARGET:g})")
             print(f"The first pause, which also takes the memory for the copy: {first_s / copy_s:.1f} copies")
+            print(f"With the slower steps beside it, a checkpoint costs {cost_s:.1f} s")
             is_met &= pause_s <= PAUSE_TARGET * copy_s
     sys.exit(not is_met)
 

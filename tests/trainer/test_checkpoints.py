@@ -81,6 +81,28 @@ def test_steps_beside_a_write_do_not_get_into_the_checkpoint(project, monkeypatc
         assert all(torch.equal(tensor, expected[name]) for name, tensor in resumed.policy.optimizer.state().items())
 
 
+def test_a_gradient_is_computed_beside_a_slow_copy_and_its_update_waits_for_it(project, monkeypatch):
+    config, may_copy, copied = project.config(), threading.Event(), checkpoints.Writer._copied
+    monkeypatch.setattr(checkpoints.Writer, "_copied", lambda *arguments: may_copy.wait(30) and copied(*arguments))
+    (leader, learner), (_, resumed) = leader_of(config), leader_of(config, seed=1)
+    leader.train(batch_for(config, 1))
+    optimizer = learner.policy.optimizer
+    expected = {name: tensor.clone() for name, tensor in optimizer.state().items()}
+    (folder := config.run_dir / "checkpoint").mkdir(parents=True)
+
+    written = leader.start_checkpoint(folder, in_background=True)
+    batch = batch_for(config, 2)
+    next(learner.gradients(batch, {}))
+    assert optimizer.gradient_norms().sum() > 0 and leader.held_s == 0
+    threading.Timer(0.5, may_copy.set).start()
+    optimizer.step(batch.hyperparameters)
+    assert may_copy.is_set() and leader.held_s > 0
+
+    written.result()
+    checkpoints.load(resumed.policy, folder)
+    assert all(torch.equal(tensor, expected[name]) for name, tensor in resumed.policy.optimizer.state().items())
+
+
 def simulate(every, step_s, cost_s, steps):
     """The steps at which checkpoints begin, and the most training that a crash would replay."""
     now, begun, replay_s = 0.0, [], 0.0

@@ -40,6 +40,11 @@ class Leader:
     def checkpoint_size(self) -> int:
         return checkpoints.size_of(self._rank.learner.policy)
 
+    @property
+    def held_s(self) -> float:
+        """How long updates have waited for checkpoints, in all."""
+        return self._rank.learner.policy.optimizer.held_s
+
     def train(self, batch: Batch) -> dict[str, float]:
         if ranks.count() > 1:
             groups = [wire.encode_group(group) for group in batch.groups]

@@ -1,6 +1,8 @@
 """AdamW on float32 master weights, for a model that may compute in bfloat16."""
 
+import time
 from collections.abc import Mapping
+from concurrent.futures import Future
 from functools import partial
 from typing import Any
 
@@ -31,6 +33,8 @@ class MasterOptimizer:
         offload_from: torch.device | None = None,
     ) -> None:
         self._offload_from = offload_from
+        self._copying: Future[Any] | None = None
+        self.held_s = 0.0  # how long updates have waited for checkpoints, in all
         self._masters: dict[str, Tensor] = {}
         self._copies: list[tuple[Tensor, Tensor]] = []
         # Parameters only: buffers such as rotary frequencies must stay float32, as from_pretrained leaves them.
@@ -74,10 +78,23 @@ class MasterOptimizer:
         norm = torch.nn.utils.clip_grad_norm_(self._masters.values(), hyperparameters["max_grad_norm"])
         norm = norm.full_tensor() if hasattr(norm, "full_tensor") else norm  # over all ranks
         if norm.isfinite():
+            self.wait_for_copy()
             self._adam.step()
             self.refresh_model()
         self.discard_gradients()
         return float(norm)
+
+    def hold_updates_until(self, copying: Future[Any]) -> None:
+        """Leave the state as it is until another thread has copied it."""
+        self._copying = copying
+
+    def wait_for_copy(self) -> None:
+        """Call it before changing the state. If the copy failed, the checkpoint reports that."""
+        if self._copying:
+            started = time.perf_counter()
+            self._copying.exception()
+            self.held_s += time.perf_counter() - started
+            self._copying = None
 
     def discard_gradients(self) -> None:
         self._adam.zero_grad(set_to_none=False)

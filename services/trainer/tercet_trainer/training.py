@@ -167,9 +167,12 @@ class Training:
         if self._config.takes_turns_on_gpu and not self._is_recovering:
             with self._doing("waiting", "time/wait"):
                 await self._explorers.put_to_sleep(self._config.stall_timeout_s)
-        started = time.monotonic()
+        started, held_before_s = time.monotonic(), self._leader.held_s
         with self._doing("training", "time/train"):
             metrics = await self._thread(self._leader.train, batch)
+        if held_s := self._leader.held_s - held_before_s:  # that is a checkpoint's pause, and not training
+            self._seconds["time/train"] -= held_s
+            self._seconds["time/checkpoint"] = self._seconds.get("time/checkpoint", 0.0) + held_s
         self._progress.step = batch.number
         self._spacing.note_step(batch.number, training_s := time.monotonic() - started)
         self._check.after_training(batch, metrics, training_s)

@@ -21,7 +21,10 @@ _ROOM_TO_SPARE = 1.5  # times the copy, for the step that runs beside the write
 
 
 class Writer:
-    """Copies a rank's state to the host's memory, and writes that copy while training goes on."""
+    """Copies a rank's state to the host's memory, and writes that copy, while training goes on.
+
+    Only an update changes the state. So the next gradient is computed beside the copy, and its update waits for it.
+    """
 
     def __init__(self) -> None:
         self._thread = ThreadPoolExecutor(1, "checkpoint")
@@ -39,14 +42,18 @@ class Writer:
             raise TercetError(f"Not every rank of the trainer sees {folder.parent}. They need one shared `run_dir`.")
         state = _state(policy, step)
         if in_background and all(ranks.gather(bool(self._copy) or _has_room_for(state))):
-            self._writing = self._thread.submit(_write, self._copied(state), folder)
+            copying = self._thread.submit(self._copied, state, _stream_beside_training(policy.device))
+            policy.optimizer.hold_updates_until(copying)
+            self._writing = self._thread.submit(lambda: _write(copying.result(), folder))
         else:
             self._writing = self._thread.submit(_write, state, folder)
             self._writing.exception()
         return self._writing
 
     @torch.no_grad()
-    def _copied(self, state: State) -> State:
+    def _copied(self, state: State, stream: torch.cuda.Stream | None) -> State:
+        if stream:
+            torch.cuda.set_stream(stream)  # for this thread alone
         if not self._copy:
             self._copy = {name: tensor.to("cpu", copy=True) for name, tensor in state.items()}
             return self._copy
@@ -62,6 +69,7 @@ def size_of(policy: Policy) -> int:
 
 def load(policy: Policy, folder: Path) -> int:
     """Restore the weights and the optimiser, and return the checkpoint's step. Every rank calls this."""
+    policy.optimizer.wait_for_copy()
     read_into(state := _state(policy, step=0), folder)
     policy.optimizer.refresh_model()
     torch.set_rng_state(state["random"])
@@ -90,6 +98,15 @@ def _write(state: State, folder: Path) -> None:
 def _state(policy: Policy, step: int) -> State:
     # The step is the whole of the schedule's state: each batch brings its own settings.
     return policy.optimizer.state() | {"step": torch.tensor(step), "random": torch.get_rng_state()}
+
+
+def _stream_beside_training(device: torch.device) -> torch.cuda.Stream | None:
+    """A CUDA stream that follows the work queued so far, and holds up none that comes later."""
+    if device.type != "cuda":
+        return None
+    stream = torch.cuda.Stream(device)
+    stream.wait_stream(torch.cuda.current_stream(device))
+    return stream
 
 
 def _has_room_for(state: State) -> bool:
