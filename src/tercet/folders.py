@@ -123,6 +123,8 @@ def checked_name(name: str) -> str:
 
 
 def verify(folder: Path, checksum: str = "") -> None:
+    if not folder.is_dir():
+        raise DamagedError(f"{folder} is missing")
     try:
         changed = [name for name, expected in checksums(folder).items() if _checksum(folder / name) != expected]
     except OSError as error:

@@ -10,6 +10,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from support.learning import leader_of, weights
+from support.projects import flip_a_bit
 from tercet import folders
 from tercet.v1.common_pb2 import Snapshot
 from tercet.weights import shared_memory
@@ -31,7 +32,9 @@ class Trainer:
         self.leader.step += 1
         for parameter in self.model.parameters():
             parameter.data.fill_(self.leader.step)
-        version, _ = self.publisher.publish(self.publisher.stage(epoch=1))
+        staged = self.publisher.stage(epoch=1)
+        version, _ = self.publisher.publish(staged)
+        self.publisher.add_checksums(staged)
         self.publisher.prune([kept.folder for kept in (version, *keep)], epoch=1)
         return version
 
@@ -87,7 +90,7 @@ def test_a_write_that_is_cut_short_leaves_neither_the_old_version_nor_the_new(pr
     assert not versions.is_whole(old) and not versions.is_whole(torn) and read(versions, newest) == [2]
 
 
-@pytest.mark.parametrize("damage", ["a file is cut short", "a file is deleted", "everything is deleted"])
+@pytest.mark.parametrize("damage", ["a file is cut short", "a file is deleted", "a bit flips", "all is deleted"])
 def test_damage_loses_a_version_and_the_next_ones_are_whole(project, memory, damage):
     trainer, versions = Trainer(project), Versions(project.config())
     version = trainer.publish()
@@ -96,6 +99,8 @@ def test_damage_loses_a_version_and_the_next_ones_are_whole(project, memory, dam
         file.write_bytes(file.read_bytes()[:1000])
     elif damage == "a file is deleted":
         file.unlink()
+    elif damage == "a bit flips":
+        flip_a_bit(file)
     else:
         shutil.rmtree(memory)
     assert not versions.is_whole(version)
@@ -144,6 +149,23 @@ def test_a_stopped_run_moves_its_needed_versions_to_its_folder(project, memory):
     shared_memory.leave(memory, project.run_dir)
     assert not list(memory.iterdir()) and list(project.run_dir.glob("versions/*")) == [project.run_dir / newest.folder]
     assert read(Versions(project.config()), newest) == [2]
+
+
+def test_a_damaged_version_is_neither_sent_nor_moved_to_the_run_folder_as_sound(project, memory):
+    version = Trainer(project).publish()
+    (file,) = memory.glob("*/*/model.safetensors")
+    as_published = folders.manifest_for(file.parent)
+    flip_a_bit(file)
+    assert read_published(project.config(), version.folder, folders.MANIFEST, 0, 10**6).decode() == as_published
+    shared_memory._own_areas[-1]._lock.close()
+    shared_memory.leave(memory, project.run_dir)
+    assert not list(memory.iterdir()) and not list(project.run_dir.glob("versions/*"))
+
+
+def test_a_shared_memory_that_is_no_folder_is_not_called_too_small(project, memory, caplog):
+    memory.touch()
+    assert read(Versions(project.config()), Trainer(project).publish()) == [1]
+    assert "Not a directory" in caplog.text and "larger" not in caplog.text
 
 
 def test_a_start_removes_what_a_killed_trainer_left_and_nothing_else(memory, tmp_path):

@@ -1,6 +1,7 @@
 """A user's project in a temporary folder, and the `tercet` command run on it."""
 
 import json
+import os
 import subprocess
 import sys
 import textwrap
@@ -60,6 +61,15 @@ def start_gated(project, gate, *overrides):
     launcher = project.start(*overrides)
     project.wait_for_step(gate - 1)
     return launcher
+
+
+def flip_a_bit(file):
+    """In place, and in the last byte but one, which in a safetensors file is part of a weight."""
+    with file.open("r+b") as opened:
+        opened.seek(-2, os.SEEK_END)
+        byte = opened.read(1)[0]
+        opened.seek(-2, os.SEEK_END)
+        opened.write(bytes([byte ^ 1]))
 
 
 def final_weights(run_dir):

@@ -10,7 +10,7 @@ from contextlib import closing
 import pytest
 from safetensors.torch import load_file
 
-from support.projects import TERCET, Project, alive, final_weights, start_gated, wait_for
+from support.projects import TERCET, Project, alive, final_weights, flip_a_bit, start_gated, wait_for
 from support.servers import ask, serve
 from tercet.weights import shared_memory
 
@@ -46,13 +46,16 @@ def lose_versions(project, memory):
 def test_a_crashed_run_without_its_versions_exports_the_newest_weights_and_resumes(project, memory, undisturbed):
     launcher = start_gated(project, 6, *SETTINGS)  # step 6 needs version 3, from before the newest checkpoint
     wait_for(lambda: project.status()["checkpoints"] == [4, 2], "the checkpoints")
+    wait_for(lambda: len(list(memory.glob("*/*.manifest"))) == len(list(memory.glob("*/*.stamp"))), "the checksums")
     crash(project, launcher)
     assert "step 5" in (from_memory := project.tercet("export", "run", "from-memory")) and "replay" not in from_memory
-    lose_versions(project, memory)
-    assert "Step 5 is being rebuilt by replay" in project.tercet("export", "run", "replayed")
+    for file in memory.glob("*/*/model.safetensors"):
+        flip_a_bit(file)
+    assert "damaged in shared memory. Step 5 is being rebuilt" in project.tercet("export", "run", "replayed")
     exported = [(project.folder / name / "model.safetensors").read_bytes() for name in ("from-memory", "replayed")]
     assert exported[0] == exported[1]
 
+    lose_versions(project, memory)
     project.write("gate", "99")
     project.run(*SETTINGS)
     assert "Rebuilding version 3 from step 2" in (project.run_dir / "logs/trainer.log").read_text()

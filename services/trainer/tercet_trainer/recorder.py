@@ -73,9 +73,10 @@ class Recorder:
             if trained.version:
                 await self._publish(trained.version, request)
             recorded = await rpc.call_buffer(self._buffer.RecordStep, request)
+            self.kept = recorded.keep
             if trained.version:
                 self._explorers.notify(recorded.explorers, trained.step)
-            self.kept = recorded.keep
+                await self._version_thread(self._publisher.add_checksums, trained.version)
             await self._version_thread(self._publisher.prune, recorded.keep, self._epoch)
             self.steps.task_done()
 

@@ -24,7 +24,7 @@ from tercet_trainer.explorers import Explorers
 
 log = logging.getLogger(__name__)
 
-# Mean distances. Rounding gives up to about 1e-5 in float32, and 0.03 in bfloat16.
+# Mean distances. Rounding gives up to about 1e-5 in float32, and 0.06 in bfloat16.
 FLOAT32_LIMIT, BFLOAT16_LIMIT = 0.01, 0.2
 _ENOUGH_TOKENS = 32  # over fewer, the mean is noisier and the limit is wider
 _PROBE = Sampling(samples=4, max_new_tokens=16, temperature=1.0)
@@ -104,9 +104,10 @@ class SamplerCheck:
     def _judge(self, gap: float, experiences: Sequence[Experience], version: int, sampler: str) -> None:
         limit = self._config.sync.max_logprob_gap or self._rounding_limit(experiences, version)
         if gap > limit:
+            bound = "`sync.max_logprob_gap` is" if self._config.sync.max_logprob_gap else "rounding stays under"
             raise TercetError(
                 f"{sampler} does not have the trainer's weights. At version {version}, its log-probabilities differ "
-                f"from the trainer's by {gap:.3g} on average, and rounding stays under {limit:.3g}. {self._advice()} "
+                f"from the trainer's by {gap:.3g} on average, and {bound} {limit:.3g}. {self._advice()} "
                 "If the difference is intended, raise `sync.max_logprob_gap`. Run the same command again to resume."
             )
 

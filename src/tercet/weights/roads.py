@@ -34,10 +34,15 @@ class Road(Protocol):
 
 
 class SharedMemoryRoad:
-    """Gives the trainer's own slot, with no checksums: a lock keeps the trainer out, and a stamp says what it is."""
+    """Gives the trainer's own slot. A lock keeps the trainer out, and a stamp says what it is.
 
-    def __init__(self, root: Path, run_dir: Path) -> None:
+    Only the first version that a reader takes is checked against its checksums, since it may have lain there for long.
+    The later ones are handed over in the middle of a step, where reading them twice would cost too much.
+    """
+
+    def __init__(self, root: Path, run_dir: Path, *, checks_first: bool = True) -> None:
         self._root, self._run_dir = root, run_dir
+        self._checks_next = checks_first
 
     def has(self, version: Snapshot) -> bool:
         return shared_memory.find(self._root, self._run_dir, version.folder) is not None
@@ -54,6 +59,9 @@ class SharedMemoryRoad:
                 raise gone from None
             if slot.version() != version.folder:  # it was written again before it could be locked
                 raise gone
+            if self._checks_next and slot.is_damaged():
+                raise VersionGoneError(f"{version.folder} is damaged in shared memory")
+            self._checks_next = False
             yield slot.folder
 
 

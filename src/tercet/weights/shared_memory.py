@@ -5,6 +5,7 @@
       0/               a slot: a Hugging Face folder, locked by whoever reads or writes it
       0.stamp          which version the slot holds; absent while it is being written
       0.needed         present until the ledger no longer needs that version
+      0.manifest       its checksums, added once the explorers have been told of it
 
 A version's name has its step, its epoch and the area's token, so no other run or trainer can have the same one.
 """
@@ -46,6 +47,7 @@ class Slot:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._stamp, self._needed = folder.with_suffix(".stamp"), folder.with_suffix(".needed")
+        self._manifest = folder.with_suffix(".manifest")
 
     def version(self) -> str | None:
         """The name of the version that it holds. None if it has no stamp, or a file is missing or cut short."""
@@ -71,6 +73,18 @@ class Slot:
 
     def clear_stamp(self) -> None:
         self._stamp.unlink(missing_ok=True)
+        self._manifest.unlink(missing_ok=True)
+
+    def add_checksums(self) -> None:
+        folders.replace_text(self._manifest, folders.manifest_for(self.folder))
+
+    def manifest(self) -> str:
+        """The checksums that it was published with. If the trainer has not added them yet, those that it has now."""
+        return self._manifest.read_text() if self._manifest.exists() else folders.manifest_for(self.folder)
+
+    def is_damaged(self) -> bool:
+        """Whether its bytes have changed since the trainer added their checksums. This reads all of them."""
+        return self._manifest.exists() and self.manifest() != folders.manifest_for(self.folder)
 
     def release(self) -> None:
         """Let it be used for another version. Until then, this one can still be read."""
@@ -133,7 +147,7 @@ def save_needed(area: Path, run_dir: Path) -> None:
     """Copy the versions that are still needed into the run folder, where they outlast the area."""
     for slot in _slots_in(area):
         version = slot.version()
-        if version and slot.is_needed and not (run_dir / version).exists():
+        if version and slot.is_needed and not (run_dir / version).exists() and not slot.is_damaged():
             with folders.writing(run_dir / version, durable=False) as folder:
                 folders.copy_files(slot.folder, folder)
 

@@ -21,7 +21,8 @@ def read_published(config: Config, name: str, file: str, offset: int, size: int)
         if not _PUBLISHED.fullmatch(name):
             raise FileNotFoundError
         on_disk = config.run_dir / name
-        in_memory = SharedMemoryRoad(root, config.run_dir) if root and not on_disk.is_dir() else None
+        # The explorer compares what it gets with the manifest.
+        in_memory = None if on_disk.is_dir() or not root else SharedMemoryRoad(root, config.run_dir, checks_first=False)
         with in_memory.open(version) if in_memory else nullcontext(on_disk) as folder:
             if in_memory and file == folders.MANIFEST:
                 return _manifest_of_slot(folder, name)[offset : offset + size]
@@ -36,5 +37,5 @@ def read_published(config: Config, name: str, file: str, offset: int, size: int)
 
 @functools.lru_cache(maxsize=16)
 def _manifest_of_slot(folder: Path, version: str) -> bytes:
-    """Only a run with other hosts pays for checksums, once for each version."""
-    return folders.manifest_for(folder).encode()
+    """The version's name is only the cache's key: a slot holds many versions in turn."""
+    return shared_memory.Slot(folder).manifest().encode()

@@ -1,10 +1,11 @@
 """The trainer's side of shared memory: find a free slot, and fill it."""
 
+import errno
 import fcntl
 import logging
 import shutil
 from collections.abc import Collection, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import torch
@@ -44,7 +45,7 @@ class Slots:
                 slot = self._free_slot(area, lock) or self._new_slot(area, weights, lock)
                 tensors = self._mapped.tensors_in(slot.folder) if slot else {}
             except OSError as error:
-                self._warn(error.strerror or str(error), weights.size)
+                self._warn(error, weights.size)
                 slot = None
             if not slot:
                 yield None
@@ -55,8 +56,14 @@ class Slots:
             try:
                 slot.stamp(name)
             except OSError as error:  # the version then counts as lost, and is published again
-                self._warn(error.strerror or str(error), weights.size)
+                self._warn(error, weights.size)
                 self._remove(slot)
+
+    def add_checksums(self, version: str) -> None:
+        """Let later readers find damage to a version."""
+        if slot := shared_memory.find(self._root, self._run_dir, version):
+            with suppress(OSError):  # a version that is being deleted is found to be gone
+                slot.add_checksums()
 
     def release_all_but(self, needed: Collection[str]) -> None:
         if self._area:
@@ -93,15 +100,14 @@ class Slots:
             return None
         # Shared memory is the machine's memory, and may be mounted as larger than what is left of that.
         if shutil.disk_usage(area.folder).free < weights.size or free_bytes(torch.device("cpu")) < 2 * weights.size:
-            self._warn("too little is free", weights.size)
-            return None
+            raise OSError(errno.ENOSPC, "too little is free")
         slot.folder.mkdir()
         lock.enter_context(shared_memory.locked(slot.folder, fcntl.LOCK_EX))
         try:
             weights.create(slot.folder, reserve=True)
         except Exception as error:  # safetensors has an error of its own for a full file system
             self._remove(slot)
-            raise OSError(str(error)) from error
+            raise OSError(errno.ENOSPC, str(error)) from error
         self._sizes[slot.folder] = slot.sizes()
         return slot
 
@@ -110,11 +116,13 @@ class Slots:
         slot.release()
         shutil.rmtree(slot.folder, ignore_errors=True)
 
-    def _warn(self, cause: str, size: int) -> None:
-        if not self._has_warned:
-            log.warning(
-                "%s cannot take a version of %.0f MB: %s. Those that do not fit go through %s, which is slower. "
-                "Make it larger (in Docker: --shm-size), or set %s to another folder in memory.",
-                *(self._root, size / 1e6, cause, self._run_dir / folders.VERSIONS, shared_memory.VARIABLE),
-            )
+    def _warn(self, error: OSError, size: int) -> None:
+        if self._has_warned:
+            return
         self._has_warned = True
+        advice = "Make it larger (in Docker: --shm-size), or set" if error.errno == errno.ENOSPC else "Set"
+        log.warning(
+            f"{self._root} cannot take a version of {size / 1e6:,.1f} MB: {error.strerror or error}. "
+            f"Versions that it cannot take go through {self._run_dir / folders.VERSIONS}, which is slower. "
+            f"{advice} {shared_memory.VARIABLE} to another folder in memory."
+        )
