@@ -9,6 +9,7 @@ from alembic.migration import MigrationContext
 
 from support.groups import entry_for
 from support.ledgers import Bench, started
+from tercet import folders
 from tercet.errors import TercetError
 from tercet.streams import Setback
 from tercet.v1.buffer_pb2 import RUN_STATE_FAILED, RUN_STATE_FINISHED, RUN_STATE_RUNNING
@@ -217,6 +218,45 @@ def test_a_change_of_meaning_is_refused_by_name(project, monkeypatch, change):
     bench.explore()
     with pytest.raises(TercetError, match=f"another `{change.partition('=')[0]}`"):
         bench.open(project.config(change))
+
+
+def test_a_run_folder_can_move_away_from_its_model(project):
+    bench = started(project)
+    bench.explore()
+    bench.store.close()
+    moved = project.folder / "archive" / "run"
+    moved.parent.mkdir()
+    project.run_dir.rename(moved)
+    bench.open(project.config(f"run_dir={moved}"))
+    assert len(bench.batch(1)) == 2
+
+
+@pytest.mark.parametrize(
+    ("overrides", "key"),
+    [
+        (["model.path=./final", "model.lora={}"], "model.path"),
+        (["model.path=./final", "algorithm.kl_loss=0.1"], "model.path"),
+        (["algorithm={name: distill, teacher: ./final}"], "algorithm.teacher"),
+        (["model.path=./final"], None),  # its checkpoints have all the weights that it uses
+    ],
+)
+def test_a_run_does_not_resume_on_a_frozen_model_that_was_trained_further(project, monkeypatch, overrides, key):
+    def write_final(notes):
+        with folders.writing(project.folder / "final") as folder:
+            folders.copy_files(project.settings["model"]["path"], folder)
+            (folder / "README.md").write_text(notes)
+
+    monkeypatch.chdir(project.folder)
+    write_final("step 2")
+    bench = started(project, *overrides)
+    bench.explore()
+    write_final("step 4")
+    if key:
+        with pytest.raises(TercetError, match=f"the weights at `{key}` have changed"):
+            bench.open()
+        write_final("step 2")
+    bench.open()
+    assert len(bench.batch(1)) == 2
 
 
 def test_a_reward_that_never_works_fails_the_run_and_the_mended_run_starts_over(project):

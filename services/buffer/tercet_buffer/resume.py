@@ -21,6 +21,8 @@ from tercet_buffer.tasksets import TaskSets
 _IMPORT_GROUPS = 100
 # What a ledger means by not having recorded a setting.
 _UNRECORDED = {"model.quantize": None}
+# Two entries of a run's meaning that are not settings. Each maps some of the settings to what it knows of them.
+_FULL_PATHS, _CHECKSUMS = "full paths", "checksums"
 
 
 def meaning(config: Config, tasks: TaskSets) -> dict[str, Any]:
@@ -47,7 +49,20 @@ def meaning(config: Config, tasks: TaskSets) -> dict[str, Any]:
         settings["buffer.source"] = config.buffer.source and os.path.relpath(config.buffer.source, config.run_dir)
     if config.mode == "both":
         settings |= {f"sync.{key}": getattr(config.sync, key) for key in ("mode", "interval", "offset")}
+    settings[_FULL_PATHS] = {"model.path": model, "buffer.source": str(config.buffer.source)}
+    settings[_CHECKSUMS] = _checksums_of_frozen_models(config)
     return settings
+
+
+def _checksums_of_frozen_models(config: Config) -> dict[str, str]:
+    """Identify the models that every start loads again. Only a folder that Tercet wrote has a checksum."""
+    paths = {}
+    if config.model.lora or config.algorithm.needs_reference:
+        paths["model.path"] = config.model.path
+    if config.algorithm.teacher:
+        paths["algorithm.teacher"] = config.algorithm.teacher
+    checksums = {key: folders.checksum_of(Path(path)) for key, path in paths.items()}
+    return {key: checksum for key, checksum in checksums.items() if checksum}
 
 
 def check_resumable(db: sa.Connection, config: Config, tasks: TaskSets) -> bool:
@@ -55,18 +70,31 @@ def check_resumable(db: sa.Connection, config: Config, tasks: TaskSets) -> bool:
     run = db.execute(schema.run.select()).first()
     if run is None or not run.scored:
         return False
-    recorded_meaning = _UNRECORDED | run.meaning
-    for key, now in meaning(config, tasks).items():
-        if (before := recorded_meaning.get(key, now)) != now and not _is_free(key, run.meaning["mode"], config.mode):
-            raise TercetError(
-                f"The run in {config.run_dir} cannot resume with another `{key}`: it was {json.dumps(before)} "
-                f"and is now {json.dumps(now)}. Change it back, or choose a new `run_dir`."
-            )
+    _check_unchanged(config, _UNRECORDED | run.meaning, meaning(config, tasks))
     if run.meaning["mode"] != config.mode:
         return False
     if (recorded := metrics.last_step(db, metrics.ROLLOUT) or 0) > tasks.steps:
         raise TercetError(f"`steps` is {tasks.steps}, but the run in {config.run_dir} has {recorded} already.")
     return True
+
+
+def _check_unchanged(config: Config, before: dict[str, Any], now: dict[str, Any]) -> None:
+    """Raise if a setting, or a frozen model, is not what the run had."""
+    full_paths, checksums = now.pop(_FULL_PATHS), now.pop(_CHECKSUMS)
+    for key, value in now.items():
+        # Where only the run folder has moved, a relative path changes and the full one does not.
+        is_same_place = key in full_paths and before.get(_FULL_PATHS, {}).get(key) == full_paths[key]
+        if before.get(key, value) != value and not is_same_place and not _is_free(key, before["mode"], config.mode):
+            raise TercetError(
+                f"The run in {config.run_dir} cannot resume with another `{key}`: it was {json.dumps(before[key])} "
+                f"and is now {json.dumps(value)}. Change it back, or choose a new `run_dir`."
+            )
+    for key, checksum in checksums.items():
+        if before.get(_CHECKSUMS, {}).get(key, checksum) != checksum and not _is_free(key, before["mode"], config.mode):
+            raise TercetError(
+                f"The run in {config.run_dir} cannot resume: the weights at `{key}` have changed, as they do when "
+                "the run that wrote them is trained further. Put the old folder back, or choose a new `run_dir`."
+            )
 
 
 def _is_free(key: str, mode_before: str, mode: str) -> bool:
