@@ -56,6 +56,14 @@ def test_offload_moves_sixteen_bytes_a_parameter_from_the_gpu_to_the_host(config
     assert not any("cuda:0 may need" in warning for warning in estimate.describe(offloaded, 100, 2)[1])
 
 
+def test_a_shortage_suggests_only_what_is_not_set_and_would_help_there(config_for, with_a_gpu, monkeypatch):
+    monkeypatch.setattr(estimate, "_memory_of", lambda device: 1e9)
+    warnings = estimate.describe(config_for("model.device=cuda", "optimizer.gradient_checkpointing=true"), 100, 2)[1]
+    on_host, on_gpu = warnings[:2]
+    assert "trainer.ranks" in on_gpu and "optimizer.offload" in on_gpu and "checkpointing" not in on_gpu
+    assert "model.quantize" in on_host and "trainer.ranks" not in on_host and "optimizer.offload" not in on_host
+
+
 def test_loading_takes_the_whole_model_through_the_host_only_with_one_rank(config_for, with_a_gpu):
     assert needs(config_for("model.device=cuda")).rank_host > 4 * PARAMETERS
     assert needs(config_for("model.device=cuda", "trainer.ranks=4")).rank_host < 2 * PARAMETERS

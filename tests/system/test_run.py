@@ -3,6 +3,7 @@
 import json
 import os
 import pty
+import shutil
 import signal
 import statistics
 import subprocess
@@ -155,6 +156,8 @@ def test_no_child_outlives_a_killed_launcher_and_the_run_resumes(project):
     assert "after step 1 of 3" in project.run("steps=3")
     assert project.metrics()[:1] == first_step and [line["step"] for line in project.metrics()] == [1, 2, 3]
     assert "already finished" in project.run("steps=3")
+    shutil.rmtree(project.run_dir / "final")
+    assert "final is gone. To write it again: tercet export" in project.run("steps=3")
     assert "another `rollout.samples`" in project.run("steps=4", "rollout.samples=2", code=2)
 
     project.run("steps=4", "optimizer.lr=0.5")

@@ -8,7 +8,6 @@ import torch
 
 from tercet.cli.needs import Needs, needs_of
 from tercet.config import Config
-from tercet.errors import TO_SAVE_MEMORY
 from tercet.models import memory
 from tercet.models.loading import choose_device, choose_dtype
 from tercet.models.shape import Shape, shape_of
@@ -65,7 +64,7 @@ def _trained_part(config: Config, shape: Shape) -> str:
 
 def _shortages(config: Config, needs: Needs) -> list[str]:
     warnings = [
-        f"{device} may need {_gb(needed)}, and has {_gb(there)}. {TO_SAVE_MEMORY}"
+        f"{device} may need {_gb(needed)}, and has {_gb(there)}. Try: {'; '.join(_ways_to_save(config, device))}."
         for device, needed in _by_device(config, needs).items()
         if needed > (there := _memory_of(device))
     ]
@@ -73,6 +72,26 @@ def _shortages(config: Config, needs: Needs) -> list[str]:
     if existing != config.run_dir and needs.disk > (free := shutil.disk_usage(existing).free):
         warnings.append(f"{existing} has {_gb(free)} free. Lower `checkpoint.keep`, or set `buffer.retention`.")
     return warnings
+
+
+def _ways_to_save(config: Config, device: str) -> list[str]:
+    """The changes to this config that would lower what it needs on a GPU, or on the host."""
+    model, optimizer, trains = config.model, config.optimizer, config.trains
+    is_gpu = device != _HOST
+    computes_there = is_gpu or choose_device(config).type != "cuda"
+    can_quantize = not model.quantize and config.rollout.engine == "torch"
+    helps = {
+        "`model.lora`": trains and not model.lora,
+        "`model.quantize`, with an adapter": trains and can_quantize,
+        "`optimizer.gradient_checkpointing`": trains and computes_there and not optimizer.gradient_checkpointing,
+        "`optimizer.offload`": trains and is_gpu and not optimizer.offload,
+        "no `optimizer.offload`": trains and not computes_there and optimizer.offload,
+        "more `trainer.ranks`": trains and is_gpu,
+        "a lower `optimizer.micro_batch_tokens`": trains and not is_gpu and computes_there,
+        "a lower `rollout.max_sequences`": computes_there and not config.algorithm.is_supervised,
+        "a smaller model": True,
+    }
+    return [way for way, would_help in helps.items() if would_help]
 
 
 def _futile_settings(config: Config) -> list[str]:

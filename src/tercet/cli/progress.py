@@ -1,6 +1,7 @@
 """What `tercet run` shows: a line for each step, and on a terminal a live bar below them."""
 
 import re
+import shlex
 import statistics
 from collections import deque
 from typing import Any, Self
@@ -97,7 +98,14 @@ class Progress:
         if self._config.mode == "explore":
             self.say(f"The groups are stored in {self._config.run_dir}. Run again with mode=train to learn from them.")
         elif self._config.trains:
-            self.say(f"The trained model is in {self._config.run_dir / folders.FINAL}")
+            self.say(self._where_the_model_is())
+
+    def _where_the_model_is(self) -> str:
+        run_dir = self._config.run_dir
+        final = run_dir / folders.FINAL
+        if final.is_dir():
+            return f"The trained model is in {final}"
+        return f"{final} is gone. To write it again: {shlex.join(['tercet', 'export', str(run_dir), str(final)])}"
 
     def _of_steps(self, separator: str) -> str:
         return f"{separator}{self._steps}" if self._steps < MAX_STEPS else ""

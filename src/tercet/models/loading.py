@@ -76,6 +76,8 @@ def load_model(config: Config, source: str | Path, dtype: torch.dtype, share: sh
 def _load_weights(
     config: Config, source: str, dtype: torch.dtype, share: shards.Share | None, *, quantize: bool
 ) -> Model:
+    if Path(source).is_absolute() and not Path(source).is_dir():  # transformers would take it for a name on the Hub
+        raise TercetError(f"The model {source} cannot be loaded: that folder does not exist.")
     transformers.logging.disable_progress_bar()
     # cuDNN's attention builds a plan for each shape, and ours differ in every pass.
     torch.backends.cuda.enable_cudnn_sdp(False)
