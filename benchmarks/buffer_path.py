@@ -23,11 +23,13 @@ import msgpack
 
 import running
 from load import sample_group
-from tercet import Experience, Group, folders, rpc, streams, wire
-from tercet.cli import machine
+from tercet import Experience, Group, run_folder
 from tercet.config import load_config
+from tercet.launch import machine
+from tercet.net import rpc, streams
+from tercet.records import wire
 from tercet.v1 import buffer_pb2, buffer_pb2_grpc
-from tercet_buffer.store import Store
+from tercet_buffer.db.store import Store
 from tercet_trainer.batches import BatchReader
 
 PER_STEP, SAMPLES, ROWS = 64, 8, 1_000_000
@@ -108,7 +110,7 @@ def ours(project: Path, url: str, groups: int, *, filled: bool) -> float:
         overrides = [f"run_dir={run_dir}", "mode=train", "eval=null", f"tasks.per_step={PER_STEP}"]
         if filled:
             Store(load_config(project / "config.yaml", overrides)).close()
-            store_rows(Path(run_dir) / folders.LEDGER)
+            store_rows(Path(run_dir) / run_folder.LEDGER)
         writer = context.Process(target=write, args=(url, groups, go := context.Event()))
         writer.start()
         with running.tercet("buffer", project / "config.yaml", *overrides, "--listen", address, "--redis", url):

@@ -11,9 +11,9 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from buffer_path import redis_server
-from tercet import folders
-from tercet.cli.machine import allocator_environment, free_ports
+from tercet import run_folder
 from tercet.config import load_config
+from tercet.launch.machine import allocator_environment, free_ports
 
 
 @contextmanager
@@ -41,7 +41,7 @@ def services(project: Path, overrides: list[str], script: str, environment: Mapp
 
 def wait_for_lines(run_dir: Path, count: int) -> list[dict[str, float]]:
     """The first lines of the run's metrics."""
-    metrics, deadline = run_dir / folders.METRICS, time.monotonic() + 120 + 10 * count
+    metrics, deadline = run_dir / run_folder.METRICS, time.monotonic() + 120 + 10 * count
     while not metrics.exists() or metrics.read_text().count("\n") < count:
         if time.monotonic() > deadline:
             sys.exit(f"The run did not get there:\n{(run_dir / 'services.log').read_text()[-4000:]}")

@@ -22,7 +22,7 @@ import redis
 
 import chaos_aim
 from chaos_audit import audit, fingerprint
-from tercet import rpc, streams
+from tercet.net import rpc, streams
 from tercet.weights import shared_memory
 from tiny_project import write_project
 

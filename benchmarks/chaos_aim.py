@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 
-from tercet import folders
+from tercet import run_folder
 
 PATIENCE_S = 3.0
 
@@ -43,12 +43,12 @@ def is_reading_a_slot(explorer: psutil.Process, memory: Path) -> bool:
 
 
 def is_writing_a_checkpoint(run_dir: Path) -> bool:
-    return any((run_dir / folders.CHECKPOINTS).glob(".*.tmp"))
+    return any((run_dir / run_folder.CHECKPOINTS).glob(".*.tmp"))
 
 
 def delete_versions(run_dir: Path, memory: Path) -> None:
     """Delete every published version, in shared memory and in the run folder."""
-    for folder in (*memory.glob("*"), *(run_dir / folders.VERSIONS).glob("step-*")):
+    for folder in (*memory.glob("*"), *(run_dir / run_folder.VERSIONS).glob("step-*")):
         if folder.suffix != ".final":
             shutil.rmtree(folder, ignore_errors=True)
 

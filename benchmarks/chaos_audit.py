@@ -11,12 +11,16 @@ from pathlib import Path
 import torch
 import torch.distributed.checkpoint as dcp
 
-from tercet import folders, wire
+from tercet import run_folder
 from tercet.config import Config, load_saved_config
+from tercet.records import wire
 from tercet.schedule import Schedule
-from tercet_buffer import assignments, schema, snapshots, tables
-from tercet_buffer.store import Store
-from tercet_buffer.tasksets import TaskSets
+from tercet.weights import folders
+from tercet_buffer.db import schema
+from tercet_buffer.db.store import Store
+from tercet_buffer.run import assignments, snapshots
+from tercet_buffer.run.tasksets import TaskSets
+from tercet_buffer.tables import stored
 
 
 def audit(run_dir: Path) -> str:
@@ -34,12 +38,12 @@ def audit(run_dir: Path) -> str:
         require(db.execute(schema.run.select()).one().state == "finished", "the run is not finished")
         require(not db.execute(schema.dead_letters.select()).all(), "there are dead letters")
         for step in range(1, tasks.steps + 1):
-            members = tables.batch_members(db, tables.TRAINER, step)
+            members = stored.batch_members(db, stored.TRAINER, step)
             require(len(members) == len(tasks.train_indices(step)), f"batch {step} is short")
             trained.update(name for _, name in members)
             for serial, name in members:
                 (version,) = {
-                    each.version or 0 for each in wire.decode_group(tables.load_payload(db, serial)).experiences
+                    each.version or 0 for each in wire.decode_group(stored.load_payload(db, serial)).experiences
                 }
                 fresh = 0 <= step - 1 - version <= config.sync.max_staleness
                 require(
@@ -54,22 +58,22 @@ def audit(run_dir: Path) -> str:
         updates = _optimizer_steps(run_dir / snapshots.checkpoints(db)[0].folder)
 
     require(updates == tasks.steps, f"the optimiser made {updates} updates for {tasks.steps} batches")
-    lines = [json.loads(line) for line in (run_dir / folders.METRICS).read_text().splitlines()]
+    lines = [json.loads(line) for line in (run_dir / run_folder.METRICS).read_text().splitlines()]
     require([line["step"] for line in lines] == list(range(tasks.steps + 1)), "metrics.jsonl skips or repeats a step")
     require(
         all(("eval/reward" in line) == schedule.evaluates(line["step"]) for line in lines), "an evaluation is missing"
     )
-    folders.verify(run_dir / folders.FINAL)
+    folders.verify(run_dir / run_folder.FINAL)
     return f"{trained.total()} groups trained once each, {stale} dropped as stale, none lost"
 
 
 def fingerprint(run_dir: Path) -> dict[str, str]:
     batches = hashlib.sha256()
     with closing(Store(load_saved_config(run_dir))) as store, store.reading() as db:
-        for step in range(1, tables.last_batch(db, tables.TRAINER) + 1):
-            for serial, _ in tables.batch_members(db, tables.TRAINER, step):
-                batches.update(tables.load_payload(db, serial))
-    weights = hashlib.sha256((run_dir / folders.FINAL / "model.safetensors").read_bytes())
+        for step in range(1, stored.last_batch(db, stored.TRAINER) + 1):
+            for serial, _ in stored.batch_members(db, stored.TRAINER, step):
+                batches.update(stored.load_payload(db, serial))
+    weights = hashlib.sha256((run_dir / run_folder.FINAL / "model.safetensors").read_bytes())
     return {"batches": batches.hexdigest(), "final weights": weights.hexdigest()}
 
 

@@ -9,15 +9,15 @@ from functools import partial
 from pathlib import Path
 
 from load import sample_group
-from tercet import wire
-from tercet.cli.ui.rollouts import Filters
-from tercet.cli.ui.runs import Run
 from tercet.config import load_config, save_config
+from tercet.records import wire
+from tercet.tools.dashboard.rollouts import Filters
+from tercet.tools.dashboard.runs import Run
 from tercet.v1.buffer_pb2 import RecordStepRequest
-from tercet_buffer.admission import Admission
 from tercet_buffer.client_tables import ClientTables
-from tercet_buffer.ledger import Ledger
-from tercet_buffer.store import Store
+from tercet_buffer.db.store import Store
+from tercet_buffer.run.ledger import Ledger
+from tercet_buffer.tables.admission import Admission
 from tiny_project import write_project
 
 PER_STEP, TOKENS = 25, 400

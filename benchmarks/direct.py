@@ -11,15 +11,15 @@ from pathlib import Path
 
 import torch
 
-from tercet.chat import Chat
+from tercet.chat.renderer import Chat
 from tercet.config import Config, load_config
-from tercet.experience import TRAIN_TABLE, Batch, Experience, Group
+from tercet.data.tasks import TaskReader
 from tercet.models.loading import choose_dtype, load_model
+from tercet.records.experience import TRAIN_TABLE, Batch, Experience, Group
 from tercet.rewards.scoring import Sample, Scorer, TrainerState
-from tercet.tasks import TaskReader
-from tercet_buffer.metrics import summarize
-from tercet_buffer.plans import hyperparameters
-from tercet_buffer.tasksets import TaskSets
+from tercet_buffer.run.metrics import summarize
+from tercet_buffer.run.plans import hyperparameters
+from tercet_buffer.run.tasksets import TaskSets
 from tercet_explorer.engine.base import Request
 from tercet_explorer.engine.torch.prepack import prepack
 from tercet_explorer.engine.torch.scheduler import Scheduler, Weights

@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from tercet import BufferReader, BufferWriter, EndOfDataError
-from tercet.cli.machine import free_ports
+from tercet.launch.machine import free_ports
 
 ROUNDS, TARGET_S = 20, 1.0
 

@@ -22,8 +22,10 @@ import aiohttp
 import numpy as np
 
 import running
-from tercet import BufferReader, Experience, Group, rpc, wire
-from tercet.cli.machine import free_ports
+from tercet import BufferReader, Experience, Group
+from tercet.launch.machine import free_ports
+from tercet.net import rpc
+from tercet.records import wire
 from tercet.v1 import tables_pb2
 from tercet.v1.tables_pb2_grpc import TableServiceStub
 

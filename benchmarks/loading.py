@@ -22,7 +22,7 @@ import transformers
 
 from tercet.config import load_config
 from tercet.models.shape import shape_of
-from tercet_trainer import ranks
+from tercet_trainer.parallel import ranks
 from tercet_trainer.policy import Policy, load_base
 from tercet_trainer.state import checkpoints
 

@@ -18,7 +18,7 @@ import psutil
 
 from running import tercet
 from step_project import Work, prepare
-from tercet import folders
+from tercet import run_folder
 
 STEPS = 2
 LONG, SHORT = Work(prompts=2, prompt_tokens=117, new_tokens=64), Work(prompts=2, prompt_tokens=50, new_tokens=8)
@@ -88,7 +88,7 @@ def peaks(settings: list[str], run_dir: Path) -> dict[str, float]:
             with suppress(psutil.Error, OSError):  # a process has just ended, or none has started
                 everything = [running.process, *running.process.children(recursive=True)]
                 found["host"] = max(found["host"], sum(kernel_figure(process, "Pss") for process in everything))
-                for service in json.loads((run_dir / folders.SERVICES).read_text()):
+                for service in json.loads((run_dir / run_folder.SERVICES).read_text()):
                     if (name := service["name"]) in found:
                         first = psutil.Process(service["pid"])
                         sizes = [kernel_figure(process, "VmHWM") for process in (first, *first.children())]

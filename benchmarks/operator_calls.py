@@ -13,10 +13,10 @@ import torch
 
 import standins
 from tercet.config import Config, load_config
-from tercet.experience import Batch, Experience, Group
 from tercet.models.backends import choice
 from tercet.models.loading import load_model
-from tercet_buffer.plans import hyperparameters
+from tercet.records.experience import Batch, Experience, Group
+from tercet_buffer.run.plans import hyperparameters
 from tercet_explorer.engine.base import Request
 from tercet_explorer.engine.torch import startup
 from tercet_explorer.engine.torch.pooled import PooledDecoder

@@ -6,7 +6,7 @@ import time
 from pathlib import Path
 
 from tercet.cli.main import main
-from tercet.experience import Batch
+from tercet.records.experience import Batch
 from tercet_explorer.engine import pool
 from tercet_explorer.engine.base import Engine, Reply, Request
 from tercet_trainer.learner import Learner

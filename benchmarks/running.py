@@ -13,7 +13,8 @@ from pathlib import Path
 
 import psutil
 
-from tercet import folders, rpc
+from tercet import run_folder
+from tercet.net import rpc
 
 
 class Running:
@@ -29,8 +30,8 @@ class Running:
 
     def address(self, run_dir: Path, name: str) -> str:
         """Of a service, once the run's explorer answers."""
-        self.wait_until((run_dir / folders.SERVICES).exists)
-        addresses = {each["name"]: each["address"] for each in json.loads((run_dir / folders.SERVICES).read_text())}
+        self.wait_until((run_dir / run_folder.SERVICES).exists)
+        addresses = {each["name"]: each["address"] for each in json.loads((run_dir / run_folder.SERVICES).read_text())}
         self.wait_until(lambda: rpc.is_serving(addresses.get("explorer", addresses["buffer"]), 1))
         return str(addresses[name])
 

@@ -20,8 +20,8 @@ from pathlib import Path
 import aiohttp
 
 from step_project import HERE, prepare
-from tercet.cli.machine import allocator_environment, free_ports
 from tercet.config import Config, load_config
+from tercet.launch.machine import allocator_environment, free_ports
 from tercet.threads import spin_briefly
 from tercet_explorer.engine.base import Engine, Request
 from tercet_explorer.engine.pool import make_engine

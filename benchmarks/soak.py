@@ -10,8 +10,8 @@ from pathlib import Path
 import psutil
 
 import running
-from tercet import folders
-from tercet.metrics_file import read_lines
+from tercet import run_folder
+from tercet.records.metrics_file import read_lines
 from tiny_project import write_project
 
 LOOKS = 4
@@ -43,7 +43,7 @@ def main() -> None:
         with running.tercet("run", folder / "config.yaml", *overrides) as run:
             for look in range(1, LOOKS + 1):
                 run.wait_until(partial(has_reached, steps * look // LOOKS), timeout_s=120 + steps)
-                services = json.loads((run_dir / folders.SERVICES).read_text())
+                services = json.loads((run_dir / run_folder.SERVICES).read_text())
                 services.append({"name": "launcher", "pid": run.process.pid})
                 for each in services:
                     megabytes = psutil.Process(each["pid"]).memory_info().rss / 1e6

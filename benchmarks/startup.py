@@ -13,7 +13,8 @@ from pathlib import Path
 
 import running
 from step_project import HERE, MODEL
-from tercet import folders, rpc
+from tercet import run_folder
+from tercet.net import rpc
 from tercet.v1.trainer_pb2 import GetProgressRequest
 from tercet.v1.trainer_pb2_grpc import TrainerServiceStub
 
@@ -34,7 +35,7 @@ def until_output(*command: str | Path) -> float:
 def until_first_step() -> tuple[float, float]:
     """Until its replies are sampled and the trainer has them; and until it is trained, published and recorded."""
     with tempfile.TemporaryDirectory() as run_dir:
-        metrics, started = Path(run_dir) / folders.METRICS, time.perf_counter()
+        metrics, started = Path(run_dir) / run_folder.METRICS, time.perf_counter()
         with running.tercet(
             "run", HERE.parent / "examples/addition/config.yaml", f"run_dir={run_dir}", *TINY_STEP
         ) as run:

@@ -22,8 +22,8 @@ import torch
 
 from running import resident_bytes
 from step_project import HERE, ON_CPU, ON_GPU, SAMPLES, Work, prepare, prepare_for_gpu
-from tercet.cli.machine import allocator_environment
 from tercet.config import load_config
+from tercet.launch.machine import allocator_environment
 from tercet.models.loading import choose_device, choose_dtype
 from tercet.models.shape import shape_of
 from tercet.threads import spin_briefly

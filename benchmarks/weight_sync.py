@@ -10,9 +10,9 @@ from collections import defaultdict
 from pathlib import Path
 
 from direct import Direct
-from tercet import folders
+from tercet import run_folder
 from tercet.config import load_config
-from tercet.weights import shared_memory
+from tercet.weights import folders, shared_memory
 from tercet.weights.roads import Versions
 from tercet_trainer.state.publishing import Publisher
 
@@ -42,7 +42,7 @@ def measure(lr: float, steps: int, folder: Path) -> float:
             figures[kind].append((sizes["sync/bytes"], published - started, time.perf_counter() - published))
         if opened[0] != opened[1]:
             sys.exit(f"Version {step} differs when it is rebuilt from deltas.")
-        folders.prune(configs["full"].run_dir, folders.VERSIONS, (), epoch=1)
+        folders.prune(configs["full"].run_dir, run_folder.VERSIONS, (), epoch=1)
 
     for kind, rows in figures.items():
         size, publishing, opening = map(statistics.median, zip(*rows[1:], strict=True))

@@ -28,7 +28,7 @@ from_conda_forge() {
   return 1
 }
 
-has_redis() { python -c 'from tercet.cli.machine import find_redis; find_redis()' 2>/dev/null; }
+has_redis() { python -c 'from tercet.launch.machine import find_redis; find_redis()' 2>/dev/null; }
 
 redis() {
   has_redis && return

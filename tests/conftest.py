@@ -6,8 +6,8 @@ import pytest
 import redis
 
 from support.projects import Project, wait_for
-from tercet import streams
-from tercet.cli import machine
+from tercet.launch import machine
+from tercet.net import streams
 from tercet.threads import spin_briefly
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"

@@ -4,11 +4,11 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from tercet.cli.leaks.finder import Suspect, check_memory_leaks
-    from tercet.client import AsyncBufferReader, AsyncBufferWriter, BufferReader, BufferWriter, EndOfDataError
+    from tercet.clients.buffer import AsyncBufferReader, AsyncBufferWriter, BufferReader, BufferWriter, EndOfDataError
+    from tercet.clients.serve import AsyncClient, Client
     from tercet.errors import TercetError
-    from tercet.experience import Batch, Experience, Group
-    from tercet.serve_client import AsyncClient, Client
+    from tercet.records.experience import Batch, Experience, Group
+    from tercet.tools.leaks.finder import Suspect, check_memory_leaks
     from tercet.workflows.environments import GymEnvironment
     from tercet.workflows.episodes import Episode, Model, PromptTooLongError, Task
 
@@ -33,16 +33,21 @@ __all__ = [
     "TercetError",
     "check_memory_leaks",
 ]
+# Each module, and the public names that it defines.
 _MODULES = {
-    **dict.fromkeys(("AsyncClient", "Client"), "serve_client"),
-    **dict.fromkeys(("Episode", "Model", "PromptTooLongError", "Task"), "workflows.episodes"),
-    **dict.fromkeys(("Suspect", "check_memory_leaks"), "cli.leaks.finder"),
-    "GymEnvironment": "workflows.environments",
+    "clients.buffer": ("AsyncBufferReader", "AsyncBufferWriter", "BufferReader", "BufferWriter", "EndOfDataError"),
+    "clients.serve": ("AsyncClient", "Client"),
+    "errors": ("TercetError",),
+    "records.experience": ("Batch", "Experience", "Group"),
+    "tools.leaks.finder": ("Suspect", "check_memory_leaks"),
+    "workflows.environments": ("GymEnvironment",),
+    "workflows.episodes": ("Episode", "Model", "PromptTooLongError", "Task"),
 }
 
 
 def __getattr__(name: str) -> Any:
-    """Imported on first use, because `tercet --help` imports this module too."""
-    if name not in __all__:
-        raise AttributeError(f"module 'tercet' has no attribute '{name}'")
-    return getattr(importlib.import_module(f"tercet.{_MODULES.get(name, 'client')}"), name)
+    """Import a public name when it is first used, so that `tercet --help` stays quick."""
+    for module, names in _MODULES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"tercet.{module}"), name)
+    raise AttributeError(f"module 'tercet' has no attribute '{name}'")

@@ -9,13 +9,15 @@ from alembic.migration import MigrationContext
 
 from support.groups import entry_for
 from support.ledgers import Bench, started
-from tercet import folders
 from tercet.errors import TercetError
-from tercet.streams import Setback
+from tercet.net.streams import Setback
 from tercet.v1.buffer_pb2 import RUN_STATE_FAILED, RUN_STATE_FINISHED, RUN_STATE_RUNNING
-from tercet_buffer import assignments, schema, tables
-from tercet_buffer.ledger import LEASE_S, StaleTrainerError
-from tercet_buffer.store import Store
+from tercet.weights import folders
+from tercet_buffer.db import schema
+from tercet_buffer.db.store import Store
+from tercet_buffer.run import assignments
+from tercet_buffer.run.ledger import LEASE_S, StaleTrainerError
+from tercet_buffer.tables import stored
 
 pytestmark = pytest.mark.usefixtures("database")
 
@@ -191,7 +193,7 @@ def test_a_new_learning_rate_applies_after_the_last_recorded_batch(project):
     bench.open(project.config("optimizer.lr=0.5", "steps=3"))
     bench.train(1, 3)
     with bench.store.reading() as db:
-        assert [tables.batch_hyperparameters(db, tables.TRAINER, n)["lr"] for n in (1, 2, 3)] == [0.01, 0.5, 0.5]
+        assert [stored.batch_hyperparameters(db, stored.TRAINER, n)["lr"] for n in (1, 2, 3)] == [0.01, 0.5, 0.5]
 
 
 def test_a_run_can_be_shortened_to_its_last_batch_and_lengthened_again(project):

@@ -11,11 +11,11 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 
 from support.groups import entry_for
 from support.ledgers import started
+from tercet.net.streams import Setback
 from tercet.schedule import Schedule
-from tercet.streams import Setback
 from tercet.v1.buffer_pb2 import RUN_STATE_FINISHED
-from tercet_buffer import schema
-from tercet_buffer.ledger import StaleTrainerError
+from tercet_buffer.db import schema
+from tercet_buffer.run.ledger import StaleTrainerError
 
 STEPS = 6
 pick = st.integers(0, 1000)

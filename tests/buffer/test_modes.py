@@ -4,12 +4,13 @@ import pytest
 
 from support.groups import entry_for, experience, group_of
 from support.ledgers import Bench, started
-from tercet import wire
 from tercet.errors import TercetError
-from tercet.experience import Group
+from tercet.records import wire
+from tercet.records.experience import Group
 from tercet.v1.buffer_pb2 import RUN_STATE_FAILED, RUN_STATE_FINISHED
-from tercet_buffer import schema, tables
-from tercet_buffer.sampling import Sampler
+from tercet_buffer.db import schema
+from tercet_buffer.tables import stored
+from tercet_buffer.tables.sampling import Sampler
 
 pytestmark = pytest.mark.usefixtures("database")
 
@@ -181,7 +182,7 @@ def test_groups_from_before_the_run_are_checked_when_they_are_picked(project):
             group_of([0, 1], id="a"),
             group_of([0, 1], id="b"),
         ):
-            tables.add_group(db, group, wire.encode_group(group))
+            stored.add_group(db, group, wire.encode_group(group))
     bench.open()
     assert ids(bench.batch(1)) == ["a", "b"] and len(bench.rows(schema.dead_letters)) == 1
 

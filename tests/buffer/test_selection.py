@@ -8,10 +8,10 @@ import pytest
 
 from support.groups import entry_for, group_of
 from support.ledgers import started
-from tercet import wire
 from tercet.errors import TercetError
-from tercet_buffer.evaluation import at_k
-from tercet_buffer.tasksets import TaskSets
+from tercet.records import wire
+from tercet_buffer.run.evaluation import at_k
+from tercet_buffer.run.tasksets import TaskSets
 
 
 def task_of(assignment):

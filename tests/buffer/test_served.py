@@ -5,15 +5,15 @@ import pytest
 
 from support.learning import advantages_of
 from support.ledgers import Bench
-from tercet import wire
 from tercet.errors import TercetError
-from tercet.rpc import RefusedError
+from tercet.net.rpc import RefusedError
+from tercet.records import wire
 from tercet.v1.buffer_pb2 import RUN_STATE_FAILED, RUN_STATE_RUNNING
 from tercet.v1.episodes_pb2 import Completion, FeedbackRequest
-from tercet_buffer import schema
-from tercet_buffer.admission import Admission
+from tercet_buffer.db import schema
 from tercet_buffer.serve import completions
 from tercet_buffer.serve.served import ServedEpisodes
+from tercet_buffer.tables.admission import Admission
 
 pytestmark = pytest.mark.usefixtures("database")
 

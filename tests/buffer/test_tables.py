@@ -13,19 +13,11 @@ import grpc
 import pytest
 
 from support.projects import Project, wait_for
-from tercet import (
-    AsyncBufferReader,
-    AsyncBufferWriter,
-    BufferReader,
-    BufferWriter,
-    EndOfDataError,
-    Experience,
-    Group,
-    rpc,
-)
+from tercet import AsyncBufferReader, AsyncBufferWriter, BufferReader, BufferWriter, EndOfDataError, Experience, Group
+from tercet.net import rpc
 from tercet.v1 import tables_pb2 as pb
 from tercet.v1.tables_pb2_grpc import TableServiceStub
-from tercet_buffer.sampling import shares
+from tercet_buffer.tables.sampling import shares
 
 
 def serve(project, **buffer):

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 from support.chats import ADD, ENDS, byte_tokenizer, real_template
 from support.projects import Project
-from tercet.chat import Chat
-from tercet.rpc import RefusedError
+from tercet.chat.renderer import Chat
+from tercet.net.rpc import RefusedError
 from tercet.v1.episodes_pb2 import Completion
 from tercet_explorer.engine.base import Reply
 from tercet_explorer.serve import requests

@@ -12,7 +12,7 @@ import torch
 from support import vllm
 from support.models import EOS, plain_logprobs, save_tiny, tiny_model
 from support.projects import Project
-from tercet import folders
+from tercet.weights import folders
 from tercet_explorer.engine.base import PromptTooLongError, Request, WrongVersionError
 from tercet_explorer.engine.pool import make_engine
 

@@ -1,7 +1,7 @@
 import pytest
 
 from support.projects import wait_for
-from tercet import streams
+from tercet.net import streams
 from tercet.v1.buffer_pb2 import Assignment
 from tercet_explorer import jobs
 from tercet_explorer.claims import split_into_jobs

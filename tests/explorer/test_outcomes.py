@@ -5,7 +5,7 @@ import socket
 
 import msgpack
 
-from tercet import streams
+from tercet.net import streams
 from tercet_explorer.worker.outcomes import OutcomeReader, OutcomeWriter
 
 

@@ -17,8 +17,8 @@ from safetensors.torch import load_file
 from support.models import EOS, tiny_model
 from support.projects import ROOT, free_address
 from support.vllm import save_multimodal
-from tercet import rpc
 from tercet.models import lora
+from tercet.net import rpc
 from tercet.v1 import buffer_pb2, buffer_pb2_grpc, trainer_pb2, trainer_pb2_grpc
 from tercet.weights.roads import VersionGoneError
 from tercet_explorer.engine.base import PromptTooLongError, Request

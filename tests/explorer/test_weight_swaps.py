@@ -8,10 +8,9 @@ import torch
 from support.decoding import gaps_to
 from support.learning import leader_of
 from support.models import EOS, tiny_model
-from tercet import folders
 from tercet.config.schema import LoraConfig
 from tercet.models import lora
-from tercet.weights import shared_memory
+from tercet.weights import folders, shared_memory
 from tercet.weights.roads import Versions
 from tercet_explorer.engine.base import Request
 from tercet_explorer.engine.pool import make_engine

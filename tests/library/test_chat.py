@@ -1,7 +1,7 @@
 import pytest
 
 from support.models import BOS, save_tiny, tiny_model
-from tercet.chat import Chat
+from tercet.chat.renderer import Chat
 from tercet.errors import TercetError
 
 

@@ -1,10 +1,10 @@
 import pytest
 
 from support.chats import byte_tokenizer, real_template
-from tercet import demonstrations
-from tercet.chat import Chat
+from tercet.chat import demonstrations
+from tercet.chat.renderer import Chat
+from tercet.data.tasks import TaskReader
 from tercet.errors import TercetError
-from tercet.tasks import TaskReader
 
 Q, A, B = ({"role": role, "content": text} for role, text in (("user", "q"), ("assistant", "a"), ("assistant", "b")))
 

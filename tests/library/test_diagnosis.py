@@ -1,6 +1,6 @@
 import pytest
 
-from tercet.cli.diagnosis import diagnose
+from tercet.tools.diagnosis import diagnose
 
 HEALTHY = {
     "rollout/no_signal": 0.3,

@@ -1,8 +1,8 @@
 import pytest
 
-from tercet import security, streams
-from tercet.cli import serve
 from tercet.errors import TercetError
+from tercet.launch import serve
+from tercet.net import security, streams
 
 
 @pytest.mark.parametrize("host", ["0.0.0.0", "[::]", "", "192.0.2.1", "example.invalid", "127.0.0.1.example.invalid"])

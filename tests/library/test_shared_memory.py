@@ -11,9 +11,8 @@ from transformers import AutoModelForCausalLM
 
 from support.learning import leader_of, weights
 from support.projects import flip_a_bit
-from tercet import folders
 from tercet.v1.common_pb2 import Snapshot
-from tercet.weights import shared_memory
+from tercet.weights import folders, shared_memory
 from tercet.weights.roads import VersionGoneError, Versions
 from tercet_trainer.state import saved_weights, slots
 from tercet_trainer.state.publishing import Publisher

@@ -4,10 +4,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from tercet import folders, streams
+from tercet import run_folder
 from tercet.errors import TercetError
-from tercet.service import until_first_ends
-from tercet_buffer.store import Store
+from tercet.net import streams
+from tercet.net.service import until_first_ends
+from tercet.weights import folders
+from tercet_buffer.db.store import Store
 
 
 def test_a_folder_appears_whole_or_not_at_all(tmp_path):
@@ -29,7 +31,7 @@ def test_damage_is_found_by_checksum(tmp_path, damage):
 
 
 def test_pruning_spares_what_is_needed_and_what_a_successor_wrote(tmp_path):
-    needed, old, successor = (folders.snapshot_name("versions", *key) for key in ((5, 1), (4, 2), (6, 3)))
+    needed, old, successor = (run_folder.snapshot_name("versions", *key) for key in ((5, 1), (4, 2), (6, 3)))
     for name in (needed, old, successor, "versions/.step-000007.epoch-1.abc.tmp", "versions/notes"):
         (tmp_path / name).mkdir(parents=True)
     folders.prune(tmp_path, "versions", [needed], epoch=2)

@@ -7,8 +7,8 @@ import pytest
 
 from tercet.config.data import Source
 from tercet.data.sets import TaskSet
+from tercet.data.tasks import TaskReader, gold_answer
 from tercet.errors import TercetError
-from tercet.tasks import TaskReader, gold_answer
 
 ROWS = [{"question": 'café\u2028two, or "2";\nsay', "answer": "007"}, {"question": "b", "answer": "2"}]
 CLEAN = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)

@@ -11,10 +11,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from support.learning import leader_of
-from tercet import folders, scratch
+from tercet import scratch
 from tercet.errors import TercetError
 from tercet.v1.common_pb2 import Snapshot
-from tercet.weights import deltas
+from tercet.weights import deltas, folders
 from tercet.weights.roads import VersionGoneError, Versions
 from tercet_trainer.state.publishing import Publisher
 from tercet_trainer.state.saved_weights import SavedWeights

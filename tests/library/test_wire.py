@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from support.groups import group_of
-from tercet import wire
-from tercet.experience import Experience, Group
+from tercet.records import wire
+from tercet.records.experience import Experience, Group
 
 GOLDEN = Path(__file__).parents[1] / "golden"
 QUICK = settings(max_examples=150, derandomize=True, deadline=None, database=None)

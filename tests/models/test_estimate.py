@@ -7,9 +7,9 @@ import torch
 import transformers
 
 from step_project import QWEN_1_5B
-from tercet.cli import estimate
-from tercet.cli.needs import needs_of
 from tercet.models.shape import shape_of
+from tercet.tools import estimate
+from tercet.tools.needs import needs_of
 from tercet.weights import shared_memory
 
 PARAMETERS = 1.544e9

@@ -13,11 +13,11 @@ from support.adapters import assert_same_policy, distance, own_attention
 from support.decoding import gaps_to
 from support.learning import batch_of, sampled_group
 from support.models import EOS, save_tiny, tiny_model
-from tercet import folders
 from tercet.errors import TercetError
 from tercet.models import lora
 from tercet.models.shape import measure, shape_of
 from tercet.models.source import check_start
+from tercet.weights import folders
 from tercet_explorer.engine.base import Request
 from tercet_explorer.engine.pool import make_engine
 from tercet_trainer.learner import Learner

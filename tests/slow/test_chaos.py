@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from support.projects import ROOT, wait_for
-from tercet import streams
+from tercet.net import streams
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 

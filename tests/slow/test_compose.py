@@ -14,7 +14,7 @@ import redis
 import tercet
 from support import vllm
 from support.projects import ROOT, free_address, wait_for
-from tercet.cli import machine
+from tercet.launch import machine
 
 pytestmark = pytest.mark.slow
 

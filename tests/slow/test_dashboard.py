@@ -7,7 +7,7 @@ import shutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from tercet import streams
+from tercet.net import streams
 
 pytestmark = pytest.mark.slow
 

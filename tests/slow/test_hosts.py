@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 
 from support.hosts import Network
 from support.projects import DIGITS, TERCET, Project, alive, wait_for
-from tercet.cli import machine
+from tercet.launch import machine
 
 pytestmark = pytest.mark.slow
 

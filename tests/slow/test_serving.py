@@ -11,7 +11,7 @@ import tercet
 from support.chats import save_scripted
 from support.projects import wait_for
 from support.servers import ask, serve
-from tercet import streams
+from tercet.net import streams
 
 pytestmark = pytest.mark.slow
 

@@ -8,11 +8,11 @@ import torch
 from support.groups import experience
 from support.learning import backward, batch_of
 from support.models import tiny_model
-from tercet import demonstrations
-from tercet.chat import Chat
-from tercet.experience import Group
+from tercet.chat import demonstrations
+from tercet.chat.renderer import Chat
+from tercet.data.tasks import TaskReader
+from tercet.records.experience import Group
 from tercet.rewards.scoring import Sample, Scorer, TrainerState
-from tercet.tasks import TaskReader
 from tercet.usercode import load_function
 from tercet_trainer.learner import Learner
 

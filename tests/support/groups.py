@@ -2,8 +2,8 @@ import json
 
 import numpy as np
 
-from tercet import wire
-from tercet.experience import Experience, Group
+from tercet.records import wire
+from tercet.records.experience import Experience, Group
 
 
 def experience(prompt, reply, **fields):

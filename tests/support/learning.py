@@ -8,11 +8,12 @@ import torch
 from support.devices import DEVICE
 from support.groups import experience
 from support.models import plain_logprobs, tiny_model
-from tercet import folders
+from tercet import run_folder
 from tercet.config.algorithm import AlgorithmConfig
-from tercet.experience import Batch, Group
+from tercet.records.experience import Batch, Group
 from tercet.v1.common_pb2 import Snapshot
-from tercet_buffer.plans import hyperparameters
+from tercet.weights import folders
+from tercet_buffer.run.plans import hyperparameters
 from tercet_trainer.algorithms.parts import Parts
 from tercet_trainer.episodes import set_advantages, tasks_of
 from tercet_trainer.follower import Rank
@@ -70,7 +71,7 @@ def write_checkpoint(policy, step, folder):
 
 
 def recorded_checkpoint(config, leader):
-    snapshot = Snapshot(step=leader.step, folder=folders.snapshot_name(folders.CHECKPOINTS, leader.step, 1))
+    snapshot = Snapshot(step=leader.step, folder=run_folder.snapshot_name(run_folder.CHECKPOINTS, leader.step, 1))
     with folders.writing(config.run_dir / snapshot.folder) as folder:
         leader.start_checkpoint(folder, in_background=True).result()
     return snapshot

@@ -3,14 +3,14 @@
 import itertools
 
 from support.groups import entry_for
-from tercet import wire
+from tercet.records import wire
 from tercet.v1.buffer_pb2 import RecordStepRequest
 from tercet.v1.common_pb2 import Snapshot
-from tercet_buffer import tables
-from tercet_buffer.admission import Admission
 from tercet_buffer.client_tables import ClientTables
-from tercet_buffer.ledger import LEASE_S, Ledger
-from tercet_buffer.store import Store
+from tercet_buffer.db.store import Store
+from tercet_buffer.run.ledger import LEASE_S, Ledger
+from tercet_buffer.tables import stored
+from tercet_buffer.tables.admission import Admission
 
 OPEN_STORES = []
 
@@ -67,10 +67,10 @@ class Bench:
     def batch(self, number):
         """None if it is not recorded."""
         with self.store.reading() as db:
-            if tables.batch_hyperparameters(db, tables.TRAINER, number) is None:
+            if stored.batch_hyperparameters(db, stored.TRAINER, number) is None:
                 return None
-            members = tables.batch_members(db, tables.TRAINER, number)
-            return [wire.decode_group(tables.load_payload(db, serial)) for serial, _ in members]
+            members = stored.batch_members(db, stored.TRAINER, number)
+            return [wire.decode_group(stored.load_payload(db, serial)) for serial, _ in members]
 
     def rows(self, table):
         with self.store.reading() as db:

@@ -9,8 +9,8 @@ import torch
 from support.learning import batch_of, sampled_group, write_checkpoint
 from support.models import tiny_model
 from tercet.config import load_config
-from tercet_trainer import ranks
 from tercet_trainer.learner import Learner
+from tercet_trainer.parallel import ranks
 from tercet_trainer.policy import load_base
 from tercet_trainer.state import checkpoints
 

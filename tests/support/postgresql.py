@@ -11,7 +11,7 @@ from pathlib import Path
 import psycopg
 
 from support.projects import wait_for
-from tercet.cli import machine
+from tercet.launch import machine
 
 
 @contextmanager

@@ -12,9 +12,9 @@ import psutil
 import yaml
 
 from support.devices import DEVICE
-from tercet import rpc
-from tercet.cli import machine
 from tercet.config import load_config
+from tercet.launch import machine
+from tercet.net import rpc
 
 ROOT = Path(__file__).resolve().parents[2]
 TERCET = str(Path(sys.executable).with_name("tercet"))

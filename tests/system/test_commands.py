@@ -3,8 +3,8 @@ import torch
 import transformers
 
 from support.projects import ROOT
-from tercet.cli import estimate
-from tercet.service import lasting_cause
+from tercet.net.service import lasting_cause
+from tercet.tools import estimate
 
 
 @pytest.mark.parametrize(

@@ -10,8 +10,9 @@ import psutil
 import pytest
 
 from support.projects import DIGITS, GATED, TERCET, alive, final_weights, free_address, start_gated, wait_for
-from tercet import BufferReader, BufferWriter, Experience, streams
+from tercet import BufferReader, BufferWriter, Experience
 from tercet.errors import EXIT_REPLACED
+from tercet.net import streams
 
 
 def pid_of(project, name):

@@ -18,7 +18,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from support.models import plain_logprobs, save_tiny, tiny_model
 from support.projects import TERCET, alive, wait_for
-from tercet import rpc
+from tercet.net import rpc
 from tercet.v1 import buffer_pb2, buffer_pb2_grpc, explorer_pb2, explorer_pb2_grpc, trainer_pb2, trainer_pb2_grpc
 from tercet.v1.common_pb2 import Sampling
 

@@ -22,7 +22,7 @@ import tercet
 from support.models import plain_logprobs, save_tiny, tiny_model, tiny_tokenizer
 from support.projects import Project, wait_for
 from support.servers import ask, per_engine, serve
-from tercet import rpc
+from tercet.net import rpc
 from tercet.v1 import episodes_pb2, explorer_pb2, explorer_pb2_grpc
 
 AGENT = """

@@ -13,7 +13,7 @@ import tercet
 from support.chats import ADD, BAD, save_scripted
 from support.projects import Project
 from support.servers import ask, make_certificate, serve
-from tercet import rpc
+from tercet.net import rpc
 
 TOKEN = 'a"long\\token'
 

@@ -13,9 +13,9 @@ from support.learning import advantages_of, backward, batch_of, learner_of, samp
 from support.models import plain_logprobs, save_tiny, tiny_model
 from tercet.config.algorithm import PRESETS, AlgorithmConfig
 from tercet.errors import TercetError
-from tercet.experience import Batch, Group
+from tercet.records.experience import Batch, Group
 from tercet.schedule import learning_rate
-from tercet_buffer.plans import hyperparameters
+from tercet_buffer.run.plans import hyperparameters
 from tercet_explorer.engine.base import Request
 from tercet_explorer.engine.torch.pooled import PooledDecoder
 from tercet_explorer.engine.torch.runner import Runner

@@ -5,14 +5,14 @@ from support.devices import DEVICE
 from support.groups import experience, group_of
 from support.learning import advantages_of, backward, batch_of, learner_of, sampled_group, weights
 from support.models import FAST, PLAIN, plain_logprobs, tiny_model
-from tercet.experience import Group
 from tercet.models.loading import load_model
-from tercet_buffer.plans import hyperparameters
+from tercet.records.experience import Group
+from tercet_buffer.run.plans import hyperparameters
 from tercet_trainer.algorithms import losses
 from tercet_trainer.learner import Learner
-from tercet_trainer.optimizer import MasterOptimizer
 from tercet_trainer.policy import load_base
 from tercet_trainer.step import logits
+from tercet_trainer.step.optimizer import MasterOptimizer
 from tercet_trainer.step.packing import Limit, pack
 
 

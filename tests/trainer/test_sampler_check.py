@@ -4,7 +4,7 @@ import pytest
 
 from support.groups import experience
 from tercet.errors import TercetError
-from tercet.experience import Batch, Group
+from tercet.records.experience import Batch, Group
 from tercet.v1.buffer_pb2 import AttachTrainerResponse
 from tercet_trainer.sampler_check import SamplerCheck
 

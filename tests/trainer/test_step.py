@@ -13,9 +13,9 @@ from support.groups import experience
 from support.learning import backward, batch_of, gradients, learner_of, sampled_group
 from support.models import plain_logprobs, tiny_model
 from tercet.config.algorithm import PRESETS
-from tercet.experience import Experience, Group
 from tercet.models.backends import choice
 from tercet.models.speedups import Compiler
+from tercet.records.experience import Experience, Group
 from tercet_trainer import policy
 from tercet_trainer.step.packing import Limit, pack, pack_evenly
 

@@ -6,24 +6,25 @@ import logging
 
 import redis
 
-from tercet import folders, rpc, streams
+from tercet import run_folder
 from tercet.config import BufferOnlyConfig, Config, save_config
 from tercet.errors import TercetError
-from tercet.service import Addresses, until_first_ends, wait
+from tercet.net import rpc, streams
+from tercet.net.service import Addresses, until_first_ends, wait
 from tercet.v1.buffer_pb2 import RUN_STATE_FAILED, RUN_STATE_RUNNING
 from tercet.v1.buffer_pb2_grpc import add_BufferServiceServicer_to_server
 from tercet.v1.episodes_pb2_grpc import add_EpisodeServiceServicer_to_server
 from tercet.v1.tables_pb2_grpc import add_TableServiceServicer_to_server
-from tercet_buffer.admission import Admission
 from tercet_buffer.calls import Calls
 from tercet_buffer.client_tables import ClientTables
-from tercet_buffer.ledger import Ledger
+from tercet_buffer.db.store import Store
 from tercet_buffer.monitors.feeding import Monitors
+from tercet_buffer.run.ledger import Ledger
 from tercet_buffer.run_service import RunService
 from tercet_buffer.serve.episode_service import EpisodeService
 from tercet_buffer.serve.served import ServedEpisodes
-from tercet_buffer.store import Store
 from tercet_buffer.table_service import TableService
+from tercet_buffer.tables.admission import Admission
 from tercet_buffer.transport import BatchSender, take_in
 
 log = logging.getLogger(__name__)
@@ -36,7 +37,7 @@ class Buffer:
     def __init__(self, config: Config | BufferOnlyConfig, addresses: Addresses) -> None:
         self._config, self._addresses = config, addresses
         # On PostgreSQL a new buffer fences off the old one. On SQLite a frozen one could hold the file for ever.
-        self._lock = None if config.buffer.url else folders.lock(config.run_dir, "buffer")
+        self._lock = None if config.buffer.url else run_folder.lock(config.run_dir, "buffer")
         config.run_dir.mkdir(parents=True, exist_ok=True)
         self._store, self._admission = Store(config, patience_s=rpc.RECONNECT_TIMEOUT_S), Admission(config)
         self._store.take_over()

@@ -9,13 +9,13 @@ from typing import Concatenate, ParamSpec, TypeVar
 import grpc
 import sqlalchemy as sa
 
-from tercet import rpc
 from tercet.errors import ReplacedError, first_line
-from tercet.service import SerialThread, wait
-from tercet.wire import MalformedError
+from tercet.net import rpc
+from tercet.net.service import SerialThread, wait
+from tercet.records.wire import MalformedError
 from tercet_buffer.client_tables import OutOfRangeError
-from tercet_buffer.ledger import StaleTrainerError
-from tercet_buffer.store import Store
+from tercet_buffer.db.store import Store
+from tercet_buffer.run.ledger import StaleTrainerError
 
 P = ParamSpec("P")
 T = TypeVar("T")

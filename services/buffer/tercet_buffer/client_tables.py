@@ -4,12 +4,13 @@ import itertools
 from collections import Counter
 from collections.abc import Sequence
 
-from tercet import wire
 from tercet.config import BufferOnlyConfig, Config
-from tercet_buffer import holds, retention, tables
-from tercet_buffer.admission import Admission
-from tercet_buffer.sampling import Sampler
-from tercet_buffer.store import Store
+from tercet.records import wire
+from tercet_buffer.db.store import Store
+from tercet_buffer.run import retention
+from tercet_buffer.tables import holds, stored
+from tercet_buffer.tables.admission import Admission
+from tercet_buffer.tables.sampling import Sampler
 
 
 class OutOfRangeError(Exception):
@@ -29,7 +30,7 @@ class ClientTables:
         None means that a table is full.
         """
         outcomes: list[int | wire.MalformedError | None] = []
-        accepted: dict[int, list[tables.Decoded]] = {}
+        accepted: dict[int, list[stored.Decoded]] = {}
         for number, payloads in enumerate(requests):
             try:
                 decoded = [self._decode(index, payload) for index, payload in enumerate(payloads)]
@@ -64,23 +65,23 @@ class ClientTables:
                 f"a batch of {sampler.size} could never fill: `buffer.capacity` is {self._config.capacity}"
             )
         with self._store.reading() as db:
-            done, last = tables.acknowledged(db, reader), tables.last_batch(db, reader)
+            done, last = stored.acknowledged(db, reader), stored.last_batch(db, reader)
             number = number or done + 1
             if not done < number <= last + 1:
                 raise OutOfRangeError(f"the reader '{reader}' can read batches {done + 1} to {last + 1}, not {number}")
             if number <= last:
-                return number, [serial for serial, _ in tables.batch_members(db, reader, number)]
+                return number, [serial for serial, _ in stored.batch_members(db, reader, number)]
             serials = sampler.pick(db, number)
         if serials:
             with self._store.writing() as db:
-                tables.record_batch(db, reader, number, serials, {})
+                stored.record_batch(db, reader, number, serials, {})
         return None if serials is None else (number, serials)
 
     def acknowledge(self, reader: str, number: int) -> None:
         with self._store.writing() as db:
-            if number > tables.last_batch(db, reader):
+            if number > stored.last_batch(db, reader):
                 raise OutOfRangeError(f"the reader '{reader}' has no batch {number} yet")
-            tables.acknowledge(db, reader, number)
+            stored.acknowledge(db, reader, number)
 
     def maintain(self) -> None:
         """Call about once a second. Writes, and so wakes blocked readers, only if there is something to do."""
@@ -94,20 +95,20 @@ class ClientTables:
                     retention.trim(db, self._config.retention)
             self._trimmed_at = self._store.commits
 
-    def _decode(self, index: int, payload: bytes) -> tables.Decoded:
+    def _decode(self, index: int, payload: bytes) -> stored.Decoded:
         try:
             self._admission.check_unassigned(group := self._admission.decode(payload))
         except wire.MalformedError as error:
             raise wire.MalformedError(f"group {index}: {error}") from None
         return group, payload
 
-    def _has_room(self, decoded: Sequence[tables.Decoded], ahead: Sequence[tables.Decoded]) -> bool:
+    def _has_room(self, decoded: Sequence[stored.Decoded], ahead: Sequence[stored.Decoded]) -> bool:
         if not (capacity := self._config.capacity):
             return True
         with self._store.reading() as db:
             known, coming = (
-                tables.find_ids(db, [group for group, _ in decoded]),
+                stored.find_ids(db, [group for group, _ in decoded]),
                 Counter(each.table for each, _ in ahead),
             )
             growing = {group.table for group, _ in decoded if (group.table, group.id) not in known}
-            return all(tables.count_unread(db, table) + coming[table] < capacity for table in growing)
+            return all(stored.count_unread(db, table) + coming[table] < capacity for table in growing)

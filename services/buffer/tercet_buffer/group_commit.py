@@ -5,7 +5,7 @@ import time
 from collections import deque
 from collections.abc import Sequence
 
-from tercet.service import wait
+from tercet.net.service import wait
 from tercet_buffer.calls import Calls
 from tercet_buffer.client_tables import ClientTables
 

@@ -2,13 +2,13 @@
 
 import time
 
-from tercet import rpc
-from tercet.service import wait
+from tercet.net import rpc
+from tercet.net.service import wait
 from tercet.v1 import buffer_pb2 as pb
 from tercet.v1 import buffer_pb2_grpc
 from tercet_buffer.calls import Calls, as_status
-from tercet_buffer.ledger import Ledger
 from tercet_buffer.monitors.feeding import Monitors
+from tercet_buffer.run.ledger import Ledger
 from tercet_buffer.transport import BatchSender
 
 

@@ -5,16 +5,16 @@ from typing import Literal, TypeVar
 
 import grpc
 
-from tercet import rpc
 from tercet.config.base import MAX_STEPS
+from tercet.net import rpc
 from tercet.v1 import tables_pb2 as pb
 from tercet.v1 import tables_pb2_grpc
-from tercet_buffer import tables
 from tercet_buffer.calls import Calls, as_status
 from tercet_buffer.client_tables import ClientTables
 from tercet_buffer.group_commit import GroupCommit
-from tercet_buffer.sampling import Sampler
-from tercet_buffer.status import count_tables
+from tercet_buffer.run.status import count_tables
+from tercet_buffer.tables import stored
+from tercet_buffer.tables.sampling import Sampler
 
 T = TypeVar("T")
 
@@ -64,7 +64,7 @@ class TableService(tables_pb2_grpc.TableServiceServicer):
         if not serials:
             yield pb.ReadResponse(outcome=pb.OUTCOME_END_OF_DATA if found else pb.OUTCOME_TIMED_OUT)
         while serials:
-            payloads = await self._calls.read(tables.load_payloads, serials, _MESSAGE_BYTES)
+            payloads = await self._calls.read(stored.load_payloads, serials, _MESSAGE_BYTES)
             serials = serials[len(payloads) :]
             if not payloads:
                 await context.abort(grpc.StatusCode.OUT_OF_RANGE, "the batch was acknowledged and deleted meanwhile")
@@ -95,7 +95,7 @@ def _sampler(request: pb.ReadRequest) -> Sampler:
 
 
 def _reader(name: str) -> str:
-    if name == tables.TRAINER:
+    if name == stored.TRAINER:
         raise ValueError(f"the reader name '{name}' is reserved for the run's trainer")
     return _name(name, "reader")
 

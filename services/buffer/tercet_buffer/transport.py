@@ -10,11 +10,12 @@ import uuid
 import redis
 import redis.asyncio
 
-from tercet import rpc, streams, wire
 from tercet.errors import TercetError
-from tercet_buffer import tables
+from tercet.net import rpc, streams
+from tercet.records import wire
 from tercet_buffer.calls import Calls
-from tercet_buffer.ledger import Ledger
+from tercet_buffer.run.ledger import Ledger
+from tercet_buffer.tables import stored
 
 log = logging.getLogger(__name__)
 
@@ -73,14 +74,14 @@ class BatchSender:
             for number in itertools.count(first):
                 while True:
                     change = calls.next_change
-                    if (settings := await calls.read(tables.batch_hyperparameters, tables.TRAINER, number)) is not None:
+                    if (settings := await calls.read(stored.batch_hyperparameters, stored.TRAINER, number)) is not None:
                         break
                     await change.wait()
-                members = await calls.read(tables.batch_members, tables.TRAINER, number)
+                members = await calls.read(stored.batch_members, stored.TRAINER, number)
                 header = {"number": number, "groups": [name for _, name in members], "hyperparameters": settings}
                 await self._add(stream, {b"batch": wire.pack(header)})
                 serials = [serial for serial, _ in members]
-                while serials and (payloads := await calls.read(tables.load_payloads, serials[:_SENT], _SENT_BYTES)):
+                while serials and (payloads := await calls.read(stored.load_payloads, serials[:_SENT], _SENT_BYTES)):
                     await self._add(stream, *({b"group": payload} for payload in payloads))
                     serials = serials[len(payloads) :]
 

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING
 
 import redis
 
-from tercet import rpc, streams
 from tercet.config import Config
 from tercet.errors import TercetError
-from tercet.service import SerialThread, until_first_ends, wait
+from tercet.net import rpc, streams
+from tercet.net.service import SerialThread, until_first_ends, wait
 from tercet.v1.buffer_pb2 import Assignment, ClaimRequest, RenewRequest
 from tercet_explorer.jobs import Dispatcher, Work
 from tercet_explorer.loader import Loader

@@ -9,12 +9,14 @@ from functools import partial
 import grpc
 from prometheus_client import Gauge
 
-from tercet import demonstrations, rpc, wire
-from tercet.chat import Chat
+from tercet.chat import demonstrations
+from tercet.chat.renderer import Chat
 from tercet.config import Config
 from tercet.errors import TercetError
-from tercet.experience import TRAIN_TABLE, Group
-from tercet.service import Addresses, until_first_ends
+from tercet.net import rpc
+from tercet.net.service import Addresses, until_first_ends
+from tercet.records import wire
+from tercet.records.experience import TRAIN_TABLE, Group
 from tercet.v1 import explorer_pb2, explorer_pb2_grpc
 from tercet.v1.buffer_pb2_grpc import BufferServiceStub
 from tercet.v1.episodes_pb2_grpc import EpisodeServiceStub

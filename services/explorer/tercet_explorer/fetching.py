@@ -6,13 +6,14 @@ from pathlib import Path
 
 import grpc
 
-from tercet import folders, rpc
 from tercet.errors import TercetError
+from tercet.net import rpc
 from tercet.v1.buffer_pb2 import GetStatusRequest
 from tercet.v1.buffer_pb2_grpc import BufferServiceStub
 from tercet.v1.common_pb2 import Snapshot
 from tercet.v1.trainer_pb2 import FetchRequest, RebuildRequest
 from tercet.v1.trainer_pb2_grpc import TrainerServiceStub
+from tercet.weights import folders
 from tercet.weights.roads import VersionGoneError
 
 log = logging.getLogger(__name__)

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Sequence
 
-from tercet.chat import Chat
+from tercet.chat.renderer import Chat
 from tercet.config import Config
 from tercet.config.base import MAX_SAMPLES, MAX_TEMPERATURE, MIN_TEMPERATURE
 from tercet.data.shards import MAX_ROW_CHARS

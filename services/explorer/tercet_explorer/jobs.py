@@ -12,7 +12,7 @@ from google.protobuf.json_format import MessageToDict, ParseDict
 from rq.job import Job
 from rq.serializers import JSONSerializer
 
-from tercet import streams
+from tercet.net import streams
 from tercet.v1.buffer_pb2 import Assignment
 
 FUNCTION = "tercet.rollouts"

@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING
 
 import redis
 
-from tercet import rpc, streams, wire
-from tercet.experience import Batch
+from tercet.net import rpc, streams
+from tercet.records import wire
+from tercet.records.experience import Batch
 from tercet.v1.buffer_pb2 import SendBatchesRequest
 
 if TYPE_CHECKING:

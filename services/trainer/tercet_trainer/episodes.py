@@ -8,8 +8,8 @@ import numpy as np
 import torch
 
 from tercet.config.algorithm import AlgorithmConfig
-from tercet.experience import DEMONSTRATION, Experience, Group
 from tercet.models.transfers import upload
+from tercet.records.experience import DEMONSTRATION, Experience, Group
 from tercet_trainer.algorithms import advantages
 from tercet_trainer.algorithms.advantages import Floats
 from tercet_trainer.algorithms.parts import Parts

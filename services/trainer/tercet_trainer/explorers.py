@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import grpc
 from google.protobuf.message import Message
 
-from tercet import rpc
+from tercet.net import rpc
 from tercet.v1 import buffer_pb2, explorer_pb2, explorer_pb2_grpc
 
 if TYPE_CHECKING:

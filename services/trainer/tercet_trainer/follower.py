@@ -4,13 +4,13 @@ import gc
 
 import torch
 
-from tercet import wire
 from tercet.config import Config
-from tercet.experience import Batch
 from tercet.models import memory
 from tercet.models.loading import choose_device, share_threads
-from tercet_trainer import ranks
+from tercet.records import wire
+from tercet.records.experience import Batch
 from tercet_trainer.learner import Learner
+from tercet_trainer.parallel import ranks
 from tercet_trainer.policy import load_base
 from tercet_trainer.state import checkpoints
 

@@ -7,14 +7,15 @@ from pathlib import Path
 
 import torch
 
-from tercet import folders, wire
 from tercet.config import Config
 from tercet.errors import TercetError
-from tercet.experience import Batch, Experience, Group
+from tercet.records import wire
+from tercet.records.experience import Batch, Experience, Group
 from tercet.v1.common_pb2 import Snapshot
+from tercet.weights import folders
 from tercet.weights.names import Tensors
-from tercet_trainer import ranks
 from tercet_trainer.follower import Rank
+from tercet_trainer.parallel import ranks
 from tercet_trainer.state import checkpoints
 from tercet_trainer.state.saved_weights import SavedWeights
 

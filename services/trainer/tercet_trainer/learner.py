@@ -13,12 +13,12 @@ import torch
 from numpy.typing import NDArray
 
 from tercet.config import Config
-from tercet.experience import Batch, Experience
 from tercet.models.loading import Model
 from tercet.models.transfers import upload
-from tercet_trainer import ranks
+from tercet.records.experience import Batch, Experience
 from tercet_trainer.algorithms.parts import Parts
 from tercet_trainer.episodes import Task, Turn, set_advantages, tasks_of
+from tercet_trainer.parallel import ranks
 from tercet_trainer.policy import Policy
 from tercet_trainer.step.logprobs import Scorer
 from tercet_trainer.step.objective import Objective

@@ -16,12 +16,12 @@ from tercet.models import lora, lora_targets, memory
 from tercet.models.fast_path import use_fast_path
 from tercet.models.loading import Model, choose_device, choose_dtype, layers_of, load_model
 from tercet.models.speedups import compiler_for
-from tercet_trainer import ranks
-from tercet_trainer.optimizer import MasterOptimizer
-from tercet_trainer.sharding import Sharded, own_share, shard
+from tercet_trainer.parallel import ranks
+from tercet_trainer.parallel.sharding import Sharded, own_share, shard
 from tercet_trainer.state.saved_weights import SavedWeights
 from tercet_trainer.step import startup
 from tercet_trainer.step.logprobs import Scorer
+from tercet_trainer.step.optimizer import MasterOptimizer
 from tercet_trainer.step.packing import filler
 from tercet_trainer.step.sizing import first_limit
 

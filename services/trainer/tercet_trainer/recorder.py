@@ -8,11 +8,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tercet import folders, rpc
+from tercet import run_folder
 from tercet.config import Config
-from tercet.service import SerialThread, until_first_ends
+from tercet.net import rpc
+from tercet.net.service import SerialThread, until_first_ends
 from tercet.v1 import buffer_pb2
 from tercet.v1.common_pb2 import Snapshot
+from tercet.weights import folders
 from tercet_trainer.explorers import Explorers
 from tercet_trainer.state.publishing import Publisher, Staged
 from tercet_trainer.state.spacing import Spacing
@@ -64,7 +66,7 @@ class Recorder:
 
     async def prune_checkpoints(self, keep: Sequence[str]) -> None:
         """Call it only while none is being written."""
-        await self._checkpoint_thread(folders.prune, self._run_dir, folders.CHECKPOINTS, keep, self._epoch)
+        await self._checkpoint_thread(folders.prune, self._run_dir, run_folder.CHECKPOINTS, keep, self._epoch)
 
     async def _record_steps(self) -> None:
         while True:

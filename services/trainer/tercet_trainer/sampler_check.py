@@ -14,8 +14,8 @@ import torch
 
 from tercet.config import Config
 from tercet.errors import TercetError
-from tercet.experience import Batch, Experience
 from tercet.models.loading import choose_dtype
+from tercet.records.experience import Batch, Experience
 from tercet.schedule import Schedule
 from tercet.v1 import explorer_pb2
 from tercet.v1.buffer_pb2 import AttachTrainerResponse

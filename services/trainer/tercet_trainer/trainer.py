@@ -7,11 +7,12 @@ from typing import TYPE_CHECKING
 import grpc
 from prometheus_client import Gauge
 
-from tercet import folders, rpc
-from tercet.chat import Chat
+from tercet import run_folder
+from tercet.chat.renderer import Chat
 from tercet.config import Config
 from tercet.errors import TercetError
-from tercet.service import Addresses, SerialThread
+from tercet.net import rpc
+from tercet.net.service import Addresses, SerialThread
 from tercet.v1 import buffer_pb2, trainer_pb2, trainer_pb2_grpc
 from tercet_trainer.follower import Rank
 from tercet_trainer.leader import Leader
@@ -80,7 +81,7 @@ class Trainer(trainer_pb2_grpc.TrainerServiceServicer):
     def _load(self, run: buffer_pb2.AttachTrainerResponse) -> Loaded:
         config = self._config
         started = run.HasField("version")
-        chat = Chat(config, config.run_dir / folders.TOKENIZER if started else config.model.path)
+        chat = Chat(config, config.run_dir / run_folder.TOKENIZER if started else config.model.path)
         if (teacher := config.algorithm.teacher) and not chat.shares_tokens_with(Chat(config, teacher)):
             raise TercetError(f"algorithm.teacher: {teacher} gives token ids other meanings than the model does.")
         leader = Leader(config, Rank(config))

@@ -12,14 +12,16 @@ from typing import TYPE_CHECKING, Any
 
 from prometheus_client import Counter
 
-from tercet import folders, rpc
-from tercet.chat import Chat
+from tercet import run_folder
+from tercet.chat.renderer import Chat
 from tercet.config import Config
-from tercet.experience import Batch, Experience
+from tercet.net import rpc
+from tercet.net.service import SerialThread, until_first_ends
+from tercet.records.experience import Batch, Experience
 from tercet.schedule import Schedule
-from tercet.service import SerialThread, until_first_ends
 from tercet.v1 import buffer_pb2, trainer_pb2
 from tercet.v1.common_pb2 import Snapshot
+from tercet.weights import folders
 from tercet.weights.roads import Versions
 from tercet_trainer.batches import BatchReader
 from tercet_trainer.explorers import Explorers
@@ -199,7 +201,7 @@ class Training:
         with self._doing("checkpointing", "time/checkpoint"):
             await self._recorder.checkpoints.join()  # one at a time
             started_at = time.monotonic()
-            name = folders.snapshot_name(folders.CHECKPOINTS, step, self._run.epoch)
+            name = run_folder.snapshot_name(run_folder.CHECKPOINTS, step, self._run.epoch)
             unfinished = folders.begin(self._config.run_dir / name)
             written = await self._thread(self._leader.start_checkpoint, unfinished, in_background=in_background)
         self._spacing.note_start()
@@ -212,7 +214,7 @@ class Training:
         self._progress.activity = "publishing"
         staged = await self._thread(self._stage_final)
         await check_fence(self._buffer, self._run.epoch)
-        await self._thread(folders.move, staged, self._config.run_dir / folders.FINAL)
+        await self._thread(folders.move, staged, self._config.run_dir / run_folder.FINAL)
         request = buffer_pb2.RecordFinalRequest(epoch=self._run.epoch, step=self._leader.step)
         await rpc.call_buffer(self._buffer.RecordFinal, request)
         self._progress.activity = "done"
@@ -220,14 +222,14 @@ class Training:
     def _stage_final(self) -> Path:
         """Write it among this epoch's versions, where a successor prunes it before it can become `final/`."""
         self._publisher.save_needed()
-        name = folders.snapshot_name(folders.VERSIONS, self._leader.step, self._run.epoch)
+        name = run_folder.snapshot_name(run_folder.VERSIONS, self._leader.step, self._run.epoch)
         with folders.writing(path := self._config.run_dir / f"{name}.final") as folder:
             self._leader.write_weights(folder)
             self._chat.tokenizer.save_pretrained(folder)
         return path
 
     def _save_tokenizer(self) -> None:
-        with folders.writing(self._config.run_dir / folders.TOKENIZER) as folder:
+        with folders.writing(self._config.run_dir / run_folder.TOKENIZER) as folder:
             self._chat.tokenizer.save_pretrained(folder)
 
     @contextmanager

@@ -6,20 +6,20 @@ import statistics
 import textwrap
 from typing import TYPE_CHECKING
 
-from tercet import security
-from tercet.cli.preflight import check_models_and_code, located, rows_of
 from tercet.cli.progress import printable
 from tercet.config import Config
 from tercet.data.sets import TaskSet
+from tercet.data.tasks import Prompt, Row, TaskReader, gold_answer, lookup
 from tercet.errors import TercetError
-from tercet.experience import Experience
+from tercet.launch.preflight import check_models_and_code, located, rows_of
 from tercet.models.source import model_limits
+from tercet.net import security
+from tercet.records.experience import Experience
 from tercet.rewards.scoring import Sample, Scorer, Scores, TrainerState
-from tercet.tasks import Prompt, Row, TaskReader, gold_answer, lookup
-from tercet_buffer.tasksets import TaskSets
+from tercet_buffer.run.tasksets import TaskSets
 
 if TYPE_CHECKING:
-    from tercet.chat import Chat
+    from tercet.chat.renderer import Chat
 
 SHOWN = 2
 SCORED = 16
@@ -42,7 +42,7 @@ def check_project(config: Config) -> None:
         for warning in _estimate(config, _TYPICAL_PROMPT, tasks.steps):
             _say(f"warning: {warning}")
         return
-    from tercet.chat import Chat
+    from tercet.chat.renderer import Chat
 
     checker = _Checker(config, Chat(config, config.model.path), scorer)
     samples = "" if config.algorithm.is_supervised else f" x {config.rollout.samples} samples"
@@ -66,7 +66,7 @@ def check_project(config: Config) -> None:
 
 
 def _estimate(config: Config, longest_prompt: int, steps: int) -> list[str]:
-    from tercet.cli.estimate import describe
+    from tercet.tools.estimate import describe
 
     lines, warnings = describe(config, longest_prompt, steps)
     _say("\n".join(lines))
@@ -176,7 +176,7 @@ class _Checker:
         )
 
     def _demonstrations(self, reader: TaskReader, row: Row) -> list[Experience]:
-        from tercet import demonstrations
+        from tercet.chat import demonstrations
 
         return demonstrations.encode(
             self._chat, *reader.demonstrations(row), reader.source.system, lookup(row, "tools")

@@ -7,21 +7,22 @@ from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tercet import wire
 from tercet.cli.export import run_config
-from tercet.experience import TRAIN_TABLE, Experience, Group
-from tercet_buffer import assignments, tables
-from tercet_buffer.status import read_status
-from tercet_buffer.store import Store
+from tercet.records import wire
+from tercet.records.experience import TRAIN_TABLE, Experience, Group
+from tercet_buffer.db.store import Store
+from tercet_buffer.run import assignments
+from tercet_buffer.run.status import read_status
+from tercet_buffer.tables import stored
 
 if TYPE_CHECKING:
-    from tercet.chat import Chat
+    from tercet.chat.renderer import Chat
 
 
 def dump_run(run_dir: Path) -> None:
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # for `| head`
     config = run_config(run_dir)
-    from tercet.chat import Chat
+    from tercet.chat.renderer import Chat
 
     chat = Chat.of_run(config)
     with closing(Store(config)) as store, store.reading() as db:
@@ -31,8 +32,8 @@ def dump_run(run_dir: Path) -> None:
             if config.mode == "explore":
                 serials = assignments.serials(db, assignments.in_batch(db, TRAIN_TABLE, step))
             else:
-                serials = [serial for serial, _ in tables.batch_members(db, tables.TRAINER, step)]
-            for payload in tables.load_payloads(db, serials, sys.maxsize):
+                serials = [serial for serial, _ in stored.batch_members(db, stored.TRAINER, step)]
+            for payload in stored.load_payloads(db, serials, sys.maxsize):
                 group = wire.decode_group(payload)
                 for experience in group.experiences:
                     print(_as_line(chat, step, group, experience))

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import redirect_stdout
 from pathlib import Path
 
-from tercet import folders
+from tercet import run_folder
 from tercet.cli.export import export_in_a_process, run_config
 from tercet.cli.progress import printable
 from tercet.cli.run import run_project
@@ -25,10 +25,10 @@ def evaluate(target: Path, overrides: Sequence[str], step: int | None, *, as_jso
     with tempfile.TemporaryDirectory(prefix=".eval-", dir=config.run_dir if target.is_dir() else None) as scratch:
         if target.is_dir():
             options = [] if step is None else ["--step", str(step)]
-            step = export_in_a_process(target, Path(scratch) / folders.EVALUATED, *options)
+            step = export_in_a_process(target, Path(scratch) / run_folder.EVALUATED, *options)
         with redirect_stdout(sys.stderr):
             run_project(config.model_copy(update={"run_dir": Path(scratch)}))
-        figures = json.loads((Path(scratch) / folders.METRICS).read_text()) | {"step": step}
+        figures = json.loads((Path(scratch) / run_folder.METRICS).read_text()) | {"step": step}
     print(json.dumps(figures) if as_json else printable("\n".join(_lines(figures))))
     if "eval/reward" not in figures:
         raise TercetError("No held-out sample was scored.")

@@ -9,12 +9,13 @@ from pathlib import Path
 
 from tercet.config import Config, load_saved_config
 from tercet.errors import TercetError
-from tercet.experience import Batch
-from tercet.service import lasting_cause
+from tercet.net.service import lasting_cause
+from tercet.records.experience import Batch
 from tercet.v1.common_pb2 import Snapshot
 from tercet.weights.roads import VersionGoneError, Versions
-from tercet_buffer import retention, snapshots, tables
-from tercet_buffer.store import Store
+from tercet_buffer.db.store import Store
+from tercet_buffer.run import retention, snapshots
+from tercet_buffer.tables import stored
 
 
 def run_config(run_dir: Path, overrides: Sequence[str] = ()) -> Config:
@@ -83,7 +84,7 @@ def export_in_a_process(run_dir: Path, out: Path, *options: str) -> int:
 
 def _read_batch(store: Store, number: int) -> Batch:
     with store.reading() as db:
-        if (hyperparameters := tables.batch_hyperparameters(db, tables.TRAINER, number)) is None:
+        if (hyperparameters := stored.batch_hyperparameters(db, stored.TRAINER, number)) is None:
             raise TercetError(f"Batch {number} is no longer in the ledger. Try again.")
-        groups = [tables.load_group(db, serial) for serial, _ in tables.batch_members(db, tables.TRAINER, number)]
+        groups = [stored.load_group(db, serial) for serial, _ in stored.batch_members(db, stored.TRAINER, number)]
     return Batch(number, groups, hyperparameters)

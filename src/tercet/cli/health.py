@@ -5,7 +5,7 @@ import sys
 
 import redis
 
-from tercet import rpc, streams
+from tercet.net import rpc, streams
 from tercet_explorer.jobs import worker_alive_key
 
 

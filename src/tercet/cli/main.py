@@ -37,7 +37,7 @@ def _show_version(asked: bool) -> None:
 
 
 def _start_importing() -> None:
-    from tercet.cli import zygote
+    from tercet.launch import zygote
 
     zygote.start()
 
@@ -157,7 +157,7 @@ def ui(
     port: Annotated[int | None, typer.Option(min=0, max=65535, help="Default: 8750, or a free one.")] = None,
 ) -> None:
     """Serve a dashboard of runs on loopback."""
-    from tercet.cli.ui.server import serve_ui
+    from tercet.tools.dashboard.server import serve_ui
 
     serve_ui(run_dirs, port)
 
@@ -171,7 +171,7 @@ def leaks(
     as_json: AsJson = False,
 ) -> None:
     """Repeat a project's parts, and show what keeps growing."""
-    from tercet.cli.leaks.finder import check_memory_leaks, report_leaks, show_progress
+    from tercet.tools.leaks.finder import check_memory_leaks, report_leaks, show_progress
 
     show_progress()
     report_leaks(check_memory_leaks(config, part, repeats, overrides=overrides or ()), as_json=as_json)
@@ -194,7 +194,7 @@ def buffer(
     stop_redis: Annotated[bool, typer.Option("--stop-redis", help="Shut Redis down when the run ends.")] = False,
 ) -> None:
     """Run one service: the run's ledger and the tables."""
-    from tercet.cli import services
+    from tercet.launch import services
 
     services.buffer(config, overrides or (), services.Addresses(redis, listen=listen), stop_redis=stop_redis)
 
@@ -209,7 +209,7 @@ def trainer(
     advertise: Advertise = "",
 ) -> None:
     """Run one service: learn from batches and publish weights."""
-    from tercet.cli import services
+    from tercet.launch import services
 
     services.trainer(config, overrides or (), services.Addresses(redis, buffer, listen, advertise))
 
@@ -224,7 +224,7 @@ def explorer(
     advertise: Advertise = "",
 ) -> None:
     """Run one service: claim tasks and sample replies."""
-    from tercet.cli import services
+    from tercet.launch import services
 
     services.explorer(config, overrides or (), services.Addresses(redis, buffer, listen, advertise))
 
@@ -232,7 +232,7 @@ def explorer(
 @app.command()
 def worker(config: ConfigFile, overrides: Overrides = None, redis: RedisUrl = DEFAULT_REDIS) -> None:
     """Run one service: your workflow, map and reward functions."""
-    from tercet.cli import services
+    from tercet.launch import services
 
     services.worker(config, overrides or (), services.Addresses(redis))
 

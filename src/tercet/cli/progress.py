@@ -9,11 +9,11 @@ from typing import Any, Self
 from rich import progress
 from rich.console import Console
 
-from tercet import folders
-from tercet.cli.diagnosis import WINDOW, diagnose
+from tercet import run_folder
 from tercet.config import Config
 from tercet.config.base import MAX_STEPS
-from tercet.metrics_file import read_lines
+from tercet.records.metrics_file import read_lines
+from tercet.tools.diagnosis import WINDOW, diagnose
 from tercet.v1.buffer_pb2 import GetStatusResponse
 
 Figures = dict[str, Any]
@@ -102,7 +102,7 @@ class Progress:
 
     def _where_the_model_is(self) -> str:
         run_dir = self._config.run_dir
-        final = run_dir / folders.FINAL
+        final = run_dir / run_folder.FINAL
         if final.is_dir():
             return f"The trained model is in {final}"
         return f"{final} is gone. To write it again: {shlex.join(['tercet', 'export', str(run_dir), str(final)])}"

@@ -10,8 +10,9 @@ from typing import Any
 import grpc
 from google.protobuf.message import Message
 
-from tercet import folders, rpc
+from tercet import run_folder
 from tercet.errors import TercetError, did_you_mean
+from tercet.net import rpc
 from tercet.v1 import episodes_pb2, explorer_pb2
 from tercet.v1.explorer_pb2_grpc import ExplorerServiceStub
 from tercet_explorer.serve import requests
@@ -37,7 +38,7 @@ def query(target: str, operation: str, body: str) -> None:
 
 
 def _address(target: str) -> str:
-    if (listing := Path(target) / folders.SERVICES).is_file():
+    if (listing := Path(target) / run_folder.SERVICES).is_file():
         services = json.loads(listing.read_text())
         if explorers := [str(service["address"]) for service in services if service["name"] == "explorer"]:
             return explorers[0]

@@ -9,21 +9,22 @@ from contextlib import closing, contextmanager
 
 import grpc
 
-from tercet import folders, rpc, scratch
-from tercet.cli import machine, serve
-from tercet.cli.preflight import preflight
-from tercet.cli.processes import Child, Processes
+from tercet import run_folder, scratch
 from tercet.cli.progress import Progress
 from tercet.config import Config, save_config
 from tercet.errors import TercetError
-from tercet.service import lasting_cause
+from tercet.launch import machine, serve
+from tercet.launch.preflight import preflight
+from tercet.launch.processes import Child, Processes
+from tercet.net import rpc
+from tercet.net.service import lasting_cause
 from tercet.v1 import buffer_pb2
 from tercet.v1.buffer_pb2_grpc import BufferServiceStub
 from tercet.weights import shared_memory
-from tercet_buffer import resume
-from tercet_buffer.status import read_status
-from tercet_buffer.store import Store
-from tercet_buffer.tasksets import TaskSets
+from tercet_buffer.db.store import Store
+from tercet_buffer.run import resume
+from tercet_buffer.run.status import read_status
+from tercet_buffer.run.tasksets import TaskSets
 
 POLL_S = 1.0  # on few cores, whatever a poll costs holds up every thread of the model
 BUFFER_SILENCE_S = 120
@@ -49,11 +50,11 @@ def run_project(config: Config) -> None:
 def _run(config: Config) -> None:
     tasks, redis_server = TaskSets(config), machine.find_redis()
     with (
-        folders.lock(config.run_dir, "run") as lock,
+        run_folder.lock(config.run_dir, "run") as lock,
         _leaving_shared_memory(config),
         closing(Processes(config.run_dir, lock)) as processes,
     ):
-        folders.lock(config.run_dir, "buffer").close()  # services that were started by hand hold only this one
+        run_folder.lock(config.run_dir, "buffer").close()  # services that were started by hand hold only this one
         status = _status_on_disk(config, tasks)
         if status.state == buffer_pb2.RUN_STATE_FINISHED and status.steps == tasks.steps:
             print(f"The run is already finished, at step {status.step}. Raise `steps` to train further.")
@@ -91,7 +92,7 @@ def _leaving_shared_memory(config: Config) -> Iterator[None]:
 
 def _status_on_disk(config: Config, tasks: TaskSets) -> buffer_pb2.GetStatusResponse:
     """Empty if there is nothing to resume. Refuses a config that would change the run's meaning."""
-    if not (config.run_dir / folders.RESOLVED_CONFIG).exists() and (config.run_dir / folders.FINAL).exists():
+    if not (config.run_dir / run_folder.RESOLVED_CONFIG).exists() and (config.run_dir / run_folder.FINAL).exists():
         raise TercetError(f"{config.run_dir} holds a `final` that this run would overwrite. Choose another `run_dir`.")
     with closing(Store(config)) as store, store.reading() as db:
         store.check_belongs(db)
@@ -99,7 +100,7 @@ def _status_on_disk(config: Config, tasks: TaskSets) -> buffer_pb2.GetStatusResp
 
 
 def _children(config: Config, redis_server: str) -> tuple[str, list[Child]]:
-    ports, logs = machine.free_ports(), config.run_dir / folders.LOGS
+    ports, logs = machine.free_ports(), config.run_dir / run_folder.LOGS
     redis_port, buffer = next(ports), f"127.0.0.1:{next(ports)}"
     redis = f"127.0.0.1:{redis_port}"
     plain = os.environ | {"TERCET_REDIS": f"redis://{redis}", "TERCET_BUFFER": buffer}
@@ -111,7 +112,11 @@ def _children(config: Config, redis_server: str) -> tuple[str, list[Child]]:
 
     def service(name: str, environment: dict[str, str], address: str | None, number: int = 0) -> Child:
         # -P: a file in the working folder, such as random.py, must not replace a module.
-        arguments = [name, str(config.run_dir / folders.RESOLVED_CONFIG), *(["--listen", address] if address else [])]
+        arguments = [
+            name,
+            str(config.run_dir / run_folder.RESOLVED_CONFIG),
+            *(["--listen", address] if address else []),
+        ]
         command = [sys.executable, "-P", "-m", "tercet", *arguments]
         log = logs / (f"{name}-{number + 1}.log" if number else f"{name}.log")
         forked = arguments if environment is for_torch else ()

@@ -10,15 +10,18 @@ import psutil
 import redis
 import sqlalchemy as sa
 
-from tercet import folders, rpc, streams
+from tercet import run_folder
 from tercet.cli.progress import printable
 from tercet.config import BufferOnlyConfig, Config, load_saved_config
 from tercet.config.base import MAX_STEPS
 from tercet.errors import TercetError
+from tercet.net import rpc, streams
 from tercet.v1.buffer_pb2 import RunState
-from tercet_buffer import assignments, counters, schema, snapshots, tables
-from tercet_buffer.status import count_tables, read_status
-from tercet_buffer.store import Store
+from tercet_buffer.db import counters, schema
+from tercet_buffer.db.store import Store
+from tercet_buffer.run import assignments, snapshots
+from tercet_buffer.run.status import count_tables, read_status
+from tercet_buffer.tables import stored
 from tercet_explorer.jobs import open_queue
 
 _PROBE_S = 2
@@ -36,7 +39,7 @@ def report_on(config: Config | BufferOnlyConfig, store: Store) -> dict[str, Any]
         report, run_dir = _from_ledger(db), config.run_dir
     if report["state"] == "running" and not config.buffer.url and not _is_in_use(run_dir):
         report |= {"state": "stopped", "detail": "run it again to resume"}
-    listing = run_dir / folders.SERVICES
+    listing = run_dir / run_folder.SERVICES
     report["services"] = json.loads(listing.read_text()) if listing.exists() else []
     by_process: dict[int, str] = {}  # `http` is the explorer's process
     for service in report["services"]:
@@ -57,7 +60,7 @@ def _from_ledger(db: sa.Connection) -> dict[str, Any]:
         "version": status.version if status.HasField("version") else None,
         "checkpoints": [checkpoint.step for checkpoint in snapshots.checkpoints(db)],
         "queues": {f"assignments_{state}": count for state, count in assignments.count_open(db).items()}
-        | {"batches": max(0, tables.last_batch(db, tables.TRAINER) - status.step)},
+        | {"batches": max(0, stored.last_batch(db, stored.TRAINER) - status.step)},
         "tables": {table.name: {key: getattr(table, key) for key in counts} for table in count_tables(db)},
         "drops": dict(sorted(status.drops.items())),
         "served": counters.read(db),
@@ -68,7 +71,7 @@ def _from_ledger(db: sa.Connection) -> dict[str, Any]:
 def _is_in_use(run_dir: Path) -> bool:
     try:
         for name in ("run", "buffer"):
-            folders.lock(run_dir, name, patience_s=0).close()
+            run_folder.lock(run_dir, name, patience_s=0).close()
     except TercetError:
         return True
     return False

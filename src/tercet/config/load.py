@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import yaml
 from pydantic import ValidationError
 
-from tercet import folders
+from tercet import run_folder
 from tercet.config.algorithm import PARTS
 from tercet.config.base import Section
 from tercet.config.explain import explain
@@ -51,9 +51,9 @@ def load_buffer_config(path: Path, overrides: Sequence[str] = ()) -> Config | Bu
 
 def load_saved_config(run_dir: Path, overrides: Sequence[str] = ()) -> Config | BufferOnlyConfig:
     """The settings that a run last started with, wherever its folder is now."""
-    if not (run_dir / folders.RESOLVED_CONFIG).is_file():
-        raise TercetError(f"{run_dir} is not a run folder: it has no {folders.RESOLVED_CONFIG}.")
-    return load_buffer_config(run_dir / folders.RESOLVED_CONFIG, overrides).model_copy(
+    if not (run_dir / run_folder.RESOLVED_CONFIG).is_file():
+        raise TercetError(f"{run_dir} is not a run folder: it has no {run_folder.RESOLVED_CONFIG}.")
+    return load_buffer_config(run_dir / run_folder.RESOLVED_CONFIG, overrides).model_copy(
         update={"run_dir": run_dir.absolute()}
     )
 
@@ -61,7 +61,7 @@ def load_saved_config(run_dir: Path, overrides: Sequence[str] = ()) -> Config | 
 def save_config(config: Config | BufferOnlyConfig) -> None:
     """Leave the settings in the run folder, complete and with absolute paths."""
     text = yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False)
-    folders.replace_text(config.run_dir / folders.RESOLVED_CONFIG, text)
+    run_folder.replace_text(config.run_dir / run_folder.RESOLVED_CONFIG, text)
 
 
 def _read(path: Path, overrides: Sequence[str]) -> dict[str, Any]:

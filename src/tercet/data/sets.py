@@ -13,8 +13,8 @@ from tercet.config.data import Source
 from tercet.data import shards
 from tercet.data.delimited import read_delimited
 from tercet.data.shards import Row, Shard
+from tercet.data.tasks import ANSWER_COLUMNS, lookup
 from tercet.errors import TercetError
-from tercet.tasks import ANSWER_COLUMNS, lookup
 
 _KINDS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow")
 _NOT_DATA = ("state.json", "dataset_info.json", "dataset_infos.json", "dataset_dict.json")

@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from tercet import folders
+from tercet import run_folder
 from tercet.errors import TercetError, did_you_mean
 from tercet.models import Model
 
@@ -44,12 +44,15 @@ def note_rules(run_dir: Path) -> None:
     """Record that a run's adapter is made by `choose`, unless it already has one that is not."""
     if not (run_dir / _NOTE).exists() and not follows_peft(run_dir):
         run_dir.mkdir(parents=True, exist_ok=True)
-        folders.replace_text(run_dir / _NOTE, json.dumps({"format": _NOTE_FORMAT}) + "\n")
+        run_folder.replace_text(run_dir / _NOTE, json.dumps({"format": _NOTE_FORMAT}) + "\n")
 
 
 def follows_peft(run_dir: Path) -> bool:
     """Whether a run has stored an adapter without that record. It must keep peft's rules to fit its checkpoints."""
-    stored = [*run_dir.glob(f"{folders.CHECKPOINTS}/*"), *run_dir.glob(f"{folders.VERSIONS}/*/adapter_config.json")]
+    stored = [
+        *run_dir.glob(f"{run_folder.CHECKPOINTS}/*"),
+        *run_dir.glob(f"{run_folder.VERSIONS}/*/adapter_config.json"),
+    ]
     return bool(stored) and not (run_dir / _NOTE).exists()
 
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from tercet.config.data import FunctionConfig
+from tercet.data.tasks import lookup
 from tercet.errors import TercetError, did_you_mean
-from tercet.tasks import lookup
 from tercet.usercode import USER_ERRORS, describe_failure, load_function
 
 _BY_GROUP = {"completions", "completion_ids", "prompts", "rewards", "finish_reasons", "solution_strs"}

@@ -11,9 +11,9 @@ from functools import partial
 from typing import Any
 
 from tercet.config import Config
+from tercet.data.tasks import Messages, Prompt, Row, gold_answer
 from tercet.rewards import text
 from tercet.rewards.forms import Function, Replies
-from tercet.tasks import Messages, Prompt, Row, gold_answer
 from tercet.usercode import USER_ERRORS, describe_failure
 
 _TEXT = "tercet.rewards.text:"

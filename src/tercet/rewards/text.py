@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from fractions import Fraction
 from typing import Any
 
-from tercet.tasks import lookup
+from tercet.data.tasks import lookup
 
 _OPERATORS: dict[type, Callable[..., Fraction]] = {
     ast.Add: operator.add,

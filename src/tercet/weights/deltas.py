@@ -14,9 +14,9 @@ import numpy as np
 import zstandard
 from numpy.typing import NDArray
 
-from tercet import folders
 from tercet.errors import TercetError
 from tercet.v1.common_pb2 import Snapshot
+from tercet.weights import folders
 
 FORMAT = 1
 DESCRIPTION = "delta.json"

@@ -8,11 +8,11 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from typing import Protocol
 
-from tercet import folders, scratch
+from tercet import run_folder, scratch
 from tercet.config import Config
 from tercet.errors import TercetError
 from tercet.v1.common_pb2 import Snapshot
-from tercet.weights import deltas, shared_memory
+from tercet.weights import deltas, folders, shared_memory
 
 _KEPT = 2  # fetched or rebuilt versions: an engine may still need the one before the newest
 _DOWNLOAD = ".download"
@@ -151,8 +151,8 @@ class Versions:
     def tokenizer(self, version: Snapshot) -> Path:
         """The one that goes with a version."""
         if self.is_here(version) or not self._remote:
-            return self._run_dir / folders.TOKENIZER
-        with self._remote.open(Snapshot(folder=folders.TOKENIZER)) as folder:
+            return self._run_dir / run_folder.TOKENIZER
+        with self._remote.open(Snapshot(folder=run_folder.TOKENIZER)) as folder:
             return folder.rename(_new_folder())
 
     def _open_chain(self, version: Snapshot, stack: ExitStack) -> tuple[Path, list[Path]]:
@@ -161,7 +161,7 @@ class Versions:
         with _as_gone():
             while version.folder not in self._made:
                 folder = stack.enter_context(self.open_published(version))
-                if not version.folder.endswith(folders.DELTA):
+                if not version.folder.endswith(run_folder.DELTA):
                     return folder, chain
                 chain.insert(0, folder)
                 version = deltas.base_of(folder)

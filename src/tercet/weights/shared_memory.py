@@ -21,8 +21,9 @@ from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from tercet import folders
+from tercet import run_folder
 from tercet.config import Config
+from tercet.weights import folders
 
 log = logging.getLogger(__name__)
 
@@ -69,14 +70,14 @@ class Slot:
         """Declare that the slot now holds all of a version."""
         self._needed.touch()
         stamp = {"format": STAMP_FORMAT, "version": version, "sizes": self.sizes()}
-        folders.replace_text(self._stamp, json.dumps(stamp))
+        run_folder.replace_text(self._stamp, json.dumps(stamp))
 
     def clear_stamp(self) -> None:
         self._stamp.unlink(missing_ok=True)
         self._manifest.unlink(missing_ok=True)
 
     def add_checksums(self) -> None:
-        folders.replace_text(self._manifest, folders.manifest_for(self.folder))
+        run_folder.replace_text(self._manifest, folders.manifest_for(self.folder))
 
     def manifest(self) -> str:
         """The checksums that it was published with. If the trainer has not added them yet, those that it has now."""

@@ -9,8 +9,8 @@ from typing import Any, Protocol
 
 import xxhash
 
+from tercet.data.tasks import Messages, Prompt, Row, as_messages
 from tercet.errors import TercetError
-from tercet.tasks import Messages, Prompt, Row, as_messages
 from tercet.v1.episodes_pb2 import Completion
 
 # As many as the explorer looks up.

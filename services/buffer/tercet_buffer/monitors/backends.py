@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 from prometheus_client import Gauge
 
-from tercet import folders
+from tercet import run_folder
 from tercet.config import Config
 
 Figures = dict[str, float]
@@ -132,7 +132,7 @@ def _emptied(folder: Path) -> Path:
 
 
 def _run_id(config: Config) -> str:
-    return (config.run_dir / folders.LEDGER_ID).read_text()
+    return (config.run_dir / run_folder.LEDGER_ID).read_text()
 
 
 def _settings(config: Config) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from tercet.config import Config
 from tercet.errors import first_line
-from tercet.metrics_file import read_lines
+from tercet.records.metrics_file import read_lines
 from tercet_buffer.monitors.backends import BACKENDS, Backend, Prometheus
 
 log = logging.getLogger(__name__)

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import sqlalchemy as sa
 
 from tercet.v1.episodes_pb2 import Completion
-from tercet_buffer import counters
-from tercet_buffer.schema import choices, commits, completions, episodes
+from tercet_buffer.db import counters
+from tercet_buffer.db.schema import choices, commits, completions, episodes
 
 _EXPIRED_AT_A_TIME = 2000
 _OVERRIDE = "Use {1}, in the request or in `serve.sampling.{0}`, which overrides it."

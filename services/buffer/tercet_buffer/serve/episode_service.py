@@ -4,7 +4,7 @@ import asyncio
 
 import grpc
 
-from tercet import rpc
+from tercet.net import rpc
 from tercet.v1 import episodes_pb2 as pb
 from tercet.v1 import episodes_pb2_grpc
 from tercet_buffer.calls import Calls, as_status

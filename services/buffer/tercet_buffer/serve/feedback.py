@@ -6,11 +6,11 @@ from typing import Any
 import grpc
 import sqlalchemy as sa
 
+from tercet.net.rpc import RefusedError
 from tercet.rewards.scoring import MAX_REWARD
-from tercet.rpc import RefusedError
 from tercet.v1.episodes_pb2 import FeedbackRequest, FeedbackResponse
-from tercet_buffer import counters
-from tercet_buffer.schema import choices, completions, episodes
+from tercet_buffer.db import counters
+from tercet_buffer.db.schema import choices, completions, episodes
 
 MAX_IDS = 1024
 MAX_NAME = 200

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import sqlalchemy as sa
 
-from tercet import wire
-from tercet.experience import Experience, Group, join_turns
-from tercet_buffer.schema import choices, completions, episodes
+from tercet.records import wire
+from tercet.records.experience import Experience, Group, join_turns
+from tercet_buffer.db.schema import choices, completions, episodes
 from tercet_buffer.serve.completions import load
 
 BASELINE_WINDOW = 256

@@ -8,18 +8,20 @@ from typing import Any
 import grpc
 import sqlalchemy as sa
 
-from tercet import wire
 from tercet.config import Config
 from tercet.config.base import MAX_STEPS
-from tercet.experience import TRAIN_TABLE, Experience, Group
-from tercet.rpc import RefusedError
+from tercet.net.rpc import RefusedError
+from tercet.records import wire
+from tercet.records.experience import TRAIN_TABLE, Experience, Group
 from tercet.v1.episodes_pb2 import CommitResponse, Completion, FeedbackRequest, FeedbackResponse
-from tercet_buffer import counters, metrics, plans, schema, snapshots, tables
-from tercet_buffer.admission import Admission
-from tercet_buffer.alarms import Alarms
-from tercet_buffer.schema import commits, episodes
+from tercet_buffer.db import counters, schema
+from tercet_buffer.db.schema import commits, episodes
+from tercet_buffer.db.store import Store
+from tercet_buffer.run import metrics, plans, snapshots
+from tercet_buffer.run.alarms import Alarms
 from tercet_buffer.serve import completions, feedback, groups
-from tercet_buffer.store import Store
+from tercet_buffer.tables import stored
+from tercet_buffer.tables.admission import Admission
 
 Row = sa.Row[Any]
 
@@ -66,7 +68,7 @@ class ServedEpisodes:
             if (answer := db.scalar(sa.select(commits.c.response).filter_by(id=commit_id))) is not None:
                 return CommitResponse.FromString(answer)
             if not (waiting := _waiting(db)):
-                return CommitResponse(explore_step_num=tables.last_batch(db, tables.TRAINER))
+                return CommitResponse(explore_step_num=stored.last_batch(db, stored.TRAINER))
             if self._has_all_steps(db):
                 problem = (
                     f"The run has all of its {self._config.steps} `steps`. Raise or remove that key to learn more."
@@ -97,7 +99,7 @@ class ServedEpisodes:
             totals = counters.read(db)
             waiting = db.scalar(sa.select(sa.func.count(episodes.c.version)).filter_by(state="waiting"))
             return {
-                "explore_step_num": tables.last_batch(db, tables.TRAINER),
+                "explore_step_num": stored.last_batch(db, stored.TRAINER),
                 "train_step_num": metrics.last_step(db, metrics.TRAINER) or 0,
                 "rollout/waiting_episode_count": waiting or 0,
                 **{key: totals.get(name, 0) for name, key in _TOTALS.items()},
@@ -129,7 +131,7 @@ class ServedEpisodes:
                 self._make_batch(db, complete)
 
     def _make_batch(self, db: sa.Connection, chosen: Sequence[Row]) -> CommitResponse:
-        step, oldest = tables.last_batch(db, tables.TRAINER) + 1, self._oldest_version(db)
+        step, oldest = stored.last_batch(db, stored.TRAINER) + 1, self._oldest_version(db)
         stale = episodes.update().filter_by(state="waiting").where(episodes.c.version < oldest).values(state="stale")
         db.execute(episodes.update().filter_by(state="waiting", version=None).values(state="untrainable"))
         outcomes = Counter(stale=db.execute(stale).rowcount)
@@ -140,7 +142,7 @@ class ServedEpisodes:
                 group = Group(members, f"{step}.{len(serials)}", TRAIN_TABLE, task[0].task_id)
                 self._set_baseline(group, recent)
                 groups.count_prompt_tokens(db, group, counted)
-                serials.append(tables.add_group(db, group, wire.encode_group(group)))
+                serials.append(stored.add_group(db, group, wire.encode_group(group)))
 
         counters.add(db, "batched", batched := outcomes.pop("batched", 0))
         for reason, count in (dropped := +outcomes).items():
@@ -148,9 +150,9 @@ class ServedEpisodes:
             self._alarms.warn(reason, f"A commit dropped episodes as {reason}: {count}.")
         if not serials:
             return CommitResponse(explore_step_num=step - 1, dropped=dropped)
-        tables.record_batch(
+        stored.record_batch(
             db,
-            tables.TRAINER,
+            stored.TRAINER,
             step,
             serials,
             plans.hyperparameters(self._config, step, self._config.steps or MAX_STEPS),
@@ -172,14 +174,14 @@ class ServedEpisodes:
 
     def _oldest_version(self, db: sa.Connection) -> int:
         """That the next batch can take."""
-        return tables.last_batch(db, tables.TRAINER) - self._config.sync.max_staleness
+        return stored.last_batch(db, stored.TRAINER) - self._config.sync.max_staleness
 
     def _trainer_is_behind(self, db: sa.Connection) -> bool:
         """So far that even the newest weights would give stale episodes."""
         return (snapshots.newest_version(db) or 0) < self._oldest_version(db)
 
     def _has_all_steps(self, db: sa.Connection) -> bool:
-        return self._config.steps is not None and tables.last_batch(db, tables.TRAINER) >= self._config.steps
+        return self._config.steps is not None and stored.last_batch(db, stored.TRAINER) >= self._config.steps
 
 
 def _waiting(db: sa.Connection) -> Sequence[Row]:

@@ -6,10 +6,10 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tercet import folders
-from tercet.chat import Chat
+from tercet import run_folder
+from tercet.chat.renderer import Chat
 from tercet.config import Config
-from tercet.service import SerialThread, until_first_ends
+from tercet.net.service import SerialThread, until_first_ends
 from tercet.v1.common_pb2 import Snapshot
 from tercet.weights.roads import Versions
 from tercet_explorer.engine.base import Engine
@@ -79,7 +79,7 @@ class Engines:
         return folder, self.chat.tokenizer.eos_token_id
 
     def _load_chat(self, weights: Snapshot) -> Chat:
-        if weights.folder.startswith(folders.VERSIONS):
+        if weights.folder.startswith(run_folder.VERSIONS):
             return Chat(self._config, self._versions.tokenizer(weights))
         return Chat.of_run(self._config)
 

@@ -11,7 +11,7 @@ import grpc
 from tercet.config import Config
 from tercet.config.base import MIN_TEMPERATURE
 from tercet.errors import TercetError
-from tercet.rpc import RefusedError
+from tercet.net.rpc import RefusedError
 from tercet.v1.episodes_pb2 import Completion
 from tercet_explorer.engine.base import PromptTooLongError, Request, check_prompt_length
 from tercet_explorer.engine.pool import Engines

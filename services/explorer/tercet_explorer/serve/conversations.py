@@ -7,7 +7,7 @@ from typing import Any
 
 import grpc
 
-from tercet.rpc import RefusedError
+from tercet.net.rpc import RefusedError
 from tercet.v1.episodes_pb2 import Completion
 from tercet_explorer.serve.requests import ChatRequest, Message
 from tercet_explorer.serve.templates import BREAK, Template, arguments_of

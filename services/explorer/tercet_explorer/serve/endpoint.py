@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 import grpc
 
-from tercet import rpc
 from tercet.config import Config
-from tercet.service import wait
+from tercet.net import rpc
+from tercet.net.service import wait
 from tercet.v1 import episodes_pb2 as pb
 from tercet.v1.buffer_pb2 import ClaimRequest, GetStatusRequest
 from tercet.v1.common_pb2 import Snapshot

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 
 import grpc
 
-from tercet import rpc
 from tercet.config import Config
+from tercet.net import rpc
 from tercet.v1 import episodes_pb2
 from tercet.v1 import explorer_pb2 as pb
 from tercet_explorer.serve import requests

@@ -19,9 +19,9 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from tercet import rpc, security
 from tercet.config.serve import ServeConfig
-from tercet.service import listen, until_first_ends
+from tercet.net import rpc, security
+from tercet.net.service import listen, until_first_ends
 from tercet.v1.episodes_pb2 import FeedbackRequest
 from tercet_explorer.serve import prometheus, requests
 from tercet_explorer.serve.endpoint import Endpoint

@@ -6,7 +6,7 @@ import grpc
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from tercet.config.base import MAX_TEMPERATURE
-from tercet.rpc import RefusedError
+from tercet.net.rpc import RefusedError
 
 MAX_CHOICES = 128
 MAX_MESSAGES = 10_000

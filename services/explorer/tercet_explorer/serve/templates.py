@@ -7,7 +7,7 @@ from typing import Any
 
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from tercet.chat import Chat
+from tercet.chat.renderer import Chat
 from tercet.errors import TercetError
 from tercet_explorer.serve.requests import Message, ToolCall
 from tercet_explorer.serve.tool_calls import FORMATS, HERMES, Call, CallParser, Format, Tools, load_json

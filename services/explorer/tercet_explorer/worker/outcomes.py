@@ -7,8 +7,8 @@ import time
 
 import msgpack
 
-from tercet import wire
-from tercet.streams import Fields
+from tercet.net.streams import Fields
+from tercet.records import wire
 
 # Outcomes that come this close together are passed on together, and so cost the buffer one transaction.
 _GATHER_S = 0.05

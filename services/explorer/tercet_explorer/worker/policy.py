@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 
 import grpc
 
+from tercet.data.tasks import Prompt
 from tercet.errors import TercetError
-from tercet.tasks import Prompt
 from tercet.v1.common_pb2 import Sampling
 from tercet.v1.episodes_pb2 import Completion
 from tercet.v1.explorer_pb2 import ConverseRequest, GenerateRequest, TokenizeRequest

@@ -12,13 +12,14 @@ from typing import Any
 
 import grpc
 
-from tercet import rpc, streams, wire
 from tercet.config import Config
+from tercet.data.tasks import TaskReader, as_messages, gold_answer, lookup
 from tercet.errors import TercetError
-from tercet.experience import EVAL_TABLE, TRAIN_TABLE, Experience, Group, join_turns
+from tercet.net import rpc, streams
+from tercet.net.streams import Setback
+from tercet.records import wire
+from tercet.records.experience import EVAL_TABLE, TRAIN_TABLE, Experience, Group, join_turns
 from tercet.rewards.scoring import Sample, Scorer, TrainerState, as_plain_data, as_score
-from tercet.streams import Setback
-from tercet.tasks import TaskReader, as_messages, gold_answer, lookup
 from tercet.usercode import USER_ERRORS, describe_failure
 from tercet.v1.buffer_pb2 import Assignment
 from tercet.v1.explorer_pb2_grpc import ExplorerServiceStub

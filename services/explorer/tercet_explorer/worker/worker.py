@@ -17,10 +17,10 @@ from rq.exceptions import DeserializationError, StopRequested
 from rq.job import Job
 from rq.serializers import JSONSerializer
 
-from tercet import rpc, streams
 from tercet.config import Config
 from tercet.errors import TercetError
-from tercet.streams import Setback
+from tercet.net import rpc, streams
+from tercet.net.streams import Setback
 from tercet_explorer import jobs
 from tercet_explorer.jobs import RolloutJob, Work
 from tercet_explorer.worker.fork import Fork

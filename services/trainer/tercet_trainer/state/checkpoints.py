@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tercet.errors import TercetError
 from tercet.models.memory import free_bytes
-from tercet_trainer import ranks
+from tercet_trainer.parallel import ranks
 from tercet_trainer.policy import Policy
 
 warnings.filterwarnings("ignore", message="torch.distributed is disabled")

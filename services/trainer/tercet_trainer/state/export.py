@@ -8,14 +8,15 @@ from pathlib import Path
 
 import torch
 
-from tercet import folders
-from tercet.chat import Chat
+from tercet import run_folder
+from tercet.chat.renderer import Chat
 from tercet.config import Config
 from tercet.config.schema import TrainerConfig
-from tercet.experience import Batch
 from tercet.models import lora
 from tercet.models.loading import Model, load_model
+from tercet.records.experience import Batch
 from tercet.v1.common_pb2 import Snapshot
+from tercet.weights import folders
 from tercet.weights.roads import Versions
 from tercet_trainer.follower import Rank
 from tercet_trainer.leader import Leader
@@ -31,7 +32,7 @@ class Target:
 
 def export_snapshot(config: Config, snapshot: Snapshot, target: Target) -> None:
     """Raises VersionGoneError if its files are missing or damaged."""
-    read = _from_checkpoint if snapshot.folder.startswith(folders.CHECKPOINTS) else _from_version
+    read = _from_checkpoint if snapshot.folder.startswith(run_folder.CHECKPOINTS) else _from_version
     with Versions(config).open(snapshot) as source:  # until it is saved: a loaded model may still be reading its files
         _save(config, read(config.on_device("cpu"), source), target)
 

@@ -5,10 +5,10 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
-from tercet import folders, scratch
+from tercet import run_folder, scratch
 from tercet.config import Config
 from tercet.v1.common_pb2 import Snapshot
-from tercet.weights import deltas, shared_memory
+from tercet.weights import deltas, folders, shared_memory
 from tercet_trainer.leader import Leader
 from tercet_trainer.state.slots import Slots
 
@@ -38,12 +38,12 @@ class Publisher:
         self._slots = Slots(root, config.run_dir, leader.device) if root and not config.sync.delta else None
         self._last: tuple[Snapshot, Path] | None = None  # what a delta would be made from, and its whole folder
         self._deltas_in_a_row = 0
-        (config.run_dir / folders.VERSIONS).mkdir(parents=True, exist_ok=True)
+        (config.run_dir / run_folder.VERSIONS).mkdir(parents=True, exist_ok=True)
 
     def stage(self, epoch: int, *, is_rebuilt: bool = False) -> Staged:
         """Copy the weights as they are now. Call it on the thread that trains."""
         step, size = self._leader.step, self._leader.weights.size
-        name = folders.snapshot_name(folders.VERSIONS, step, epoch)
+        name = run_folder.snapshot_name(run_folder.VERSIONS, step, epoch)
         if self._slots:
             with self._slots.filling(self._leader.weights, name) as slot:
                 if slot:
@@ -72,7 +72,7 @@ class Publisher:
         self.forget_base()
         if self._sync.delta and not staged.is_rebuilt:  # a delta's base is always the version before it
             self._last = published, whole
-        self._deltas_in_a_row = self._deltas_in_a_row + 1 if name.endswith(folders.DELTA) else 0
+        self._deltas_in_a_row = self._deltas_in_a_row + 1 if name.endswith(run_folder.DELTA) else 0
         return published, {"sync/bytes": _size(self._run_dir / name), "sync/full_bytes": _size(whole)}
 
     def add_checksums(self, staged: Staged) -> None:
@@ -90,7 +90,7 @@ class Publisher:
         """Free the slots, and delete the folders, of the versions that are not in `keep`."""
         if self._slots:
             self._slots.release_all_but(keep)
-        folders.prune(self._run_dir, folders.VERSIONS, keep, epoch)
+        folders.prune(self._run_dir, run_folder.VERSIONS, keep, epoch)
 
     def save_needed(self) -> None:
         """Copy the versions that a longer run would need from shared memory to the run folder."""
@@ -101,11 +101,11 @@ class Publisher:
         """Store a version as a delta, and return its name. None if it would hardly be smaller, or its base is gone."""
         if not deltas.is_possible(whole_base, whole):
             return None
-        path = self._run_dir / (name + folders.DELTA)
+        path = self._run_dir / (name + run_folder.DELTA)
         with folders.writing(path, durable=False) as folder:
             deltas.write(whole_base, whole, folder, base)
         if _size(path) < _WORTH_REBUILDING * _size(whole):
-            return name + folders.DELTA
+            return name + run_folder.DELTA
         shutil.rmtree(path)
         return None
 

@@ -12,8 +12,8 @@ from torch import Tensor
 from tercet.models.loading import Model
 from tercet.weights.names import Tensors, as_saved, tensors_by_layer
 from tercet.weights.tensor_files import Layout
-from tercet_trainer import ranks
-from tercet_trainer.optimizer import computing_dtype
+from tercet_trainer.parallel import ranks
+from tercet_trainer.step.optimizer import computing_dtype
 
 MAX_FILE_BYTES = 40 * 10**9  # the Hub takes no file of more than 50 GB
 

@@ -5,13 +5,13 @@ import re
 from contextlib import nullcontext
 from pathlib import Path
 
-from tercet import folders
+from tercet import run_folder
 from tercet.config import Config
 from tercet.v1.common_pb2 import Snapshot
-from tercet.weights import shared_memory
+from tercet.weights import folders, shared_memory
 from tercet.weights.roads import SharedMemoryRoad, VersionGoneError
 
-_PUBLISHED = re.compile(rf"{folders.TOKENIZER}|{folders.VERSIONS}/step-\d+\.epoch-\d+(\.\w+)?")
+_PUBLISHED = re.compile(rf"{run_folder.TOKENIZER}|{run_folder.VERSIONS}/step-\d+\.epoch-\d+(\.\w+)?")
 
 
 def read_published(config: Config, name: str, file: str, offset: int, size: int) -> bytes:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from tercet import folders
+from tercet import run_folder
 from tercet.models.memory import free_bytes
 from tercet.weights import shared_memory
 from tercet.weights.names import Tensors
@@ -123,6 +123,6 @@ class Slots:
         advice = "Make it larger (in Docker: --shm-size), or set" if error.errno == errno.ENOSPC else "Set"
         log.warning(
             f"{self._root} cannot take a version of {size / 1e6:,.1f} MB: {error.strerror or error}. "
-            f"Versions that it cannot take go through {self._run_dir / folders.VERSIONS}, which is slower. "
+            f"Versions that it cannot take go through {self._run_dir / run_folder.VERSIONS}, which is slower. "
             f"{advice} {shared_memory.VARIABLE} to another folder in memory."
         )

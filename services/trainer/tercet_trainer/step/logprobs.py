@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tercet.experience import Experience
 from tercet.models.attention import hidden_states
 from tercet.models.backends.choice import TreeBackend
 from tercet.models.backends.portable import PortableAttention
@@ -16,7 +15,8 @@ from tercet.models.loading import Model
 from tercet.models.logits import forward_at
 from tercet.models.transfers import upload
 from tercet.models.trees import positions_of
-from tercet_trainer import ranks
+from tercet.records.experience import Experience
+from tercet_trainer.parallel import ranks
 from tercet_trainer.step.logits import LogProbs
 from tercet_trainer.step.packing import MicroBatch, filler, inputs_of
 

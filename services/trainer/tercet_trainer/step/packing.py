@@ -9,8 +9,8 @@ from typing import Self
 
 import numpy as np
 
-from tercet.experience import Experience
 from tercet.models.trees import Ints, common_length, lay_out, sort_key
+from tercet.records.experience import Experience
 
 # Attention copies out each sequence's keys, shared ones too. This bounds them, as a multiple of a micro-batch's limit.
 _KEYS_A_TOKEN = 64

@@ -9,14 +9,14 @@ from typing import TypeVar
 
 import torch
 
-from tercet import folders
+from tercet import run_folder
 from tercet.config import Config
 from tercet.errors import is_out_of_memory
-from tercet.experience import Experience
 from tercet.models import memory
 from tercet.models.loading import Model
 from tercet.models.shape import measure
-from tercet_trainer import ranks
+from tercet.records.experience import Experience
+from tercet_trainer.parallel import ranks
 from tercet_trainer.step.packing import Limit, MicroBatch, pack, pack_evenly
 
 log = logging.getLogger(__name__)
@@ -92,12 +92,12 @@ class MicroBatches:
 
 def _note_tokens(config: Config, tokens: int) -> None:
     note = {"format": _NOTE_FORMAT, "settings": _settings_of(config), "tokens": tokens}
-    folders.replace_text(config.run_dir / folders.MICRO_BATCH, json.dumps(note) + "\n")
+    run_folder.replace_text(config.run_dir / run_folder.MICRO_BATCH, json.dumps(note) + "\n")
 
 
 def _noted_tokens(config: Config) -> int | None:
     """The limit that ranks with the same settings have left."""
-    path = config.run_dir / folders.MICRO_BATCH
+    path = config.run_dir / run_folder.MICRO_BATCH
     note = json.loads(path.read_text()) if path.exists() else {}
     applies = note.get("format") == _NOTE_FORMAT and note["settings"] == _settings_of(config)
     return int(note["tokens"]) if applies else None

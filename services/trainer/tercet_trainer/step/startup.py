@@ -6,15 +6,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tercet.experience import Experience
 from tercet.models.backends.choice import choose_backend
 from tercet.models.backends.flash import FlashAttention
 from tercet.models.loading import vocab_size
 from tercet.models.speedups import Compiler, model_tolerance
 from tercet.models.transfers import upload
-from tercet_trainer.optimizer import MasterOptimizer
+from tercet.records.experience import Experience
 from tercet_trainer.step.logits import LogProbs
 from tercet_trainer.step.logprobs import Scorer
+from tercet_trainer.step.optimizer import MasterOptimizer
 from tercet_trainer.step.packing import Limit, MicroBatch, pack
 
 # The compiler tunes its kernels for the first size that it sees, so the trial is as large as a small micro-batch.

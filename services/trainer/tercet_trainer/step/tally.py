@@ -5,7 +5,7 @@ from collections import defaultdict
 import torch
 from torch import Tensor
 
-from tercet_trainer import ranks
+from tercet_trainer.parallel import ranks
 
 
 class Tally:

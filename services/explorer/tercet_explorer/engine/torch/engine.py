@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 from tercet.config import Config
 from tercet.models import lora, memory
 from tercet.models.loading import Model, choose_device, choose_dtype, load_model, share_threads, vocab_size
-from tercet.service import SerialThread
+from tercet.net.service import SerialThread
 from tercet.weights import shared_memory
 from tercet.weights.names import Receiver, Tensors
 from tercet.weights.tensor_files import MappedFiles

@@ -12,7 +12,7 @@ from tercet.config import Config
 from tercet.errors import TercetError
 from tercet.models import lora
 from tercet.models.source import model_limits
-from tercet.service import wait
+from tercet.net.service import wait
 from tercet.weights.roads import VersionGoneError
 from tercet_explorer.engine.base import Engine, Reply, Request, derive_seed
 from tercet_explorer.engine.vllm.api import ServerError

@@ -17,8 +17,9 @@ from urllib.parse import quote
 
 import grpc
 
-from tercet import rpc, scratch
+from tercet import scratch
 from tercet.config import Config
+from tercet.net import rpc
 from tercet.v1.buffer_pb2 import GetStatusRequest
 from tercet.v1.trainer_pb2 import GetProgressRequest, GetProgressResponse
 from tercet.v1.trainer_pb2_grpc import TrainerServiceStub

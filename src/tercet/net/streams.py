@@ -1,0 +1,127 @@
+"""Redis as transport: its keys, and bounded streams that make writers wait rather than trim."""
+
+import asyncio
+import itertools
+import os
+import time
+from dataclasses import asdict, dataclass
+from typing import Any, Literal, get_args
+
+import redis
+import redis.asyncio
+from redis.backoff import NoBackoff
+
+from tercet.errors import TercetError
+from tercet.net import security
+from tercet.records.wire import MalformedError, pack, unpack
+
+EXPERIENCES = "tercet:experiences"
+RUN_ENDED = "tercet:ended"  # how workers, which have no channel to the buffer, learn of the end
+CONSUMER_GROUP = "readers"
+EXPERIENCE_WINDOW = 1024
+FULL_STREAM_TIMEOUT_S = 600.0
+
+# redis-py's default of 5 s would end calls to a server that is merely busy.
+_SOCKET_TIMEOUT_S = 30
+_ADD_IF_ROOM = """
+if redis.call('XLEN', KEYS[1]) >= tonumber(ARGV[1]) then return 0 end
+redis.call('XADD', KEYS[1], '*', unpack(ARGV, 2))
+return 1
+"""
+
+Fields = dict[bytes, bytes]
+# Whose fault a setback is. failed: the user's code. lost: ours. bystander: a neighbour's. refused: the task's.
+Kind = Literal["failed", "lost", "bystander", "refused"]
+
+
+@dataclass(frozen=True)
+class Setback:
+    """Sent in place of a group: why a lease ended without one."""
+
+    lease: str
+    kind: Kind
+    reason: str
+    detail: str = ""
+
+    def fields(self) -> Fields:
+        return {b"setback": pack(asdict(self))}
+
+    @classmethod
+    def decode(cls, payload: bytes) -> "Setback":
+        message = unpack(payload)
+        values: list[Any] = [message.get(name, "") for name in ("lease", "kind", "reason", "detail")]
+        if not all(isinstance(value, str) and "\0" not in value for value in values) or values[1] not in get_args(Kind):
+            raise MalformedError("a setback needs a lease, a known kind and a reason, all as text")
+        return cls(*values)
+
+
+def check_url(url: str) -> None:
+    try:
+        settings = connect_blocking(url).get_connection_kwargs()
+    except ValueError as error:
+        raise TercetError(f"The address of Redis should be like redis://127.0.0.1:6379: {error}") from None
+    if not security.is_loopback(host := settings.get("host", "localhost")) and not settings.get("password"):
+        raise TercetError(f"Redis on {host} needs a password. Set {security.TOKEN} to it, or put it in the URL.")
+
+
+def connect(url: str) -> redis.asyncio.Redis:
+    """A client that never retries by itself: after a lost reply, only the caller knows what is safe."""
+    return redis.asyncio.from_url(url, **_options(url, redis.asyncio.retry.Retry))
+
+
+def connect_blocking(url: str) -> redis.Redis:
+    return redis.from_url(url, **_options(url, redis.retry.Retry))
+
+
+def _options(url: str, retry: Any) -> dict[str, Any]:
+    """What the URL itself says comes first."""
+    options = {"socket_timeout": _SOCKET_TIMEOUT_S, "retry": retry(NoBackoff(), 0), "protocol": 2}
+    if token := security.token():
+        options |= {"username": "default", "password": token}  # with a name, a server with no password accepts it too
+    if url.startswith("rediss:") and (trusted := os.environ.get(security.TLS_CA)):
+        options["ssl_ca_certs"] = trusted
+    return options
+
+
+async def add(client: redis.asyncio.Redis, stream: str, fields: Fields, window: int, timeout_s: float) -> None:
+    """Append an entry, waiting while the stream holds `window` entries that are not yet acknowledged."""
+    deadline = time.monotonic() + timeout_s
+    arguments = [item for pair in fields.items() for item in pair]
+    pause = 0.002
+    while not await client.eval(_ADD_IF_ROOM, 1, stream, window, *arguments):
+        if time.monotonic() > deadline:
+            raise TercetError(f"Waited {timeout_s:g} s for the reader of {stream} to make room.")
+        await asyncio.sleep(pause)
+        pause = min(2 * pause, 0.25)
+
+
+def add_what_fits(client: redis.Redis, stream: str, entries: list[Fields], window: int) -> list[Fields]:
+    """Append entries until the stream holds `window`. Returns those that are left."""
+    if not entries or client.xlen(stream) >= window:
+        return entries
+    pipeline = client.pipeline()
+    for fields in entries:
+        pipeline.eval(_ADD_IF_ROOM, 1, stream, window, *itertools.chain(*fields.items()))
+    return [fields for fields, was_added in zip(entries, pipeline.execute(), strict=True) if not was_added]
+
+
+async def ensure_group(client: redis.asyncio.Redis, stream: str) -> None:
+    try:
+        await client.xgroup_create(stream, CONSUMER_GROUP, id="0", mkstream=True)
+    except redis.ResponseError as error:
+        if "BUSYGROUP" not in str(error):
+            raise
+
+
+async def read(client: redis.asyncio.Redis, stream: str, count: int, *, pending: bool = False) -> dict[bytes, Fields]:
+    """New entries by id, after waiting up to a second; or those read before and never acknowledged."""
+    reply: Any = await client.xreadgroup(CONSUMER_GROUP, "reader", {stream: "0" if pending else ">"}, count, 1000)
+    return dict(reply[0][1]) if reply else {}
+
+
+async def acknowledge(client: redis.asyncio.Redis, stream: str, ids: list[bytes]) -> None:
+    """Acknowledging also deletes, so a stream's length is its backlog."""
+    pipeline = client.pipeline()
+    pipeline.xack(stream, CONSUMER_GROUP, *ids)
+    pipeline.xdel(stream, *ids)
+    await pipeline.execute()

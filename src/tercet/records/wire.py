@@ -1,0 +1,180 @@
+"""Groups as msgpack. Decoding checks everything, since anyone who can reach Redis can write to the stream."""
+
+import math
+from collections.abc import Iterable
+from typing import Annotated, Any, Literal
+
+import msgpack
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import BaseModel, ConfigDict, Field, JsonValue, ValidationError
+
+from tercet.errors import TercetError, first_line
+from tercet.records.experience import Experience, Group
+from tercet.v1.episodes_pb2 import Completion
+
+FORMAT = 1
+MAX_GROUP_BYTES = 64 << 20
+MAX_EXPERIENCES = 4096
+MAX_NUMBER = 1e30  # so that sums and variances stay finite
+
+Name = Annotated[str, Field(min_length=1, max_length=200, pattern=r"^[^\x00]*$")]
+Count = Annotated[int, Field(ge=0, lt=1 << 31)]
+Number = Annotated[float, Field(ge=-MAX_NUMBER, le=MAX_NUMBER)]
+
+
+class MalformedError(TercetError):
+    """A message that breaks the format."""
+
+
+class _Record(BaseModel):
+    # Unknown fields are ignored, so that a writer may be newer than its reader.
+    model_config = ConfigDict(strict=True, allow_inf_nan=False)
+
+
+class _Sampling(_Record):
+    temperature: float = Field(1.0, ge=0, le=MAX_NUMBER)
+
+
+class _Experience(_Record):
+    tokens: bytes
+    mask: bytes
+    logprobs: bytes | None = None
+    reward: Number | None = None
+    rewards: dict[str, Number | None] = {}
+    version: Count | None = None
+    sampling: _Sampling = _Sampling()
+    role: Literal["chosen", "rejected", "demonstration"] | None = None
+    finish_reason: Name | None = None
+    episode: Count | None = None
+    turn: Count = 0
+    info: dict[str, JsonValue] = {}
+
+
+class _Group(_Record):
+    table: Name
+    id: Name
+    task_id: int | str | None = None
+    experiences: list[_Experience] = Field(min_length=1, max_length=MAX_EXPERIENCES)
+    metrics: dict[str, Number] = {}
+    error: str | None = None
+    baseline: Number | None = None
+    baseline_scale: float = Field(1.0, ge=1e-6, le=MAX_NUMBER)
+    filtered: Name | None = None
+    prefilled_tokens: int = Field(0, ge=0)
+    cached_tokens: int = Field(0, ge=0)
+
+
+def pack(message: dict[str, Any]) -> bytes:
+    return msgpack.packb({"format": FORMAT, **message}, default=_as_plain)
+
+
+def _as_plain(value: Any) -> Any:
+    if hasattr(value, "tolist"):  # NumPy's and torch's numbers and arrays
+        return value.tolist()
+    raise TypeError(f"a {type(value).__name__} cannot be stored; use text, numbers, lists and dicts")
+
+
+def unpack(payload: bytes) -> dict[str, Any]:
+    if len(payload) > MAX_GROUP_BYTES:
+        raise MalformedError(f"the message has {len(payload):,} bytes; the limit is {MAX_GROUP_BYTES:,}")
+    try:
+        message = msgpack.unpackb(payload, max_array_len=1 << 20, max_map_len=1 << 16)
+    except (ValueError, TypeError, OverflowError, msgpack.UnpackException) as error:
+        raise MalformedError(f"not msgpack: {first_line(error)}") from None
+    if not isinstance(message, dict):
+        raise MalformedError("the message is not a map")
+    if type(number := message.pop("format", None)) is not int:
+        raise MalformedError("the message has no format number")
+    if number != FORMAT:
+        raise MalformedError(f"format {number} is not the format {FORMAT} that this release reads")
+    return message
+
+
+def encode_group(group: Group) -> bytes:
+    experiences = [_encode_experience(experience) for experience in group.experiences]
+    fields = vars(group) | {"experiences": experiences}
+    if group.baseline is None:
+        del fields["baseline"], fields["baseline_scale"]
+    if group.filtered is None:
+        del fields["filtered"]
+    if not (group.prefilled_tokens or group.cached_tokens):
+        del fields["prefilled_tokens"], fields["cached_tokens"]
+    return pack(fields)
+
+
+def _encode_experience(experience: Experience) -> dict[str, Any]:
+    fields = dict(vars(experience))
+    fields["sampling"] = {"temperature": fields.pop("temperature")}
+    return fields | {
+        "tokens": experience.tokens.astype("<i4", copy=False).tobytes(),
+        "mask": experience.mask.astype("u1", copy=False).tobytes(),
+        "logprobs": None if experience.logprobs is None else experience.logprobs.astype("<f4", copy=False).tobytes(),
+    }
+
+
+def experience_of(completion: Completion, position: int) -> Experience:
+    """One choice of a recorded completion."""
+    choice, prompt_length = completion.choices[position], len(completion.prompt_tokens)
+    tokens = np.concatenate([np.asarray(completion.prompt_tokens, np.int32), np.asarray(choice.tokens, np.int32)])
+    mask, logprobs = np.zeros(len(tokens), np.uint8), np.zeros(len(tokens), np.float32)
+    mask[prompt_length:] = 1
+    logprobs[prompt_length:] = np.asarray(choice.logprobs)
+    return Experience(
+        tokens,
+        mask,
+        logprobs,
+        version=completion.version,
+        temperature=completion.temperature,
+        finish_reason="length" if choice.finish_reason == "length" else "stop",
+    )
+
+
+def count_prompt_tokens(group: Group, completions: Iterable[Completion]) -> None:
+    """Add what the engines did for some completions' prompts to a group's counts."""
+    for completion in completions:
+        group.prefilled_tokens += completion.prefilled_tokens
+        group.cached_tokens += completion.cached_tokens
+
+
+def decode_group(payload: bytes, vocab_size: int | None = None) -> Group:
+    try:
+        group = _Group.model_validate(unpack(payload))
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise MalformedError(f"{'.'.join(map(str, problem['loc'])):.200}: {problem['msg']}") from None
+    experiences = [_decode_experience(record) for record in group.experiences]
+    _check_values(group.experiences, vocab_size)
+    if len({experience.role for experience in experiences} & {"chosen", "rejected"}) == 1:
+        raise MalformedError("a preference group needs both a chosen and a rejected experience")
+    fields: dict[str, Any] = vars(group) | {"experiences": experiences}
+    return Group(**fields)
+
+
+def _check_values(records: list[_Experience], vocab_size: int | None) -> None:
+    """Check the ids and log-probabilities of a whole group at once, which is faster than one by one."""
+    tokens = np.frombuffer(b"".join(record.tokens for record in records), "<i4")
+    if tokens.view("<u4").max() >= min(vocab_size or math.inf, 1 << 31):  # a negative id is a huge unsigned one
+        outside = tokens.min() if tokens.min() < 0 else tokens.max()
+        raise MalformedError(f"the token id {outside} is outside the vocabulary")
+    logprobs = np.frombuffer(b"".join(record.logprobs or b"" for record in records), "<f4")
+    if not np.isfinite(logprobs).all():
+        raise MalformedError("logprobs holds a number that is not finite")
+
+
+def _decode_experience(record: _Experience) -> Experience:
+    mask = np.frombuffer(record.mask, "u1")
+    tokens = _array(record.tokens, "<i4", "tokens", len(mask))
+    logprobs = None if record.logprobs is None else _array(record.logprobs, "<f4", "logprobs", len(mask))
+    if not len(mask):
+        raise MalformedError("an experience has no tokens")
+    if record.mask[0] or record.mask.translate(None, b"\0\1"):
+        raise MalformedError("the mask should hold 0 and 1, and start with 0: nothing predicts the first token")
+    fields: dict[str, Any] = vars(record) | {"tokens": tokens, "mask": mask, "logprobs": logprobs}
+    return Experience(temperature=fields.pop("sampling").temperature, **fields)
+
+
+def _array(data: bytes, dtype: str, name: str, length: int) -> NDArray[Any]:
+    if len(data) != 4 * length:
+        raise MalformedError(f"arrays of unequal length: {name} has {len(data) / 4:g} items and mask has {length}")
+    return np.frombuffer(data, dtype)

@@ -1,0 +1,134 @@
+"""A project's parts in one process, each as a call that can be repeated."""
+
+import asyncio
+import dataclasses
+import json
+import threading
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Future
+from functools import cached_property
+from types import SimpleNamespace
+from typing import Any, TypeVar, cast
+
+from tercet.config import Config
+from tercet.data.tasks import TaskReader, as_messages, gold_answer
+from tercet.errors import TercetError
+from tercet.records import wire
+from tercet.records.experience import TRAIN_TABLE, Batch, Group
+from tercet.rewards.scoring import Sample, Scorer, TrainerState
+from tercet.usercode import USER_ERRORS, describe_failure
+from tercet.v1.common_pb2 import Sampling, Snapshot
+from tercet.v1.episodes_pb2 import Completion
+from tercet.v1.explorer_pb2 import GenerateRequest
+from tercet.weights.roads import Versions
+from tercet.workflows.episodes import Model, Task
+from tercet.workflows.loading import load_workflow
+from tercet_buffer.run.plans import hyperparameters
+from tercet_buffer.run.tasksets import TaskSets
+from tercet_explorer.engine.pool import Engines
+from tercet_explorer.generation import Generation
+from tercet_explorer.worker.episode_urls import EpisodeUrls
+from tercet_explorer.worker.policy import ExplorerPolicy
+from tercet_explorer.worker.rollouts import as_sample
+from tercet_trainer.learner import Learner
+from tercet_trainer.policy import load_base
+
+T = TypeVar("T")
+
+SAMPLED_TASKS = 2
+SAMPLES = 2
+MAX_NEW_TOKENS = 64
+
+
+class Parts:
+    """The model's replies are sampled once and then replayed, so that a workflow or reward is repeated alone."""
+
+    def __init__(self, config: Config) -> None:
+        self._config, self._tasks = config, TaskSets(config)
+        self._indices = [
+            n for n in range(min(len(self._tasks.train), 1000)) if not self._tasks.train.source_of(n).demonstrations
+        ]
+        if not self._indices:
+            raise TercetError("Looking for leaks needs tasks to sample replies to, and this config has none.")
+        self._readers = [TaskReader(config, source) for source in config.train_sources]
+        self._workflow, self._scorer, self._urls = load_workflow(config), Scorer(config), EpisodeUrls()
+        self._answers: dict[tuple[object, int], Future[Any]] = {}
+        self._user_loop, self._loop = asyncio.new_event_loop(), asyncio.new_event_loop()
+        threading.Thread(target=self._loop.run_forever, daemon=True).start()  # a workflow may block its own loop
+        self._engines = Engines(config, Versions(config))
+        self._generation, self._running = Generation(config, self._engines), self._submit(self._engines.run())
+        self._submit(self._engines.load(Snapshot())).result()
+
+    def close(self) -> None:
+        self._running.cancel()
+        self._submit(asyncio.sleep(0.1)).result()
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._user_loop.close()
+
+    def env(self, number: int) -> list[Sample]:
+        task, system = self._task(number)
+        length = min(MAX_NEW_TOKENS, self._config.rollout.max_new_tokens)
+        sampling = Sampling(samples=SAMPLES, max_new_tokens=length, temperature=self._config.rollout.temperature)
+        replaying = SimpleNamespace(
+            Generate=self._replaying(self._generation.generate), Converse=self._replaying(self._generation.converse)
+        )
+        policy = ExplorerPolicy(cast(Any, replaying), self._urls, sampling, None, system, None)
+        try:
+            returned = self._user_loop.run_until_complete(self._workflow(task, Model(policy, task.seed)))
+            return [as_sample(each, task) for each in (returned if isinstance(returned, list | tuple) else [returned])]
+        except USER_ERRORS as error:
+            raise TercetError(f"The workflow failed:\n{describe_failure(error)}") from None
+        finally:
+            self._urls.forget()
+
+    def reward(self, number: int) -> None:
+        task, _ = self._task(number)
+        # No two texts are the same, as in a run, or a cache that grows with them would not show.
+        samples = [dataclasses.replace(each, text=f"{number}. {each.text}", messages=None) for each in self._samples]
+        column = self._tasks.train.source_of(self._indices[number % len(self._indices)]).answer
+        scoring = self._scorer.score(
+            task.prompt, task.row, samples, TrainerState(), answer_column=column, training=True
+        )
+        if error := self._user_loop.run_until_complete(scoring).error:
+            raise TercetError(error)
+
+    def policy(self, number: int) -> None:
+        sampling = Sampling(samples=SAMPLES, max_new_tokens=4, temperature=1, seed=number)
+        response = self._submit(self._generation.generate(GenerateRequest(text="1 + 1?", sampling=sampling))).result()
+        completion = Completion(prompt_tokens=response.prompt_tokens, temperature=1)
+        for reply in response.replies:
+            completion.choices.add(tokens=reply.tokens, logprobs=reply.logprobs)
+        experiences = [wire.experience_of(completion, place) for place in range(SAMPLES)]
+        for place, experience in enumerate(experiences):
+            experience.reward = place  # so that there is always a gradient
+        self._learner.step(Batch(number, [Group(experiences)], hyperparameters(self._config) | {"lr": 0.0}))
+        self._submit(self._engines.load(Snapshot())).result()  # as after each step of a run, this empties the KV cache
+
+    @cached_property
+    def _samples(self) -> list[Sample]:
+        return self.env(0)
+
+    @cached_property
+    def _learner(self) -> Learner:
+        return Learner(self._config, load_base(self._config))
+
+    def _task(self, number: int) -> tuple[Task, str | None]:
+        index = self._indices[number % len(self._indices)]
+        given = json.loads(self._tasks.assignment(TRAIN_TABLE, 1, 0, index).task_json)
+        reader = self._readers[given["set"]]
+        (prompt, row), source = reader.prepare(given["row"]), reader.source
+        messages, answer = as_messages(prompt or [], source.system), gold_answer(row, source.answer)
+        return Task(given["id"], prompt, messages, row, answer, number % SAMPLED_TASKS, False), source.system
+
+    def _replaying(self, method: Callable[[Any], Coroutine[Any, Any, Any]]) -> SimpleNamespace:
+        """As a gRPC stub's method. A request's seed stands for its task, episode and turn."""
+
+        def future(request: Any) -> Future[Any]:
+            if (key := (method, request.sampling.seed)) not in self._answers:
+                self._answers[key] = self._submit(method(request))
+            return self._answers[key]
+
+        return SimpleNamespace(future=future)
+
+    def _submit(self, work: Coroutine[Any, Any, T]) -> Future[T]:
+        return asyncio.run_coroutine_threadsafe(work, self._loop)
