@@ -13,14 +13,14 @@ import torch
 from numpy.typing import NDArray
 
 from tercet.config import Config
-from tercet.models.loading import Model
+from tercet.models import CausalLM
 from tercet.models.transfers import upload
 from tercet.records.experience import Batch, Experience
 from tercet_trainer.algorithms.parts import Parts
 from tercet_trainer.episodes import Task, Turn, set_advantages, tasks_of
 from tercet_trainer.parallel import ranks
 from tercet_trainer.policy import Policy
-from tercet_trainer.step.logprobs import Scorer
+from tercet_trainer.step.logprobs import LogProbScorer
 from tercet_trainer.step.objective import Objective
 from tercet_trainer.step.sizing import MicroBatches
 from tercet_trainer.step.tally import Tally
@@ -37,7 +37,7 @@ class _Update:
 
 
 class Learner:
-    def __init__(self, config: Config, model: Model) -> None:
+    def __init__(self, config: Config, model: CausalLM) -> None:
         """`model` is as `policy.load_base` gives it."""
         self._config, self._parts = config, Parts(config.algorithm)
         self.policy = Policy(config, model)
@@ -120,7 +120,7 @@ class Learner:
             for turn, (logprobs, _) in self._scores(tasks, policy.teacher):
                 turn.teacher = logprobs
 
-    def _scores(self, tasks: Sequence[Task], scorer: Scorer) -> Iterator[tuple[Turn, NDArray[np.float32]]]:
+    def _scores(self, tasks: Sequence[Task], scorer: LogProbScorer) -> Iterator[tuple[Turn, NDArray[np.float32]]]:
         """Each turn's log-probabilities and values: [2, loss tokens]. Each rank scores its share, and all get all."""
         turns = [turn for task in tasks for turn in task.turns]
         ends = np.cumsum([turn.length for turn in turns])

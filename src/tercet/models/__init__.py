@@ -1,4 +1,4 @@
 from typing import Any
 
 # Decoders share no base class that types what we call on them.
-Model = Any
+CausalLM = Any

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface
 
-from tercet.models.loading import Model
+from tercet.models import CausalLM
 
 IMPLEMENTATION = "tercet"
 _UNCOMPILED = "tercet_uncompiled"
@@ -39,7 +39,7 @@ class AttentionLayer:
 Attend = Callable[[AttentionLayer, Tensor, Tensor, Tensor], Tensor]
 
 
-def hidden_states(model: Model, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+def hidden_states(model: CausalLM, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
     """Run the model's layers over tokens at their positions, both [tokens]. Returns [tokens, hidden]."""
 
     def for_module(module: Any, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]) -> Tensor:
@@ -48,7 +48,7 @@ def hidden_states(model: Model, tokens: Tensor, positions: Tensor, attend: Atten
     return run_layers(model, tokens, positions, for_module)
 
 
-def run_layers(model: Model, tokens: Tensor, positions: Tensor, attend: Callable[..., Tensor]) -> Tensor:
+def run_layers(model: CausalLM, tokens: Tensor, positions: Tensor, attend: Callable[..., Tensor]) -> Tensor:
     """As `hidden_states`, but `attend` gets each attention module, and last the options that the module gave."""
     output = model.base_model(
         input_ids=tokens[None], position_ids=positions[None], use_cache=False, tercet_attend=attend
@@ -57,12 +57,12 @@ def run_layers(model: Model, tokens: Tensor, positions: Tensor, attend: Callable
     return hidden
 
 
-def attention_layers(model: Model) -> list[AttentionLayer]:
+def attention_layers(model: CausalLM) -> list[AttentionLayer]:
     """The layers that `use_fast_path` found in the model."""
     return [module.tercet_layer for module in model.modules() if hasattr(module, "tercet_layer")]
 
 
-def distinct_layers(model: Model) -> list[AttentionLayer]:
+def distinct_layers(model: CausalLM) -> list[AttentionLayer]:
     """One layer of each shape, which is enough to try a back end on."""
     by_shape = {
         (layer.heads, layer.kv_heads, layer.key_dim, layer.value_dim, layer.window): layer
@@ -81,7 +81,7 @@ def _attention(
     return options["tercet_attend"](module, *by_token, options)[None], None
 
 
-def keep_attention_uncompiled(model: Model) -> None:
+def keep_attention_uncompiled(model: CausalLM) -> None:
     """Have `torch.compile` work around a model's attention, for a back end that is not an operator."""
     AttentionInterface.register(_UNCOMPILED, torch.compiler.disable(_attention))
     model.set_attn_implementation(_UNCOMPILED)

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from tercet.errors import first_line
+from tercet.models import CausalLM
 from tercet.models.attention import IMPLEMENTATION, Attend, AttentionLayer, run_layers
 from tercet.models.backends.portable import PortableAttention
-from tercet.models.loading import Model, layer_configs, vocab_size
+from tercet.models.loading import layer_configs, vocab_size
 from tercet.models.speedups import relative_error
 from tercet.models.transfers import upload
 from tercet.models.trees import lay_out, positions_of, sort_key
@@ -21,7 +22,7 @@ _UNDESCRIBED_OPTIONS = ("position_bias", "head_mask")
 _LOGIT_SCALES = ("logits_scaling", "logit_scale", "lm_head_multiplier")
 
 
-def use_fast_path(model: Model) -> bool:
+def use_fast_path(model: CausalLM) -> bool:
     """Switch the model to our attention if that reproduces it exactly. Otherwise say why not, and leave it alone."""
     original = model.config._attn_implementation
     obstacle = _obstacle_in_config(model) or _obstacle_in_practice(model)
@@ -31,7 +32,7 @@ def use_fast_path(model: Model) -> bool:
     return not obstacle
 
 
-def foresees_plain_path(model: Model) -> bool:
+def foresees_plain_path(model: CausalLM) -> bool:
     """Guess from a model without weights whether `use_fast_path` would turn it down."""
     config = layer_configs(model)[0]
     scales_logits = any(getattr(config, name, None) not in (None, 1) for name in _LOGIT_SCALES)
@@ -40,7 +41,7 @@ def foresees_plain_path(model: Model) -> bool:
     return scales_logits or caps_scores or has_sinks or _obstacle_in_config(model) is not None
 
 
-def _obstacle_in_config(model: Model) -> str | None:
+def _obstacle_in_config(model: CausalLM) -> str | None:
     """What a short trial would not reveal."""
     config = layer_configs(model)[0]
     kinds = set(getattr(config, "layer_types", None) or ())
@@ -64,7 +65,7 @@ def _rope_types(config: Any) -> set[str | None]:
 
 
 @torch.no_grad()
-def _obstacle_in_practice(model: Model) -> str | None:
+def _obstacle_in_practice(model: CausalLM) -> str | None:
     """Score a reply behind a decoy, both ways. This finds scaled logits, and tokens that mix outside attention.
 
     If all is well, each attention module is left with its description, as `tercet_layer`.
@@ -98,7 +99,7 @@ def _has_no_padding(*_: object) -> None:
     """Replaces a check of some models', which would wait for the device in every pass to look for padding."""
 
 
-def _windows_agree(model: Model, layers: list[AttentionLayer]) -> bool:
+def _windows_agree(model: CausalLM, layers: list[AttentionLayer]) -> bool:
     """Whether the layers name the windows that the config gives their masks. A trial is too short to reach one."""
     configs = layer_configs(model)
     kinds = getattr(configs[0], "layer_types", None) or ["sliding_attention"] * len(configs)

@@ -11,8 +11,7 @@ import transformers
 
 from tercet.config import Config
 from tercet.errors import TercetError, first_line
-from tercet.models import Model as Model
-from tercet.models import lora, quantization, shards
+from tercet.models import CausalLM, lora, quantization, shards
 from tercet.models.source import base_and_adapter
 
 _ALL_THREADS = torch.get_num_threads()
@@ -58,7 +57,7 @@ def share_threads(config: Config, role: Literal["trainer", "explorer"]) -> None:
         torch.set_num_threads(max(1, _ALL_THREADS // sharers))
 
 
-def load_model(config: Config, source: str | Path, dtype: torch.dtype, share: shards.Share | None = None) -> Model:
+def load_model(config: Config, source: str | Path, dtype: torch.dtype, share: shards.Share | None = None) -> CausalLM:
     """Load a model, or an adapter on its base model, onto the config's device.
 
     `model.quantize` applies if the source is `model.path`. With a `share`, only that part of each weight is kept.
@@ -75,7 +74,7 @@ def load_model(config: Config, source: str | Path, dtype: torch.dtype, share: sh
 
 def _load_weights(
     config: Config, source: str, dtype: torch.dtype, share: shards.Share | None, *, quantize: bool
-) -> Model:
+) -> CausalLM:
     if Path(source).is_absolute() and not Path(source).is_dir():  # transformers would take it for a name on the Hub
         raise TercetError(f"The model {source} cannot be loaded: that folder does not exist.")
     transformers.logging.disable_progress_bar()
@@ -91,7 +90,7 @@ def _load_weights(
         dtype = torch.bfloat16  # an export in float32 must quantize the same numbers that the run did
     try:
         with reading:
-            model: Model = transformers.AutoModelForCausalLM.from_pretrained(
+            model: CausalLM = transformers.AutoModelForCausalLM.from_pretrained(
                 source,
                 dtype=dtype,
                 trust_remote_code=config.model.trust_remote_code,
@@ -106,19 +105,19 @@ def _load_weights(
     return model.to(device)
 
 
-def layers_of(model: Model) -> list[torch.nn.Module]:
+def layers_of(model: CausalLM) -> list[torch.nn.Module]:
     from transformers.modeling_layers import GradientCheckpointingLayer
 
     return [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
 
 
-def blocks_of(model: Model) -> list[torch.nn.Module]:
+def blocks_of(model: CausalLM) -> list[torch.nn.Module]:
     """The parts that ranks gather one at a time: its layers or, if it marks none, the members of its longest list."""
     lists = [list(module) for module in model.modules() if isinstance(module, torch.nn.ModuleList)]
     return layers_of(model) or max(lists, key=len, default=[])
 
 
-def layer_configs(model: Model) -> list[Any]:
+def layer_configs(model: CausalLM) -> list[Any]:
     """The language model's config as each layer sees it. In some models, sizes differ from layer to layer."""
     config = model.config.get_text_config()
     if config.is_heterogeneous:
@@ -127,5 +126,5 @@ def layer_configs(model: Model) -> list[Any]:
     return [config] * layers
 
 
-def vocab_size(model: Model) -> int:
+def vocab_size(model: CausalLM) -> int:
     return int(model.get_input_embeddings().weight.shape[0])

@@ -5,10 +5,10 @@ from typing import Any
 
 from torch import Tensor
 
-from tercet.models import Model
+from tercet.models import CausalLM
 
 
-def forward_at(model: Model, positions: Tensor | None, **inputs: Any) -> tuple[Tensor, Any]:
+def forward_at(model: CausalLM, positions: Tensor | None, **inputs: Any) -> tuple[Tensor, Any]:
     """Run the model. Returns the logits, [rows, positions, vocabulary], and its whole output.
 
     `positions` index the tokens that are given. None stands for the last alone.

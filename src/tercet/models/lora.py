@@ -14,7 +14,7 @@ from torch import Tensor
 from tercet.config import Config
 from tercet.config.model import LoraConfig
 from tercet.errors import TercetError, first_line
-from tercet.models import Model, lora_targets, quantization, shards
+from tercet.models import CausalLM, lora_targets, quantization, shards
 from tercet.models.source import adapter_weight_names
 from tercet.models.source import is_adapter as is_adapter
 
@@ -26,13 +26,13 @@ _START = "tercet_start"  # the attribute of a model that holds the wrapper of th
 _NEEDLESS_WARNINGS = r".*(tie_word_embeddings|no modules were excluded|fan_in_fan_out|Unsupported layer type)"
 
 
-def adapt(config: Config, model: Model) -> Model:
+def adapt(config: Config, model: CausalLM) -> CausalLM:
     """Give a model the adapter that the config's run trains, as `add_adapter` does."""
     assert config.model.lora
     return add_adapter(model, config.model.lora, as_peft_does=lora_targets.follows_peft(config.run_dir))
 
 
-def add_adapter(model: Model, settings: LoraConfig, *, as_peft_does: bool = False) -> Model:
+def add_adapter(model: CausalLM, settings: LoraConfig, *, as_peft_does: bool = False) -> CausalLM:
     """Change the model's layers in place, and return peft's wrapper around it. The adapter is float32.
 
     If the model was loaded with an adapter, the new one takes its place, and begins by computing the same.
@@ -52,14 +52,14 @@ def add_adapter(model: Model, settings: LoraConfig, *, as_peft_does: bool = Fals
     return wrapper
 
 
-def load_adapter(model: Model, folder: Path) -> Model:
+def load_adapter(model: CausalLM, folder: Path) -> CausalLM:
     """As `add_adapter`, with a stored adapter. It replaces one that the model was loaded with."""
     _take_off_start(model)
     with _peft() as peft:
         return peft.PeftModel.from_pretrained(model, folder, torch_device=str(model.device)).eval()
 
 
-def start_from(model: Model, folder: Path, *, merged: bool) -> None:
+def start_from(model: CausalLM, folder: Path, *, merged: bool) -> None:
     """Make a base model the one that an adapter's folder stands for, by merging the adapter or by attaching it."""
     try:
         wrapper = load_adapter(model, folder)
@@ -74,13 +74,13 @@ def start_from(model: Model, folder: Path, *, merged: bool) -> None:
         model.__dict__[_START] = wrapper  # not by assignment, which would make the wrapper a part of the model
 
 
-def replace_adapter(wrapper: Model, folder: Path) -> None:
+def replace_adapter(wrapper: CausalLM, folder: Path) -> None:
     with _peft() as peft:
         peft.set_peft_model_state_dict(wrapper, peft.load_peft_weights(str(folder), device=str(wrapper.device)))
 
 
 @torch.no_grad()
-def merge(wrapper: Model) -> Model:
+def merge(wrapper: CausalLM) -> CausalLM:
     """Fold an adapter into its model, and return that. A quantized model becomes a plain one."""
     model, layers = wrapper.get_base_model(), _layers(wrapper.get_base_model())
     wrapper.unload()
@@ -97,7 +97,7 @@ def merge(wrapper: Model) -> Model:
     return model
 
 
-def save(wrapper: Model, folder: Path) -> None:
+def save(wrapper: CausalLM, folder: Path) -> None:
     """Write an adapter alone. Left to itself, peft asks the Hub whether the embeddings should go with it."""
     wrapper.save_pretrained(folder, save_embedding_layers=False)
 
@@ -112,7 +112,7 @@ def _peft() -> Iterator[Any]:
         yield peft
 
 
-def _inject(model: Model, rank: int, alpha: float, targets: dict[str, Any]) -> Model:
+def _inject(model: CausalLM, rank: int, alpha: float, targets: dict[str, Any]) -> CausalLM:
     with _peft() as peft:
         settings = peft.LoraConfig(task_type="CAUSAL_LM", r=rank, lora_alpha=alpha, **targets)
         try:
@@ -121,7 +121,7 @@ def _inject(model: Model, rank: int, alpha: float, targets: dict[str, Any]) -> M
             raise TercetError(f"model.lora: {first_line(error)}") from None
 
 
-def _layers(model: Model) -> dict[str, Any]:
+def _layers(model: CausalLM) -> dict[str, Any]:
     """peft's layers, each under the name that the module or bare weight which it adapts has in the plain model."""
     layers = {}
     for path, layer in model.named_modules():
@@ -135,7 +135,7 @@ def _is_for_bare_weight(layer: Any) -> bool:
     return hasattr(layer, "parameter_name")
 
 
-def _untie(model: Model, module: Any) -> None:
+def _untie(model: CausalLM, module: Any) -> None:
     """Give a module a weight of its own, if it shares one. An adapter changes only one use of a tied weight."""
     ends = (model.get_input_embeddings(), model.get_output_embeddings())
     if module in ends and ends[0].weight is ends[1].weight:
@@ -173,7 +173,7 @@ class _Factors:
         self.up[:, : old.rank] = old.up * (old.scale / self.scale)
 
 
-def _take_off_start(model: Model) -> dict[str, _Factors]:
+def _take_off_start(model: CausalLM) -> dict[str, _Factors]:
     """Remove the adapter that a model was loaded with, and return those of its layers that have learned anything."""
     wrapper = model.__dict__.pop(_START, None)
     if wrapper is None:
@@ -183,7 +183,7 @@ def _take_off_start(model: Model) -> dict[str, _Factors]:
     return {name: layer for name, layer in factors.items() if layer.down.any() and layer.up.any()}
 
 
-def _widen(wrapper: Model, settings: LoraConfig, inherited: dict[str, _Factors]) -> Model:
+def _widen(wrapper: CausalLM, settings: LoraConfig, inherited: dict[str, _Factors]) -> CausalLM:
     """Replace a new adapter by one with the rank and the layers to hold an inherited one too."""
     layers = {name: _Factors.of(layer) for name, layer in _layers(wrapper.get_base_model()).items()} | inherited
     rank = max(settings.rank, *(layer.rank for layer in inherited.values()))

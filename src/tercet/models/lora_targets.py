@@ -10,14 +10,14 @@ from transformers.pytorch_utils import Conv1D
 
 from tercet import run_folder
 from tercet.errors import TercetError, did_you_mean
-from tercet.models import Model
+from tercet.models import CausalLM
 
 _ALL_LINEAR = "all-linear"
 _NOTE = "lora_targets.json"
 _NOTE_FORMAT = 1
 
 
-def choose(model: Model, names: list[str]) -> dict[str, Any]:
+def choose(model: CausalLM, names: list[str]) -> dict[str, Any]:
     """peft's settings for `model.lora.targets`: the language model's weights of these names, or all its matrices."""
     towers = _towers(model)
     in_tower = re.compile(rf"({'|'.join(map(re.escape, towers))})(\..*)?") if towers else None
@@ -56,7 +56,7 @@ def follows_peft(run_dir: Path) -> bool:
     return bool(stored) and not (run_dir / _NOTE).exists()
 
 
-def _towers(model: Model) -> list[str]:
+def _towers(model: CausalLM) -> list[str]:
     """The names of the modules beside a multimodal model's language model, such as its vision tower."""
     if model.config.get_text_config() is model.config:
         return []
@@ -82,7 +82,7 @@ def _bare_weights(modules: dict[str, Any]) -> dict[str, bool]:
 
 
 def _named(
-    model: Model, names: list[str], modules: dict[str, Any], bare: dict[str, bool]
+    model: CausalLM, names: list[str], modules: dict[str, Any], bare: dict[str, bool]
 ) -> tuple[list[str], list[str]]:
     """Sort the names into peft's `target_modules` and `target_parameters`. Raises for one that would adapt nothing."""
     layers = [name for name, module in modules.items() if _is_wrappable(module)]
@@ -101,7 +101,7 @@ def _named(
     return target_modules, target_parameters
 
 
-def _is_fused_by_peft(model: Model, name: str) -> bool:
+def _is_fused_by_peft(model: CausalLM, name: str) -> bool:
     """Whether this is a layer's name in the model's files, which peft finds among the experts that it became."""
     from peft.utils import transformers_weight_conversion as conversion
 

@@ -11,7 +11,7 @@ import transformers
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from tercet.models import Model
+from tercet.models import CausalLM
 
 BYTES_A_WEIGHT = 0.5 + 4 / 64  # four bits, and a float32 scale for each block of 64
 
@@ -36,7 +36,7 @@ def loading_options(device: torch.device) -> dict[str, Any]:
     return {"quantization_config": settings, "device_map": {"": device}}
 
 
-def make_trainable(model: Model, dtype: torch.dtype) -> None:
+def make_trainable(model: CausalLM, dtype: torch.dtype) -> None:
     """Have the quantized layers compute in `dtype`, and in the same way with and without a gradient."""
     for layer in _quantized_layers(model).values():
         layer.compute_dtype = dtype
@@ -53,14 +53,14 @@ def weight_count(weight: Any) -> int:
     return int(weight.quant_state.shape.numel() if is_quantized(weight) else weight.numel())
 
 
-def quantizable_count(model: Model) -> int:
+def quantizable_count(model: CausalLM) -> int:
     """How many of a model's weights would be quantized: those of its linear layers, but for the output layer."""
     head = model.get_output_embeddings()
     layers = [layer for layer in model.modules() if isinstance(layer, nn.Linear | Conv1D) and layer is not head]
     return sum(layer.weight.numel() for layer in layers)
 
 
-def dequantize(model: Model) -> None:
+def dequantize(model: CausalLM) -> None:
     """Turn a quantized model into a plain one in float32, with the weights that it computed with."""
     layers = _quantized_layers(model)
     if not layers:
@@ -82,5 +82,5 @@ def dequantize(model: Model) -> None:
     model.float()
 
 
-def _quantized_layers(model: Model) -> dict[str, Any]:
+def _quantized_layers(model: CausalLM) -> dict[str, Any]:
     return {name: layer for name, layer in model.named_modules() if type(layer).__module__.startswith("bitsandbytes.")}

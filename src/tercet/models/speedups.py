@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from tercet.errors import first_line
+from tercet.models import CausalLM
 from tercet.models.attention import keep_attention_uncompiled
-from tercet.models.loading import Model, layers_of
+from tercet.models.loading import layers_of
 
 log = logging.getLogger(__name__)
 
@@ -80,7 +81,7 @@ class Compiler:
 
         return cast(Function, call)
 
-    def wrap_layers(self, model: Model, *, with_attention: bool = False) -> None:
+    def wrap_layers(self, model: CausalLM, *, with_attention: bool = False) -> None:
         """Compile a model layer by layer. Equal layers share their code, so this costs as much as one does."""
         if not with_attention:
             keep_attention_uncompiled(model)

@@ -13,14 +13,14 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from tercet.models.loading import Model
+from tercet.models import CausalLM
 
 Tensors = dict[str, Tensor]
 
 _LAYER = re.compile(r".*?\.\d+\.")
 
 
-def tensors_by_layer(model: Model) -> list[Tensors]:
+def tensors_by_layer(model: CausalLM) -> list[Tensors]:
     """The tensors that a model saves, under their own names. One group has all that are outside its layers."""
     from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
@@ -33,7 +33,7 @@ def tensors_by_layer(model: Model) -> list[Tensors]:
     return list(layers.values())
 
 
-def as_saved(model: Model, tensors: Tensors) -> Tensors:
+def as_saved(model: CausalLM, tensors: Tensors) -> Tensors:
     """One layer's tensors as its files have them. Wherever they can be, the results are views and not copies."""
     from transformers.core_model_loading import revert_weight_conversion
 
@@ -47,7 +47,7 @@ def as_saved(model: Model, tensors: Tensors) -> Tensors:
 class Receiver:
     """Copies saved tensors into a model's own, which stay at their addresses."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: CausalLM) -> None:
         self._model = model
         self._views: Tensors = {}
         self._scrambled: list[Tensors] = []  # layers with a saved tensor that is no view of theirs

@@ -34,7 +34,7 @@ class Task:
     held_out: bool
 
 
-class Policy(Protocol):
+class ReplySource(Protocol):
     """The explorer, for one assignment. Its methods may be called from any thread."""
 
     samples: int
@@ -53,7 +53,7 @@ class Policy(Protocol):
 class Episode:
     """One try at a task. Everything that the model says in it is trained on, with its one reward."""
 
-    def __init__(self, policy: Policy, seed: int) -> None:
+    def __init__(self, policy: ReplySource, seed: int) -> None:
         self.reward: float | None = None  # added to what the config's rewards give
         self.info: Json = {}  # stored, and shown by `tercet dump`
         self.messages: Messages = []  # the latest conversation, with the model's reply
@@ -95,7 +95,7 @@ class Episode:
 class Model:
     """The policy, at the version that this task is to be sampled with."""
 
-    def __init__(self, policy: Policy, seed: int) -> None:
+    def __init__(self, policy: ReplySource, seed: int) -> None:
         self.samples = policy.samples  # how many episodes a group should have
         self._policy, self._seed, self._begun = policy, seed, 0
 

@@ -16,7 +16,7 @@ import psutil
 from tercet_explorer.jobs import MAX_ASSIGNMENTS, Work
 from tercet_explorer.worker.board import Board
 from tercet_explorer.worker.outcomes import OutcomeReader, OutcomeWriter
-from tercet_explorer.worker.rollouts import Rollouts
+from tercet_explorer.worker.rollouts import JobRunner
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 class Fork:
     """The worker's end of it."""
 
-    def __init__(self, rollouts: Rollouts, timeout_s: float, likely_explorer: str | None) -> None:
+    def __init__(self, rollouts: JobRunner, timeout_s: float, likely_explorer: str | None) -> None:
         self.board = Board(MAX_ASSIGNMENTS, timeout_s)
         its_pipe, self._pipe = multiprocessing.Pipe(duplex=False)
         our_socket, its_socket = socket.socketpair()
@@ -60,7 +60,7 @@ class Fork:
 
 
 def _live(
-    rollouts: Rollouts, pipe: Connection, outcomes: OutcomeWriter, board: Board, likely_explorer: str | None
+    rollouts: JobRunner, pipe: Connection, outcomes: OutcomeWriter, board: Board, likely_explorer: str | None
 ) -> NoReturn:
     """Wait for a job, run it, and exit."""
     code = 1

@@ -48,7 +48,7 @@ class _Rollout:
     user_code: Callable[[], AbstractAsyncContextManager[None]]  # runs the assignment's clock
 
 
-class Rollouts:
+class JobRunner:
     """Created before the fork, so that the user's code is imported once."""
 
     def __init__(self, config: Config) -> None:

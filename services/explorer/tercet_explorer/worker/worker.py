@@ -25,7 +25,7 @@ from tercet_explorer import jobs
 from tercet_explorer.jobs import RolloutJob, Work
 from tercet_explorer.worker.fork import Fork
 from tercet_explorer.worker.outcomes import OutcomeReader
-from tercet_explorer.worker.rollouts import Rollouts
+from tercet_explorer.worker.rollouts import JobRunner
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +41,7 @@ class RolloutWorker(rq.Worker):
     max_connection_wait_time = 1.0
     dequeue_timeout = 1  # how soon an idle worker notices the end of the run
 
-    def __init__(self, client: redis.Redis, rollouts: Rollouts, timeout_s: float) -> None:
+    def __init__(self, client: redis.Redis, rollouts: JobRunner, timeout_s: float) -> None:
         super().__init__([jobs.open_queue(client)], connection=client, job_class=RolloutJob, serializer=JSONSerializer)
         self._rollouts, self._timeout_s = rollouts, timeout_s
         self._last_contact = time.monotonic()
@@ -168,7 +168,7 @@ def _describe_exit(status: int) -> str:
 
 def run_worker(config: Config, redis_url: str) -> None:
     client = streams.connect_blocking(redis_url)
-    rollouts: Rollouts | None = None
+    rollouts: JobRunner | None = None
     deadline = time.monotonic() + rpc.RECONNECT_TIMEOUT_S
     # rq gives up when Redis fails in mid-job, so each pass is a new rq worker in the same process.
     while True:
@@ -176,7 +176,7 @@ def run_worker(config: Config, redis_url: str) -> None:
             if (failure := client.get(streams.RUN_ENDED)) is not None:
                 break
             deadline = time.monotonic() + rpc.RECONNECT_TIMEOUT_S
-            rollouts = rollouts or Rollouts(config)
+            rollouts = rollouts or JobRunner(config)
             gc.freeze()  # or a fork's collections would touch, and so copy, every page that the imports filled
             RolloutWorker(client, rollouts, config.rollout.timeout_s).work(logging_level="WARNING")
         except redis.RedisError as error:

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from tercet.models import shards
-from tercet.models.loading import Model, blocks_of
+from tercet.models import CausalLM, shards
+from tercet.models.loading import blocks_of
 from tercet.models.quantization import is_quantized
 from tercet_trainer.parallel import ranks
 
@@ -15,7 +15,7 @@ from tercet_trainer.parallel import ranks
 class Sharded(nn.Module):
     """Weights are whole only inside a module's forward pass, so whatever uses the model runs inside this one's."""
 
-    def __init__(self, model: Model, value_head: nn.Module | None) -> None:
+    def __init__(self, model: CausalLM, value_head: nn.Module | None) -> None:
         super().__init__()
         self.model, self.value_head = model, value_head
 
@@ -29,7 +29,7 @@ def own_share(device: torch.device) -> shards.Share | None:
 
 
 def shard(
-    model: Model, dtype: torch.dtype | None = None, value_head: nn.Module | None = None, *, offload: bool = False
+    model: CausalLM, dtype: torch.dtype | None = None, value_head: nn.Module | None = None, *, offload: bool = False
 ) -> Sharded:
     """Shard a model in place, a layer at a time. It may be whole, or loaded with `own_share`.
 

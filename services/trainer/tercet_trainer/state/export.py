@@ -12,8 +12,8 @@ from tercet import run_folder
 from tercet.chat.renderer import Chat
 from tercet.config import Config
 from tercet.config.schema import TrainerConfig
-from tercet.models import lora
-from tercet.models.loading import Model, load_model
+from tercet.models import CausalLM, lora
+from tercet.models.loading import load_model
 from tercet.records.experience import Batch
 from tercet.v1.common_pb2 import Snapshot
 from tercet.weights import folders
@@ -60,7 +60,7 @@ def export_by_replay(
         _save(config, _from_version(config.on_device("cpu"), Path(version)), target)
 
 
-def _save(config: Config, model: Model, target: Target) -> None:
+def _save(config: Config, model: CausalLM, target: Target) -> None:
     if target.merge and config.model.lora:
         model = lora.merge(model)
     with folders.writing(target.folder) as folder:
@@ -71,7 +71,7 @@ def _save(config: Config, model: Model, target: Target) -> None:
         Chat.of_run(config).tokenizer.save_pretrained(folder)
 
 
-def _from_checkpoint(config: Config, source: Path) -> Model:
+def _from_checkpoint(config: Config, source: Path) -> CausalLM:
     model = load_model(config, config.model.path, torch.float32)
     whole = lora.adapt(config, model) if config.model.lora else model
     trained = {f"model.{name}": each.detach() for name, each in model.named_parameters() if each.requires_grad}
@@ -79,7 +79,7 @@ def _from_checkpoint(config: Config, source: Path) -> Model:
     return whole
 
 
-def _from_version(config: Config, source: Path) -> Model:
+def _from_version(config: Config, source: Path) -> CausalLM:
     if config.model.lora:
         return lora.load_adapter(load_model(config, config.model.path, torch.float32), source)
     return load_model(config, source, torch.float32)

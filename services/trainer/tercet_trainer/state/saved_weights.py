@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from tercet.models.loading import Model
+from tercet.models import CausalLM
 from tercet.weights.names import Tensors, as_saved, tensors_by_layer
 from tercet.weights.tensor_files import Layout
 from tercet_trainer.parallel import ranks
@@ -21,7 +21,7 @@ MAX_FILE_BYTES = 40 * 10**9  # the Hub takes no file of more than 50 GB
 class SavedWeights:
     """Make it before the model is sharded. It takes no memory for weights: they are read a layer at a time."""
 
-    def __init__(self, model: Model, dtype: torch.dtype) -> None:
+    def __init__(self, model: CausalLM, dtype: torch.dtype) -> None:
         """`model` is peft's wrapper under LoRA. The weights are saved in `dtype`."""
         self._model, self._blank = model, _blank_copy(model, dtype)
         self._is_adapter = hasattr(model, "peft_config")
@@ -89,7 +89,7 @@ def _whole(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return whole
 
 
-def _adapter_as_saved(wrapper: Model, tensors: Tensors) -> Tensors:
+def _adapter_as_saved(wrapper: CausalLM, tensors: Tensors) -> Tensors:
     import peft
 
     # Left to decide about the embeddings, peft would ask the Hub for the base model's config.
@@ -114,7 +114,7 @@ def _lay_out(tensors: Tensors, stem: str) -> dict[str, Layout]:
     }
 
 
-def _blank_copy(model: Model, dtype: torch.dtype) -> Model:
+def _blank_copy(model: CausalLM, dtype: torch.dtype) -> CausalLM:
     """A copy whose parameters have shapes and types, but no memory."""
     blanks = {}
     for name, parameter in model.named_parameters():

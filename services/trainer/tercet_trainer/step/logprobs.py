@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tercet.models import CausalLM
 from tercet.models.attention import hidden_states
 from tercet.models.backends.choice import TreeBackend
 from tercet.models.backends.portable import PortableAttention
-from tercet.models.loading import Model
 from tercet.models.logits import forward_at
 from tercet.models.transfers import upload
 from tercet.models.trees import positions_of
@@ -34,8 +34,8 @@ class Scored(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Scorer:
-    model: Model
+class LogProbScorer:
+    model: CausalLM
     fast: bool
     value_head: torch.nn.Module | None = None
     sharded: torch.nn.Module | None = None

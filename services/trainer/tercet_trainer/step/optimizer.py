@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tercet.models.loading import Model
+from tercet.models import CausalLM
 
 
-def computing_dtype(model: Model, parameter: str, dtype: torch.dtype) -> torch.dtype:
+def computing_dtype(model: CausalLM, parameter: str, dtype: torch.dtype) -> torch.dtype:
     precise = getattr(model, "_keep_in_fp32_modules_strict", None) or ()
     return torch.float32 if any(part in parameter for part in precise) else dtype
 
@@ -27,7 +27,7 @@ class MasterOptimizer:
 
     def __init__(
         self,
-        model: Model,
+        model: CausalLM,
         dtype: torch.dtype,
         value_head: torch.nn.Module | None = None,
         offload_from: torch.device | None = None,

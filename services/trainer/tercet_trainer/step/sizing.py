@@ -12,8 +12,7 @@ import torch
 from tercet import run_folder
 from tercet.config import Config
 from tercet.errors import is_out_of_memory
-from tercet.models import memory
-from tercet.models.loading import Model
+from tercet.models import CausalLM, memory
 from tercet.models.shape import measure
 from tercet.records.experience import Experience
 from tercet_trainer.parallel import ranks
@@ -30,7 +29,7 @@ class RestartNeededError(Exception):
     """Ends the trainer's processes in a way that has them started again."""
 
 
-def first_limit(config: Config, model: Model, device: torch.device, *, is_fast: bool, is_compiled: bool) -> Limit:
+def first_limit(config: Config, model: CausalLM, device: torch.device, *, is_fast: bool, is_compiled: bool) -> Limit:
     """The limit to start with: the config's, or a lower one that earlier ranks have left. Every rank calls this."""
     own_tokens = memory.micro_batch_tokens(config, measure(model), device, is_compiled=is_compiled)
     tokens = min(ranks.gather(own_tokens))

@@ -13,7 +13,7 @@ from tercet.models.speedups import Compiler, model_tolerance
 from tercet.models.transfers import upload
 from tercet.records.experience import Experience
 from tercet_trainer.step.logits import LogProbs
-from tercet_trainer.step.logprobs import Scorer
+from tercet_trainer.step.logprobs import LogProbScorer
 from tercet_trainer.step.optimizer import MasterOptimizer
 from tercet_trainer.step.packing import Limit, MicroBatch, pack
 
@@ -21,7 +21,9 @@ from tercet_trainer.step.packing import Limit, MicroBatch, pack
 _TRIAL_GROUPS, _TRIAL_REPLIES, _TRIAL_PROMPT, _TRIAL_REPLY = 15, 4, 17, 31
 
 
-def speed_up(scorer: Scorer, dtype: torch.dtype, compiler: Compiler | None, device: torch.device) -> Scorer:
+def speed_up(
+    scorer: LogProbScorer, dtype: torch.dtype, compiler: Compiler | None, device: torch.device
+) -> LogProbScorer:
     """The scorer with the best attention for its device, and compiled once `check_compiled` has passed."""
     if not scorer.fast:
         return scorer
@@ -32,7 +34,7 @@ def speed_up(scorer: Scorer, dtype: torch.dtype, compiler: Compiler | None, devi
 
 
 def check_compiled(
-    scorer: Scorer,
+    scorer: LogProbScorer,
     dtype: torch.dtype,
     compiler: Compiler,
     limit: Limit,

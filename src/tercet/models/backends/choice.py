@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tercet.models import CausalLM
 from tercet.models.attention import Attend, AttentionLayer, distinct_layers
 from tercet.models.backends.flash import FlashAttention
 from tercet.models.backends.portable import PortableAttention
-from tercet.models.loading import Model
 from tercet.models.speedups import kernel_tolerance, passes_check, relative_error
 from tercet.models.trees import Segment, lay_out
 
@@ -19,7 +19,7 @@ TreeBackend = Callable[[Sequence[Segment], torch.device], Attend]
 TRIAL_WINDOW = 40  # stands in for a real window, which a few tokens would not reach
 
 
-def choose_backend(model: Model, dtype: torch.dtype, device: torch.device | None = None) -> TreeBackend:
+def choose_backend(model: CausalLM, dtype: torch.dtype, device: torch.device | None = None) -> TreeBackend:
     """FlashAttention if the device has it and it passes its check for this model, else the portable calls.
 
     `device` is where the model computes, if it is kept elsewhere.

@@ -47,7 +47,7 @@ _CONDITIONS = {
 }
 
 
-class Rollouts:
+class ExperienceIndex:
     def __init__(self, config: Config, store: Store) -> None:
         self._config, self._store = config, store
         self._index = sqlite3.connect("", check_same_thread=False)  # in a temporary file, once it is large

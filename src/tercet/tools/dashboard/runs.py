@@ -13,7 +13,7 @@ from tercet.cli.export import run_config
 from tercet.cli.status import report_on
 from tercet.records.experience import EVAL_TABLE
 from tercet.records.metrics_file import read_lines
-from tercet.tools.dashboard.rollouts import Rollouts
+from tercet.tools.dashboard.rollouts import ExperienceIndex
 from tercet.tools.diagnosis import WINDOW, diagnose
 from tercet_buffer.db import schema
 from tercet_buffer.db.store import Store
@@ -27,7 +27,7 @@ class Run:
     def __init__(self, run_dir: Path, name: str) -> None:
         self.name, self._config = name, run_config(run_dir)
         self._store = Store(self._config)
-        self.rollouts = Rollouts(self._config, self._store)
+        self.rollouts = ExperienceIndex(self._config, self._store)
         self._lines: list[dict[str, float]] = []
         self._offset, self._lock = 0, threading.Lock()
 

@@ -44,10 +44,10 @@ def check_memory_leaks(
         raise TercetError(f"`repeats` should be from {MIN_REPEATS} to {MAX_REPEATS:,}.")
     alone = ["rollout.engine=torch", "rollout.engines=1", "rollout.explorers=1"]
     settings = load_config(Path(config), [*overrides, *alone])
-    from tercet.tools.leaks.parts import Parts  # with torch
+    from tercet.tools.leaks.parts import RepeatableCalls  # with torch
 
     found = {}
-    with closing(Parts(settings)) as parts:
+    with closing(RepeatableCalls(settings)) as parts:
         for name in (name for name in REPEATS if name in wanted):
             log.info("Repeating %s.", name)
             found[name] = find_suspects(getattr(parts, name), repeats or REPEATS[name])

@@ -40,7 +40,7 @@ SAMPLES = 2
 MAX_NEW_TOKENS = 64
 
 
-class Parts:
+class RepeatableCalls:
     """The model's replies are sampled once and then replayed, so that a workflow or reward is repeated alone."""
 
     def __init__(self, config: Config) -> None:

@@ -12,8 +12,8 @@ import torch
 from safetensors.torch import load_file
 
 from tercet.config import Config
-from tercet.models import lora, memory
-from tercet.models.loading import Model, choose_device, choose_dtype, load_model, share_threads, vocab_size
+from tercet.models import CausalLM, lora, memory
+from tercet.models.loading import choose_device, choose_dtype, load_model, share_threads, vocab_size
 from tercet.net.service import SerialThread
 from tercet.weights import shared_memory
 from tercet.weights.names import Receiver, Tensors
@@ -34,8 +34,8 @@ class TorchEngine(Engine):
         self._commands: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         self._scheduler = Scheduler(alone=config.deterministic)
         self._decoder: Decoder | None = None
-        self._model: Model = None
-        self._adapter: Model | None = None
+        self._model: CausalLM = None
+        self._adapter: CausalLM | None = None
         self._receiver: Receiver | None = None
         self._mapped = MappedFiles(choose_device(config))
         self._description: dict[str, bytes] = {}
@@ -134,7 +134,7 @@ class TorchEngine(Engine):
         self._description = _description(folder)
 
 
-def _let_go_of_files(model: Model) -> None:
+def _let_go_of_files(model: CausalLM) -> None:
     """On a CPU, loaded tensors are views of their file, which the trainer will fill with another version."""
     for tensor in (*model.parameters(), *model.buffers()):
         if tensor.is_cpu:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tercet.models.loading import Model
+from tercet.models import CausalLM
 from tercet.models.logits import forward_at
 from tercet.models.memory import EngineSizes
 from tercet.models.transfers import Download, upload
@@ -34,7 +34,7 @@ class _Batch:
 class PlainDecoder:
     """Not every kind of cache can drop a row or be shared. So a batch reserves all that it may come to need."""
 
-    def __init__(self, model: Model, sizes: EngineSizes) -> None:
+    def __init__(self, model: CausalLM, sizes: EngineSizes) -> None:
         self._model, self.sizes = model, sizes
         self._last_tokens = torch.zeros(sizes.rows, dtype=torch.int64, device=model.device)
         self._batch_of: dict[int, _Batch] = {}

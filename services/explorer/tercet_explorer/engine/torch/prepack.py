@@ -6,7 +6,8 @@ A CPU matrix product starts by rearranging its weight, which with a few dozen ro
 import torch
 from torch import Tensor, nn
 
-from tercet.models.loading import Model, has_bfloat16
+from tercet.models import CausalLM
+from tercet.models.loading import has_bfloat16
 
 _TYPICAL_ROWS = 32
 
@@ -23,7 +24,7 @@ class PackedLinear(nn.Module):
         return outputs
 
 
-def prepack(model: Model) -> None:
+def prepack(model: CausalLM) -> None:
     """Call it again after the weights change. It does nothing where it would not help, and rules out training."""
     on_x86 = model.device.type == "cpu" and torch.backends.cpu.get_cpu_capability().startswith("AVX")
     if not (on_x86 and torch.backends.mkldnn.is_available()):

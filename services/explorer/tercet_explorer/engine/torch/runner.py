@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from tercet.errors import first_line, is_out_of_memory
+from tercet.models import CausalLM
 from tercet.models.attention import AttentionLayer, attention_layers, hidden_states
 from tercet.models.backends.choice import TreeBackend
 from tercet.models.backends.portable import PortableAttention
-from tercet.models.loading import Model
 from tercet.models.memory import EngineSizes
 from tercet.models.speedups import warn_switched_off
 from tercet.models.transfers import Download, upload
@@ -36,7 +36,7 @@ class Variant(NamedTuple):
 class Runner:
     """It starts with portable calls only. `speed_up` replaces them with what the device has."""
 
-    def __init__(self, model: Model, sizes: EngineSizes) -> None:
+    def __init__(self, model: CausalLM, sizes: EngineSizes) -> None:
         self.model, self.sizes = model, sizes
         self.device: torch.device = model.device
         self.tree_backend: TreeBackend = PortableAttention

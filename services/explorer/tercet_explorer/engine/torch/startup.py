@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from tercet.config import Config
-from tercet.models import memory
+from tercet.models import CausalLM, memory
 from tercet.models.attention import AttentionLayer, distinct_layers
 from tercet.models.backends.choice import TRIAL_WINDOW, choose_backend
 from tercet.models.fast_path import use_fast_path
-from tercet.models.loading import Model, vocab_size
+from tercet.models.loading import vocab_size
 from tercet.models.shape import measure
 from tercet.models.speedups import (
     Compiler,
@@ -43,7 +43,7 @@ _TRIAL_PASSES = 3
 
 
 @torch.no_grad()
-def make_decoder(config: Config, model: Model) -> Decoder:
+def make_decoder(config: Config, model: CausalLM) -> Decoder:
     is_fast = use_fast_path(model)
     prepack(model)
     sizes = memory.engine_sizes(config, measure(model), model.device)
