@@ -325,6 +325,26 @@ class Config(Section):
         return self.on_device(device).model_copy(update={"rollout": rollout, "trainer": trainer})
 
     @property
+    def is_serving(self) -> bool:
+        """Whether the run answers requests over HTTP and learns from feedback on them."""
+        return self.mode == "serve"
+
+    @property
+    def only_evaluates(self) -> bool:
+        """Whether the run scores one model on the held-out tasks and then ends."""
+        return self.mode == "eval"
+
+    @property
+    def only_collects(self) -> bool:
+        """Whether the run samples and stores groups, with no trainer."""
+        return self.mode == "explore"
+
+    @property
+    def trains_on_stored_groups(self) -> bool:
+        """Whether the run learns from groups that clients or another run stored, and samples none to train on."""
+        return self.mode == "train"
+
+    @property
     def takes_turns_on_gpu(self) -> bool:
         return self.rollout.engine == "vllm" and self.rollout.vllm.sleep
 
