@@ -11,7 +11,7 @@ from pathlib import Path
 from load import sample_group
 from tercet.config import load_config, save_config
 from tercet.records import wire
-from tercet.tools.dashboard.rollouts import Filters
+from tercet.tools.dashboard.index import Filters
 from tercet.tools.dashboard.runs import Run
 from tercet.v1.buffer_pb2 import RecordStepRequest
 from tercet_buffer.client_tables import ClientTables

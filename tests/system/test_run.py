@@ -136,7 +136,7 @@ def test_a_live_run_can_be_reached_and_ctrl_c_leaves_nothing_behind(project):
         if any("libtorch" in m.path for m in psutil.Process(pid).memory_maps())
     }
     models = {project.services(name)[0]["pid"] for name in ("trainer", "explorer")}
-    assert with_torch == models | {psutil.Process(pid).ppid() for pid in models} - {launcher.pid}  # and their zygote
+    assert with_torch == models | {psutil.Process(pid).ppid() for pid in models} - {launcher.pid}  # and the fork server
     assert "Another run is already using" in project.run(code=2)
 
     os.killpg(launcher.pid, signal.SIGINT)

@@ -5,7 +5,7 @@ import pytest
 # Every process starts with this. In the one that explorers come from, it makes copying a version do nothing.
 KEEPS_OLD_WEIGHTS = """
 import sys
-if {"explorer", "tercet.launch.zygote"} & set(sys.orig_argv):
+if "explorer" in sys.orig_argv or "multiprocessing.forkserver" in sys.orig_argv[-1]:
     from tercet.weights.names import Receiver
     Receiver.fill = lambda self, saved: None
 """

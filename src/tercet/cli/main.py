@@ -1,14 +1,20 @@
 """The `tercet` command. Each command imports what it needs when it runs, so that `--help` is quick."""
 
 import io
+import json
 import os
+import shlex
+import signal
 import sys
+from contextlib import redirect_stdout, suppress
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
 
 from tercet import __version__
+from tercet.cli.text import say
 from tercet.errors import EXIT_ERROR, TercetError
 from tercet.threads import spin_briefly
 
@@ -37,9 +43,13 @@ def _show_version(asked: bool) -> None:
 
 
 def _start_importing() -> None:
-    from tercet.launch import zygote
+    """Have torch imported for the services, beside this process's own imports."""
+    from tercet.launch import fork_server
 
-    zygote.start()
+    fork_server.start()
+
+
+_note = partial(print, file=sys.stderr)
 
 
 @app.callback()
@@ -52,9 +62,11 @@ def _options(
 @app.command()
 def init(directory: Annotated[Path, typer.Argument(metavar="DIR")]) -> None:
     """Write a starter project that runs as it is."""
-    from tercet.cli.init import write_starter
+    from tercet.tools.new_project import STARTER_FILES, write_starter
 
     write_starter(directory)
+    config = shlex.quote(str(directory / "config.yaml"))
+    print(f"Wrote {', '.join(STARTER_FILES)} in {directory}. Next:\n\n  tercet check {config}\n  tercet run {config}")
 
 
 @app.command("install-vllm")
@@ -76,10 +88,14 @@ def install_vllm(
 @app.command()
 def check(config: ConfigFile, overrides: Overrides = None) -> None:
     """Validate a project, and show its prompts, masks and rewards."""
-    from tercet.cli.check import check_project
     from tercet.config import load_config
+    from tercet.tools.check import check_project
 
-    check_project(load_config(config, overrides or ()))
+    warnings = check_project(load_config(config, overrides or ()), show=say)
+    print()
+    for warning in warnings:
+        say(f"warning: {warning}")
+    print(f"The project is valid{', with the warnings above' if warnings else ''}. Nothing was trained.")
 
 
 @app.command()
@@ -111,9 +127,12 @@ def query(
     body: Annotated[str, typer.Argument(metavar="[BODY]", help="JSON, a plain prompt, or - for standard input.")] = "",
 ) -> None:
     """Call a served run over gRPC, and print JSON."""
-    from tercet.cli.query import query
+    from tercet.tools.query import query
 
-    query(target, operation, body)
+    if body == "-":
+        body = sys.stdin.buffer.read().decode("utf-8-sig", errors="replace")
+    for result in query(target, operation, body):
+        print(json.dumps(result))
 
 
 @app.command("eval")
@@ -124,9 +143,15 @@ def evaluate(
     as_json: AsJson = False,
 ) -> None:
     """Score a checkpoint or a model on the held-out tasks."""
-    from tercet.cli.evaluate import evaluate
+    from tercet.cli.lines import evaluation_lines
+    from tercet.cli.run import run_project
+    from tercet.tools.evaluate import evaluate
 
-    evaluate(target, overrides or (), step, as_json=as_json)
+    with redirect_stdout(sys.stderr):  # the progress is no part of the result
+        metrics = evaluate(target, overrides or (), step, run=run_project)
+    say(json.dumps(metrics) if as_json else "\n".join(evaluation_lines(metrics)))
+    if "eval/reward" not in metrics:
+        raise TercetError("No held-out sample was scored.")
 
 
 @app.command()
@@ -138,17 +163,27 @@ def export(
     dtype: Annotated[Literal["float32", "bfloat16"], typer.Option(help="bfloat16 is smaller, and rounds.")] = "float32",
 ) -> None:
     """Write a kept checkpoint as a Hugging Face folder."""
-    from tercet.cli.export import export_run
+    from tercet.tools.export import export_run
+    from tercet.tools.saved_runs import run_config
 
-    export_run(run_dir, out, step, merge=merge, dtype=dtype)
+    config = run_config(run_dir)
+    step = export_run(config, out, step, merge=merge, dtype=dtype, on_replay=_note)
+    written = "adapter" if config.model.lora and not merge else "model"
+    print(f"Wrote the {written} of step {step} to {out}")
 
 
 @app.command()
 def status(run_dir: RunDir, as_json: AsJson = False) -> None:
     """Show a run's services, step, version, queues and drops."""
-    from tercet.cli.status import show_status
+    from tercet.cli.lines import status_lines
+    from tercet.config import load_saved_config
+    from tercet.tools.status import report_on
+    from tercet_buffer.reports import LedgerReader
 
-    show_status(run_dir, as_json=as_json)
+    config = load_saved_config(run_dir)
+    with LedgerReader(config) as ledger:
+        report = report_on(config, ledger)
+    say(json.dumps(report, indent=1) if as_json else "\n".join(status_lines(report)))
 
 
 @app.command()
@@ -157,9 +192,12 @@ def ui(
     port: Annotated[int | None, typer.Option(min=0, max=65535, help="Default: 8750, or a free one.")] = None,
 ) -> None:
     """Serve a dashboard of runs on loopback."""
-    from tercet.tools.dashboard.server import serve_ui
+    from tercet.tools.dashboard.server import Dashboard
 
-    serve_ui(run_dirs, port)
+    dashboard = Dashboard(run_dirs, port)
+    print(f"The dashboard is at {dashboard.url} until Ctrl-C.")
+    with suppress(KeyboardInterrupt):
+        dashboard.serve()
 
 
 @app.command()
@@ -171,18 +209,34 @@ def leaks(
     as_json: AsJson = False,
 ) -> None:
     """Repeat a project's parts, and show what keeps growing."""
-    from tercet.tools.leaks.finder import check_memory_leaks, report_leaks, show_progress
+    import dataclasses
+    import logging
 
-    show_progress()
-    report_leaks(check_memory_leaks(config, part, repeats, overrides=overrides or ()), as_json=as_json)
+    from tercet.cli.lines import leak_lines
+    from tercet.tools.leaks import finder
+
+    if sys.stderr.isatty():  # with a real model this takes minutes, so say which part it is at
+        finder.log.addHandler(logging.StreamHandler())
+        finder.log.setLevel(logging.INFO)
+    suspects = finder.check_memory_leaks(config, part, repeats, overrides=overrides or ())
+    say(json.dumps(suspects, default=dataclasses.asdict) if as_json else "\n".join(leak_lines(suspects)))
+    if any(suspects.values()):
+        raise typer.Exit(1)
 
 
 @app.command()
 def dump(run_dir: RunDir) -> None:
     """Print every trained experience as a JSON line."""
-    from tercet.cli.dump import dump_run
+    from tercet.tools.saved_runs import run_config
 
-    dump_run(run_dir)
+    config = run_config(run_dir)  # a mistake is reported before the slow imports
+    from tercet.tools.dump import trained_experiences
+
+    if config.buffer.retention is not None:
+        _note("note: `buffer.retention` is set, so older experiences may have been deleted.")
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # for `| head`
+    for experience in trained_experiences(config):
+        print(json.dumps(experience))
 
 
 @app.command()
@@ -242,7 +296,7 @@ def main() -> None:
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     spin_briefly()
     if isinstance(sys.stdout, io.TextIOWrapper):
-        # Any text can be shown in any locale; and a job's fork exits without flushing what a reward printed.
+        # Any text can be shown in any locale, and a pipe gets each line at once.
         sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
     try:
         app(prog_name="tercet")

@@ -1,104 +1,115 @@
 """What `tercet run` shows: a line for each step, and on a terminal a live bar below them."""
 
-import re
 import shlex
 import statistics
 from collections import deque
-from typing import Any, Self
+from typing import Any
 
-from rich import progress
+import rich.progress
 from rich.console import Console
 
 from tercet import run_folder
+from tercet.cli.text import printable
 from tercet.config import Config
 from tercet.config.base import MAX_STEPS
+from tercet.launch.launcher import Observer, Result, Start
 from tercet.records.metrics_file import read_lines
-from tercet.tools.diagnosis import WINDOW, diagnose
+from tercet.tools.diagnosis import diagnose, first_and_latest
 from tercet.v1.buffer_pb2 import GetStatusResponse
 
-Figures = dict[str, Any]
+MetricsLine = dict[str, Any]
 
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-
-
-def printable(text: str) -> str:
-    """Text from a user or a model must not steer the terminal."""
-    return _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
+_TIMED_STEPS = 10  # the time that is left is worked out from the last so many
 
 
-class Progress:
-    def __init__(self, config: Config, steps: int, trained: int) -> None:
-        self._config, self._steps, self._resumed_at = config, steps, trained
+class Progress(Observer):
+    def __init__(self, config: Config) -> None:
+        self._config = config
         self._console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
-        self._bar = progress.Progress(
-            progress.SpinnerColumn(),
-            progress.BarColumn(20),
-            progress.MofNCompleteColumn(),
-            progress.TimeElapsedColumn(),
-            progress.TextColumn("{task.description}", markup=False),
+        self._bar = rich.progress.Progress(
+            rich.progress.SpinnerColumn(),
+            rich.progress.BarColumn(20),
+            rich.progress.MofNCompleteColumn(),
+            rich.progress.TimeElapsedColumn(),
+            rich.progress.TextColumn("{task.description}", markup=False),
             console=self._console,
             transient=True,
             refresh_per_second=4,
             disable=not self._console.is_terminal,
         )
-        self._task = self._bar.add_task(
-            "starting the services", total=steps if steps < MAX_STEPS else None, completed=trained
-        )
-        self._read_to_byte = 0
-        self._shown = trained or -1
-        self._step_seconds: deque[float] = deque(maxlen=10)
-        self._lines: list[Figures] = []  # the first and the latest
+        self._task = self._bar.add_task("starting the services", total=None, start=False)
+        self._steps: int | None = None  # None if the run goes on until its data ends
+        self._last_shown_step = -1
+        self._metrics_offset = 0
+        self._step_seconds: deque[float] = deque(maxlen=_TIMED_STEPS)
+        self._diagnosed_lines: list[MetricsLine] = []
         self._warned: set[str] = set()
 
-    def __enter__(self) -> Self:
-        model, run_dir = self._config.model.path, self._config.run_dir
-        length = f"for {self._steps} steps" if self._steps < MAX_STEPS else "until the data ends"
-        if self._config.mode == "eval":
-            self.say("Evaluating.")
-        elif self._config.mode == "serve":
-            self.say(f"Serving {model} from {run_dir}, after {self._resumed_at} steps of training. Ctrl-C stops.")
-        elif self._resumed_at:
-            self.say(f"Resuming {run_dir} after step {self._resumed_at}{self._of_steps(' of ')}.")
-        else:
-            self.say(f"{'Sampling' if self._config.mode == 'explore' else 'Training'} {model} {length} in {run_dir}.")
-        self._bar.start()
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        if not self._bar.disable:
+    def close(self) -> None:
+        if self._bar.live.is_started:
             self._bar.stop()
 
-    def say(self, text: str, style: str | None = None) -> None:
-        self._console.print(printable(text), style=style)
+    def on_start(self, start: Start) -> None:
+        self._steps = start.steps if start.steps < MAX_STEPS else None
+        if start.step:
+            self._last_shown_step = start.step
+        self._say(self._opening(start.step))
+        if self._config.trains_on_stored_groups and not self._config.buffer.source:
+            self._say(f"Writers can send groups to the buffer at {start.buffer_address}.")
+        self._bar.update(self._task, total=self._steps, completed=start.step)
+        self._bar.start_task(self._task)
+        self._bar.start()
 
-    def warn(self, text: str, kind: str = "") -> None:
-        """Once for each kind, or else for each text."""
-        if (kind or text) not in self._warned:
-            self._warned.add(kind or text)
-            self.say(f"warning: {text}", style="yellow")
+    def on_endpoint(self, url: str) -> None:
+        self._say(f"Ready. The base URL for OpenAI clients is {url}", style="bold")
 
-    def update(self, status: GetStatusResponse) -> None:
+    def on_warning(self, message: str) -> None:
+        self._warn_once(message, kind=message)
+
+    def on_restart(self, message: str) -> None:
+        self._say(message)
+
+    def on_status(self, status: GetStatusResponse) -> None:
         self._bar.update(self._task, completed=status.step, description=printable(status.detail))
-        figures, self._read_to_byte = read_lines(self._config.run_dir, self._read_to_byte)
-        for line in figures:
-            if line["step"] > self._shown:
-                self._shown = line["step"]
+        new_lines, self._metrics_offset = read_lines(self._config.run_dir, self._metrics_offset)
+        if not new_lines:
+            return
+        for line in new_lines:
+            if line["step"] > self._last_shown_step:
+                self._last_shown_step = line["step"]
                 self._show(line)
-        lines = self._lines + figures
-        self._lines = lines[: WINDOW + 1] + lines[WINDOW + 1 :][-WINDOW:]
-        for kind, text in diagnose(self._config, self._lines).items() if figures else ():
-            self.warn(text, kind)
+        self._diagnosed_lines = first_and_latest(self._diagnosed_lines + new_lines)
+        for kind, message in diagnose(self._config, self._diagnosed_lines).items():
+            self._warn_once(message, kind)
 
-    def summarize(self, status: GetStatusResponse) -> None:
-        scores = [line["eval/reward"] for line in read_lines(self._config.run_dir)[0] if "eval/reward" in line]
+    def summarize(self, result: Result) -> None:
+        config, status = self._config, result.status
+        if result.was_finished_before:
+            self._say(f"The run is already finished, at step {status.step}. Raise `steps` to train further.")
         if status.drops:
-            self.say(f"Dropped tasks: {', '.join(f'{n} ({reason})' for reason, n in sorted(status.drops.items()))}.")
+            drops = ", ".join(f"{count} ({reason})" for reason, count in sorted(status.drops.items()))
+            self._say(f"Dropped tasks: {drops}.")
+        lines, _ = read_lines(config.run_dir)
+        scores = [line["eval/reward"] for line in lines if "eval/reward" in line]
         if len(scores) > 1:
-            self.say(f"Held-out reward: {scores[0]:.3f} before, {scores[-1]:.3f} after.", style="bold")
-        if self._config.mode == "explore":
-            self.say(f"The groups are stored in {self._config.run_dir}. Run again with mode=train to learn from them.")
-        elif self._config.trains:
-            self.say(self._where_the_model_is())
+            self._say(f"Held-out reward: {scores[0]:.3f} before, {scores[-1]:.3f} after.", style="bold")
+        if config.only_collects:
+            self._say(f"The groups are stored in {config.run_dir}. Run again with mode=train to learn from them.")
+        elif config.trains:
+            self._say(self._where_the_model_is())
+
+    def _opening(self, step: int) -> str:
+        config = self._config
+        if config.only_evaluates:
+            return "Evaluating."
+        if config.is_serving:
+            return f"Serving {config.model.path} from {config.run_dir}, after {step} steps of training. Ctrl-C stops."
+        if step:
+            of_steps = "" if self._steps is None else f" of {self._steps}"
+            return f"Resuming {config.run_dir} after step {step}{of_steps}."
+        activity = "Sampling" if config.only_collects else "Training"
+        length = "until the data ends" if self._steps is None else f"for {self._steps} steps"
+        return f"{activity} {config.model.path} {length} in {config.run_dir}."
 
     def _where_the_model_is(self) -> str:
         run_dir = self._config.run_dir
@@ -107,36 +118,56 @@ class Progress:
             return f"The trained model is in {final}"
         return f"{final} is gone. To write it again: {shlex.join(['tercet', 'export', str(run_dir), str(final)])}"
 
-    def _of_steps(self, separator: str) -> str:
-        return f"{separator}{self._steps}" if self._steps < MAX_STEPS else ""
-
-    def _show(self, line: Figures) -> None:
-        step = f"step {line['step']:>{len(self._of_steps(''))}}{self._of_steps('/')}"
-        if seconds := line.get("time/step"):
-            self._step_seconds.append(seconds)
-            left = statistics.median(self._step_seconds) * (self._steps - line["step"])
-            speed = f"{(line.get('rollout/tokens') or line.get('actor/tokens', 0)) / seconds:,.0f} tokens/s"
-            ending = f"  {_duration(left)} left" if self._steps < MAX_STEPS else ""
-            if self._config.mode == "serve":  # whose steps come when agents commit
-                speed, ending = f"episodes {line.get('rollout/samples', 0)}", ""
+    def _show(self, line: MetricsLine) -> None:
+        step = f"step {line['step']}"
+        if self._steps is not None:
+            width = len(str(self._steps)) + 1
+            step = f"step {line['step']:>{width}}/{self._steps}"
+        if line.get("time/step"):
+            self._step_seconds.append(line["time/step"])
             learned = _scores(line, "rollout") if self._config.algorithm.uses_rewards else _losses(line)
-            self.say(f"{step}  {learned}  {speed}{ending}")
-        if "eval/samples" in line and self._config.mode != "eval":
-            self.say(f"{step}  held-out {_scores(line, 'eval')}", style="cyan")
+            self._say(f"{step}  {learned}  {self._pace(line)}")
+        if "eval/samples" in line and not self._config.only_evaluates:
+            self._say(f"{step}  held-out {_scores(line, 'eval')}", style="cyan")
+
+    def _pace(self, line: MetricsLine) -> str:
+        if self._config.is_serving:  # its steps come when agents commit, so their time says nothing
+            return f"episodes {line.get('rollout/samples', 0)}"
+        tokens = line.get("rollout/tokens") or line.get("actor/tokens", 0)
+        speed = f"{tokens / line['time/step']:,.0f} tokens/s"
+        if self._steps is None:
+            return speed
+        seconds_left = statistics.median(self._step_seconds) * (self._steps - line["step"])
+        return f"{speed}  {_duration(seconds_left)} left"
+
+    def _warn_once(self, message: str, kind: str) -> None:
+        if kind not in self._warned:
+            self._warned.add(kind)
+            self._say(f"warning: {message}", style="yellow")
+
+    def _say(self, text: str, style: str | None = None) -> None:
+        self._console.print(printable(text), style=style)
 
 
-def _scores(line: Figures, prefix: str) -> str:
-    reward, truncated = line.get(f"{prefix}/reward"), line.get(f"{prefix}/truncated", 0)
-    text = f"reward {'none' if reward is None else f'{reward:.3f}'}  cut short {truncated:4.0%}"
-    return text + "".join(f"  {n} {what}" for what in ("unscored", "dropped") if (n := line.get(f"{prefix}/{what}")))
+def _scores(line: MetricsLine, prefix: str) -> str:
+    reward = line.get(f"{prefix}/reward")
+    parts = ["reward none" if reward is None else f"reward {reward:.3f}"]
+    parts.append(f"cut short {line.get(f'{prefix}/truncated', 0):4.0%}")
+    for trouble in ("unscored", "dropped"):
+        if count := line.get(f"{prefix}/{trouble}"):
+            parts.append(f"{count} {trouble}")
+    return "  ".join(parts)
 
 
-def _losses(line: Figures) -> str:
+def _losses(line: MetricsLine) -> str:
     names = {"actor/loss": "loss", "actor/accuracy": "accuracy", "rollout/reward": "reward"}
-    text = "  ".join(f"{name} {line[key]:.3f}" for key, name in names.items() if key in line)
-    return text + (f"  {dropped} dropped" if (dropped := line.get("rollout/dropped")) else "")
+    parts = [f"{name} {line[key]:.3f}" for key, name in names.items() if key in line]
+    if dropped := line.get("rollout/dropped"):
+        parts.append(f"{dropped} dropped")
+    return "  ".join(parts)
 
 
 def _duration(seconds: float) -> str:
-    minutes, rest = divmod(round(seconds), 60)
-    return f"{minutes // 60}:{minutes % 60:02}:{rest:02}"
+    minutes, seconds = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    return f"{hours}:{minutes:02}:{seconds:02}"

@@ -10,7 +10,7 @@ from tercet import vllm_setup
 from tercet.config import Config
 from tercet.config.algorithm import PARTS
 from tercet.data.sets import TaskSet
-from tercet.data.tasks import Row, TaskReader
+from tercet.data.tasks import Prompt, Row, TaskReader
 from tercet.errors import TercetError
 from tercet.launch.processes import Processes
 from tercet.models.source import check_model, check_start
@@ -26,13 +26,14 @@ IMPORT_TIMEOUT_S = 120.0
 
 
 def rows_of(tasks: TaskSet, limit: int | None = None) -> Iterator[tuple[int, Row]]:
-    """As a worker gets them."""
+    """The first rows with their indices, as a worker gets them: through JSON."""
     for index in range(len(tasks))[:limit]:
         yield index, json.loads(json.dumps(tasks.row(index), default=str))
 
 
 @contextmanager
 def located(tasks: TaskSet, index: int) -> Iterator[None]:
+    """Put a row's file and line in front of an error about it."""
     try:
         yield
     except TercetError as error:
@@ -40,9 +41,11 @@ def located(tasks: TaskSet, index: int) -> Iterator[None]:
 
 
 def check_models_and_code(config: Config) -> None:
+    """Import the user's functions, and check that the models and the optional packages are there."""
     load_workflow(config)
     for key in PARTS:
-        if ":" in (reference := getattr(config.algorithm, key)):
+        reference = getattr(config.algorithm, key)
+        if ":" in reference:
             load_function(reference, f"algorithm.{key}")
     check_start(config)
     vllm_setup.check(config)
@@ -54,7 +57,7 @@ def check_models_and_code(config: Config) -> None:
 
 
 def preflight(config: Config, tasks: TaskSets, processes: Processes) -> None:
-    """Call this before the process has started any thread."""
+    """Try the user's code and first rows, and raise the first problem. Call it before any thread has been started."""
     # In a fork, so that whatever the user's code loads on import does not stay in the launcher's memory.
     context = multiprocessing.get_context("fork")
     receiver, sender = context.Pipe(duplex=False)
@@ -79,14 +82,25 @@ def preflight(config: Config, tasks: TaskSets, processes: Processes) -> None:
         processes.forget(fork.pid or 0)
 
 
+def read_row(reader: TaskReader, row: Row) -> Prompt:
+    """Read a row as a run would, and return its prompt."""
+    prompt, _ = reader.demonstrations(row) if reader.source.demonstrations else reader.prepare(row)
+    return prompt
+
+
+def _read_first_rows(config: Config, tasks: TaskSet) -> None:
+    reader = TaskReader(config, tasks.source)
+    is_slow = tasks.source.map or tasks.source.reasoning_gym
+    for index, row in rows_of(tasks, SLOW_ROWS_BEFORE_A_RUN if is_slow else ROWS_BEFORE_A_RUN):
+        with located(tasks, index):
+            read_row(reader, row)
+
+
 def _find_problem(config: Config, tasks: TaskSets) -> str | None:
     try:
         Scorer(config)
-        for each in (*tasks.train.sets, *tasks.held_out.sets):
-            reader, is_slow = TaskReader(config, each.source), each.source.map or each.source.reasoning_gym
-            for index, row in rows_of(each, SLOW_ROWS_BEFORE_A_RUN if is_slow else ROWS_BEFORE_A_RUN):
-                with located(each, index):
-                    (reader.demonstrations if each.source.demonstrations else reader.prepare)(row)
+        for task_set in (*tasks.train.sets, *tasks.held_out.sets):
+            _read_first_rows(config, task_set)
         check_models_and_code(config)
     except TercetError as error:
         return str(error)

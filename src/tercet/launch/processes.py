@@ -2,20 +2,19 @@
 
 import json
 import os
-import re
 import shutil
 import signal
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from tercet import run_folder, scratch
 from tercet.errors import DISK_FULL, EXIT_DISK_FULL, EXIT_ERROR, EXIT_REPLACED, TO_SAVE_MEMORY, TercetError
-from tercet.launch import zygote
+from tercet.launch import fork_server, notices
+from tercet.launch.children import Child
 from tercet.launch.reaper import kill_sessions
 
 # A process that dies this many times with no step trained in between ends the run. SIGKILL comes from outside
@@ -27,34 +26,84 @@ SETTLED_S = 3600
 
 # The child registers with the reaper itself, so there is no moment at which it runs unknown.
 _REGISTER_THEN_RUN = 'echo $$ >&0 && exec "$@" </dev/null'
-_WARNING = re.compile(r"^[\d:, -]+ (?:WARNING|ERROR) (.*(?:\n\t.*)*)", re.MULTILINE)
+_FULL_DISK_BYTES = 1 << 16  # with less than this free, a crash is put down to the disk
+_SHOWN_LOG_LINES = 15
 
 
-@dataclass(eq=False)
-class Child:
-    name: str
-    command: Sequence[str]
-    address: str | None
-    log: Path
-    environment: Mapping[str, str] | None = None
-    url: str | None = None  # if it serves HTTP too
-    torch_arguments: Sequence[str] = ()  # those of `tercet`, if it may be forked from a process that has torch
-    process: subprocess.Popen[bytes] | zygote.Forked = field(init=False)
-    deaths: int = 0
-    started_at: float = 0
-    started_at_byte: int = 0
-    read_to_byte: int = 0
+class _Supervised:
+    """A child's current process, and what is known of those before it."""
 
-    def log_since(self, offset: int) -> bytes:
-        with self.log.open("rb") as file:
-            file.seek(offset)
-            return file.read()
+    def __init__(self, child: Child, registry: IO[bytes]) -> None:
+        self.child, self._registry = child, registry
+        self.deaths = 0
+        child.log.parent.mkdir(exist_ok=True)
+        self._notices = notices.NoticeReader(child.log.with_name(f".{child.log.stem}.notices"))
+        self._warnings: list[str] = []
+        self.start()
+
+    def start(self) -> None:
+        child = self.child
+        environment = {**child.environment, notices.VARIABLE: str(self._notices.path)}
+        self._cause: str | None = None
+        self._started_at = time.monotonic()
+        with child.log.open("ab") as log:
+            self._log_start = log.tell()
+            forked = None
+            if child.function:
+                forked = fork_server.fork(child.function, environment, child.log, self._registry.fileno())
+            self.process = forked or subprocess.Popen(
+                ["/bin/sh", "-c", _REGISTER_THEN_RUN, "sh", *child.command],
+                stdin=self._registry,
+                stdout=log,
+                stderr=log,
+                env=environment,
+                start_new_session=True,
+            )
+
+    def take_warnings(self) -> list[str]:
+        self._read_notices()
+        warnings, self._warnings = self._warnings, []
+        return warnings
+
+    def count_death(self, code: int) -> None:
+        """Count a death. Raises if starting the process again would not help."""
+        is_disk_full = code > 0 and shutil.disk_usage(self.child.log).free < _FULL_DISK_BYTES
+        if code == EXIT_DISK_FULL or is_disk_full:
+            raise TercetError(DISK_FULL)
+        self._read_notices()
+        if code == EXIT_ERROR and self._cause:
+            raise TercetError(self._cause)
+        if time.monotonic() - self._started_at >= SETTLED_S:
+            self.deaths = 0
+        self.deaths += 1
+        was_killed = code == -signal.SIGKILL
+        if self.deaths >= (MAX_KILLS if was_killed else MAX_CRASHES):
+            hint = f" The machine may be out of memory. {TO_SAVE_MEMORY}" if was_killed else ""
+            raise TercetError(
+                f"The {self.child.name} {_how_it_ended(code)}, {self.deaths} times in a row.{hint} "
+                f"{self.child.log} ends:\n{self._end_of_log()}"
+            )
+
+    def _read_notices(self) -> None:
+        for notice in self._notices.read_new():
+            if notice.kind == "cause":
+                self._cause = notice.message
+            else:
+                self._warnings.append(notice.message)
+
+    def _end_of_log(self) -> str:
+        with self.child.log.open("rb") as log:
+            log.seek(self._log_start)
+            lines = log.read().decode(errors="replace").strip().splitlines()
+        return "\n".join(lines[-_SHOWN_LOG_LINES:])
 
 
 class Processes:
+    """A run's processes. Each leads a session, which a reaper process kills if the launcher dies."""
+
     def __init__(self, run_dir: Path, lock: IO[bytes]) -> None:
         self._services_file = run_dir / run_folder.SERVICES
-        self._children: list[Child] = []
+        self._supervised: list[_Supervised] = []
         # The reaper shares the lock, so the next run cannot start until this one's processes are dead.
         self._reaper = subprocess.Popen(
             [sys.executable, "-P", "-m", "tercet.launch.reaper", str(self._services_file)],
@@ -69,103 +118,70 @@ class Processes:
         self._registry = self._reaper.stdin
 
     def start(self, children: Sequence[Child]) -> None:
-        for child in sorted(children, key=lambda each: bool(each.torch_arguments)):  # forks wait for the imports
-            child.log.parent.mkdir(exist_ok=True)
-            self._spawn(child)
-            child.read_to_byte = child.started_at_byte
-            self._children.append(child)
-        self._children.sort(key=children.index)
+        # Forks go last, since they wait for the fork server's imports.
+        for child in sorted(children, key=lambda child: child.function is not None):
+            self._supervised.append(_Supervised(child, self._registry))
+        self._supervised.sort(key=lambda supervised: children.index(supervised.child))
         self._write_services()
 
     def adopt_this_fork(self) -> None:
-        """Call in a fork of the launcher, so that it dies with the launcher too."""
+        """Have the calling process, a fork of the launcher, die with the launcher too."""
         os.setsid()
         self._registry.write(f"{os.getpid()}\n".encode())
         self._registry.close()
 
     def forget(self, session: int) -> None:
-        """Kill what is left of a session, whose id the system may then give to a stranger."""
+        """Kill what is left of a session, and withdraw its id, which the system may now give to a stranger."""
         kill_sessions({session})
         self._registry.write(f"-{session}\n".encode())
 
     def close(self) -> None:
-        kill_sessions({child.process.pid for child in self._children})
-        for child in self._children:
-            child.process.wait()
-        if forks := zygote.start():
-            forks.close()
+        kill_sessions({supervised.process.pid for supervised in self._supervised})
+        for supervised in self._supervised:
+            supervised.process.wait()
         self._registry.close()
         self._reaper.wait()
         scratch.sweep(self._services_file.parent)
 
     def note_progress(self) -> None:
-        for child in self._children:
-            child.deaths = 0
-
-    def http_server(self) -> Child | None:
-        return next((child for child in self._children if child.url), None)
+        for supervised in self._supervised:
+            supervised.deaths = 0
 
     def any_dead(self) -> bool:
-        return any(child.process.poll() is not None for child in self._children)
+        return any(supervised.process.poll() is not None for supervised in self._supervised)
 
     def revive(self) -> Iterator[str]:
-        """Replace each process that has died, and say so. Raises if one cannot be helped."""
-        for child in list(self._children):
-            if (code := child.process.poll()) is None:
+        """Replace each process that has died, and yield a sentence about it. Raises if one cannot be helped."""
+        for supervised in list(self._supervised):
+            code, child = supervised.process.poll(), supervised.child
+            if code is None:
                 continue
-            self.forget(child.process.pid)
-            how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
+            self.forget(supervised.process.pid)
             if code == EXIT_REPLACED:
-                self._children.remove(child)
+                self._supervised.remove(supervised)
                 news = f"The {child.name} has been replaced by one that was started elsewhere."
             else:
-                _check_revivable(child, code, how)
-                self._spawn(child)
-                news = f"The {child.name} {how} and has been started again. Its log is {child.log}."
+                supervised.count_death(code)
+                supervised.start()
+                news = f"The {child.name} {_how_it_ended(code)} and has been started again. Its log is {child.log}."
             self._write_services()
             yield news
 
-    def new_warnings(self) -> Iterator[str]:
-        for child in self._children:
-            lines, newline, _ = child.log_since(child.read_to_byte).rpartition(b"\n")
-            child.read_to_byte += len(lines + newline)
-            for message in _WARNING.findall(lines.decode(errors="replace")):
-                yield message.replace("\n\t", "\n")
-
-    def _spawn(self, child: Child) -> None:
-        with child.log.open("ab") as log:
-            child.started_at, child.started_at_byte = time.monotonic(), log.tell()
-            forks = zygote.start() if child.torch_arguments else None
-            forked = forks and forks.fork(
-                child.torch_arguments, child.environment or {}, log.fileno(), self._registry.fileno()
-            )
-            child.process = forked or subprocess.Popen(
-                ["/bin/sh", "-c", _REGISTER_THEN_RUN, "sh", *child.command],
-                stdin=self._registry,
-                stdout=log,
-                stderr=log,
-                env=child.environment,
-                start_new_session=True,
-            )
+    def new_warnings(self) -> list[str]:
+        return [warning for supervised in self._supervised for warning in supervised.take_warnings()]
 
     def _write_services(self) -> None:
-        services = [{"name": each.name, "pid": each.process.pid, "address": each.address} for each in self._children]
-        for service, child in zip(services, self._children, strict=True):
-            if address := (child.environment or {}).get("TERCET_METRICS"):
-                service["metrics"] = f"http://{address}/metrics"
-        if server := self.http_server():
-            services.append({"name": "http", "pid": server.process.pid, "address": server.url})
-        run_folder.replace_text(self._services_file, json.dumps(services, indent=1) + "\n")
+        services: list[dict[str, Any]] = []
+        endpoints = []
+        for supervised in self._supervised:
+            child, pid = supervised.child, supervised.process.pid
+            services.append({"name": child.name, "pid": pid, "address": child.address})
+            if child.name != "redis" and (metrics_address := child.environment.get("TERCET_METRICS")):
+                services[-1]["metrics"] = f"http://{metrics_address}/metrics"
+            if child.url:
+                endpoints.append({"name": "http", "pid": pid, "address": child.url})
+        run_folder.replace_text(self._services_file, json.dumps(services + endpoints, indent=1) + "\n")
 
 
-def _check_revivable(child: Child, code: int, how: str) -> None:
-    output = child.log_since(child.started_at_byte).decode(errors="replace")
-    if code == EXIT_DISK_FULL or (code > 0 and shutil.disk_usage(child.log).free < 1 << 16):
-        raise TercetError(DISK_FULL)
-    if code == EXIT_ERROR and (stated := re.split(r"(?m)^error: ", output)[1:]):
-        raise TercetError(stated[-1].strip())
-    child.deaths = child.deaths + 1 if time.monotonic() - child.started_at < SETTLED_S else 1
-    if child.deaths >= (MAX_KILLS if code == -signal.SIGKILL else MAX_CRASHES):
-        hint = f" The machine may be out of memory. {TO_SAVE_MEMORY}" if code == -signal.SIGKILL else ""
-        ending = "\n".join(output.strip().splitlines()[-15:])
-        raise TercetError(f"The {child.name} {how}, {child.deaths} times in a row.{hint} {child.log} ends:\n{ending}")
+def _how_it_ended(code: int) -> str:
+    return f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"

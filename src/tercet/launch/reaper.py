@@ -14,10 +14,12 @@ from pathlib import Path
 
 import psutil
 
+_PATIENCE_S = 5
+
 
 def kill_sessions(sessions: Collection[int]) -> None:
-    """Sessions rather than process groups, because a worker gives each job a group of its own."""
-    deadline = time.monotonic() + 5
+    """Kill every process in these sessions. Process groups would not do: a worker gives each job one of its own."""
+    deadline = time.monotonic() + _PATIENCE_S
     while time.monotonic() < deadline:
         found = False
         for pid in reversed(psutil.pids()):  # newest first, so that nothing sees Redis go and complains
@@ -34,7 +36,10 @@ def main(services_file: Path) -> None:
     sessions: set[int] = set()
     for line in sys.stdin:
         session = int(line)
-        sessions = sessions | {session} if session > 0 else sessions - {-session}
+        if session > 0:
+            sessions.add(session)
+        else:
+            sessions.discard(-session)
     kill_sessions(sessions)
     services_file.unlink(missing_ok=True)
 

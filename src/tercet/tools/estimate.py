@@ -48,7 +48,8 @@ def _lines(config: Config, shape: Shape, needs: Needs) -> list[str]:
     lines = [f"\n{_count(shape.parameters)} parameters, {_trained_part(config, shape)}. Roughly:"]
     if config.trains:
         lines.append(f"  each trainer rank needs {_gb(peaks.rank)}{where}")
-    lines.append(f"  each engine needs {_gb(peaks.engine)}{where}")
+    if _has_engines(config):
+        lines.append(f"  each engine needs {_gb(peaks.engine)}{where}")
     lines.append(f"  the host needs {_gb(peaks.host)} of memory in all")
     if peaks.optional >= 0.05e9:
         lines.append(f"    {_gb(peaks.optional)} of that only speeds up versions and checkpoints, and is used if free")
@@ -63,14 +64,17 @@ def _trained_part(config: Config, shape: Shape) -> str:
 
 
 def _shortages(config: Config, needs: Needs) -> list[str]:
-    warnings = [
-        f"{device} may need {_gb(needed)}, and has {_gb(there)}. Try: {'; '.join(_ways_to_save(config, device))}."
-        for device, needed in _by_device(config, needs).items()
-        if needed > (there := _memory_of(device))
-    ]
-    existing = next(folder for folder in (config.run_dir, *config.run_dir.parents) if folder.exists())
-    if existing != config.run_dir and needs.disk > (free := shutil.disk_usage(existing).free):
-        warnings.append(f"{existing} has {_gb(free)} free. Lower `checkpoint.keep`, or set `buffer.retention`.")
+    warnings = []
+    for device, needed in _by_device(config, needs).items():
+        present = _memory_of(device)
+        if needed > present:
+            advice = "; ".join(_ways_to_save(config, device))
+            warnings.append(f"{device} may need {_gb(needed)}, and has {_gb(present)}. Try: {advice}.")
+    if not config.run_dir.exists():  # a run that has begun has already taken its share of the disk
+        parent = next(folder for folder in config.run_dir.parents if folder.exists())
+        free = shutil.disk_usage(parent).free
+        if needs.disk > free:
+            warnings.append(f"{parent} has {_gb(free)} free. Lower `checkpoint.keep`, or set `buffer.retention`.")
     return warnings
 
 
@@ -88,7 +92,7 @@ def _ways_to_save(config: Config, device: str) -> list[str]:
         "no `optimizer.offload`": trains and not computes_there and optimizer.offload,
         "more `trainer.ranks`": trains and is_gpu,
         "a lower `optimizer.micro_batch_tokens`": trains and not is_gpu and computes_there,
-        "a lower `rollout.max_sequences`": computes_there and not config.algorithm.is_supervised,
+        "a lower `rollout.max_sequences`": computes_there and _has_engines(config),
         "a smaller model": True,
     }
     return [way for way, would_help in helps.items() if would_help]
@@ -114,17 +118,25 @@ def _by_device(config: Config, needs: Needs) -> Counter[str]:
 
     def place(devices: list[str], index: int, default: int) -> str:
         name = devices[index % len(devices)] if devices else "auto"
-        return _HOST if not on_gpus or name == "cpu" else name if ":" in name else f"cuda:{default}"
+        if not on_gpus or name == "cpu":
+            return _HOST
+        return name if ":" in name else f"cuda:{default}"
 
     for rank in range(_rank_count(config)):
         needed[place(config.trainer.devices, rank, rank)] += int(needs.rank)
         needed[_HOST] += int(needs.rank_host)
-    samples = config.samples_tasks or config.mode == "serve"
-    if samples and not (rollout.engine == "vllm" and (rollout.vllm.urls or rollout.vllm.devices)):
+    engines_are_elsewhere = rollout.engine == "vllm" and (rollout.vllm.urls or rollout.vllm.devices)
+    if _has_engines(config) and not engines_are_elsewhere:
         for index in [*range(rollout.engine_count)] * rollout.explorers:
             needed[place(rollout.devices, index, 0)] += int(needs.engine)
             needed[_HOST] += int(needs.engine_host)
     return needed
+
+
+def _has_engines(config: Config) -> bool:
+    if config.algorithm.is_supervised:
+        return config.eval is not None
+    return config.samples_tasks or config.is_serving
 
 
 def _rank_count(config: Config) -> int:

@@ -45,7 +45,7 @@ class Needs:
 
 
 @dataclass(frozen=True)
-class _Group:
+class _GroupSize:
     """The largest that the sequences of one task can be, in tokens."""
 
     prompt: int
@@ -71,25 +71,27 @@ def needs_of(config: Config, shape: Shape, prompt: int, steps: int) -> Needs:
     """
     device, rollout = choose_device(config), config.rollout
     if config.algorithm.is_supervised:
-        group = _Group(0, prompt, 2 if config.algorithm.advantage == "preference" else 1, not shape.is_plain)
+        replies = 2 if config.algorithm.advantage == "preference" else 1
+        group = _GroupSize(0, prompt, replies, not shape.is_plain)
     else:
-        group = _Group(prompt, rollout.max_new_tokens, rollout.samples, not shape.is_plain)
+        group = _GroupSize(prompt, rollout.max_new_tokens, rollout.samples, not shape.is_plain)
     rank, rank_host = _rank_bytes(config, shape, group, device)
     engine, engine_host = _engine_bytes(config, shape, group, device)
     has_copy = config.trains and _checkpoints_while_training(config, shape, group, steps, device)
+    workers = config.workers if config.samples_tasks else 0
     return Needs(
         rank=rank,
         rank_host=rank_host,
         engine=engine,
         engine_host=engine_host,
-        other_services=(2 + config.workers * config.samples_tasks) * _SMALL_PROCESS,
+        other_services=(2 + workers) * _SMALL_PROCESS,
         versions=_slots_in_use(config, steps) * _version_bytes(config, shape),
         checkpoint_copy=_CHECKPOINT_BYTES * shape.trained / memory.rank_count(config) if has_copy else 0,
         disk=_disk_bytes(config, shape, group, steps),
     )
 
 
-def _rank_bytes(config: Config, shape: Shape, group: _Group, device: torch.device) -> tuple[float, float]:
+def _rank_bytes(config: Config, shape: Shape, group: _GroupSize, device: torch.device) -> tuple[float, float]:
     """A rank's peak on its device, and on the host if that is another."""
     width, is_sharded = choose_dtype(config).itemsize, memory.rank_count(config) > 1
     training = _training_bytes(config, shape, group, device)
@@ -104,7 +106,7 @@ def _rank_bytes(config: Config, shape: Shape, group: _Group, device: torch.devic
     return _PROCESS + weights + offloaded + max(training, reading), 0
 
 
-def _training_bytes(config: Config, shape: Shape, group: _Group, device: torch.device) -> float:
+def _training_bytes(config: Config, shape: Shape, group: _GroupSize, device: torch.device) -> float:
     """What the largest micro-batch adds to a rank's weights."""
     width = choose_dtype(config).itemsize
     tokens = _micro_batch_tokens(config, shape, group, device)
@@ -121,7 +123,7 @@ def _training_bytes(config: Config, shape: Shape, group: _Group, device: torch.d
     return total
 
 
-def _micro_batch_tokens(config: Config, shape: Shape, group: _Group, device: torch.device) -> float:
+def _micro_batch_tokens(config: Config, shape: Shape, group: _GroupSize, device: torch.device) -> float:
     if config.optimizer.micro_batch_tokens == "auto" and device.type == "cuda":
         return group.length
     limit = Limit(memory.micro_batch_tokens(config, shape, device), shares_prefixes=group.shares_prompt)
@@ -132,7 +134,7 @@ def _micro_batch_tokens(config: Config, shape: Shape, group: _Group, device: tor
     return max(group.length, min(tokens, tasks * group.size / memory.rank_count(config)))
 
 
-def _logit_bytes(config: Config, shape: Shape, group: _Group, tokens: float, device: torch.device) -> float:
+def _logit_bytes(config: Config, shape: Shape, group: _GroupSize, tokens: float, device: torch.device) -> float:
     """The logits that a micro-batch keeps for the backward pass, and those that are being worked on."""
     width = choose_dtype(config).itemsize
     logits = tokens * group.samples * group.reply / max(1, group.size) * shape.vocabulary
@@ -144,7 +146,7 @@ def _logit_bytes(config: Config, shape: Shape, group: _Group, tokens: float, dev
     return kept * kept_width + 2 * at_once * width
 
 
-def _engine_bytes(config: Config, shape: Shape, group: _Group, device: torch.device) -> tuple[float, float]:
+def _engine_bytes(config: Config, shape: Shape, group: _GroupSize, device: torch.device) -> tuple[float, float]:
     """An engine's peak on its device, and on the host if that is another."""
     width, rollout = choose_dtype(config).itemsize, config.rollout
     weights = memory.model_bytes(config, shape) + (4 * shape.trained if config.model.lora else 0)
@@ -158,7 +160,9 @@ def _engine_bytes(config: Config, shape: Shape, group: _Group, device: torch.dev
     sampling = math.ceil(rows / group.samples) * group.size * shape.cached * width
     sampling += rows * shape.vocabulary * _SAMPLER_BYTES_A_LOGIT
     prefill = group.samples * group.prompt if shape.is_plain else min(group.prompt, memory.CPU_PREFILL)
-    sampling += prefill * (shape.kept_a_layer * width + shape.is_plain * group.prompt * shape.stored_scores * 4)
+    sampling += prefill * shape.kept_a_layer * width
+    if shape.is_plain:  # attention scores, in float32
+        sampling += prefill * group.prompt * shape.stored_scores * 4
 
     if device.type == "cuda":
         one_weight, whole_model = shape.largest_weight * (shape.stored_width + width), shape.parameters * width
@@ -180,7 +184,9 @@ def _slots_in_use(config: Config, steps: int) -> int:
     return min(2 + math.ceil(config.sync.offset / config.sync.interval), published, MAX_SLOTS)
 
 
-def _checkpoints_while_training(config: Config, shape: Shape, group: _Group, steps: int, device: torch.device) -> bool:
+def _checkpoints_while_training(
+    config: Config, shape: Shape, group: _GroupSize, steps: int, device: torch.device
+) -> bool:
     """Whether a checkpoint falls due before the last one, which alone is written without a copy."""
     if config.checkpoint.every != "auto":
         return config.checkpoint.every < steps
@@ -188,11 +194,13 @@ def _checkpoints_while_training(config: Config, shape: Shape, group: _Group, ste
     return device.type != "cpu" or flops / _CPU_FLOPS > MAX_REPLAY_S
 
 
-def _disk_bytes(config: Config, shape: Shape, group: _Group, steps: int) -> float:
+def _disk_bytes(config: Config, shape: Shape, group: _GroupSize, steps: int) -> float:
     every = 1 if config.checkpoint.every == "auto" else config.checkpoint.every
     checkpoints = min(config.checkpoint.keep + 1, math.ceil(steps / every))
-    versions = 3 + math.ceil(config.sync.offset / config.sync.interval) + 4 * config.sync.delta
+    versions = 3 + math.ceil(config.sync.offset / config.sync.interval)
+    if config.sync.delta:  # a chain of deltas, and the whole versions in scratch
+        versions += 4
     weights = checkpoints * _CHECKPOINT_BYTES * shape.trained + versions * _version_bytes(config, shape)
     groups = min(steps * config.tasks.per_step, config.buffer.retention or math.inf)
     ledger = groups * group.samples * group.length * _BYTES_A_TOKEN if config.train_sources else 0
-    return config.trains * weights + ledger
+    return weights + ledger if config.trains else ledger

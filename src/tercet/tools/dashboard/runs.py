@@ -1,104 +1,112 @@
 """What the dashboard knows about one run, live or finished. It only reads."""
 
+import math
 import statistics
 import threading
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import sqlalchemy as sa
-
-from tercet.cli.export import run_config
-from tercet.cli.status import report_on
-from tercet.records.experience import EVAL_TABLE
 from tercet.records.metrics_file import read_lines
-from tercet.tools.dashboard.rollouts import ExperienceIndex
-from tercet.tools.diagnosis import WINDOW, diagnose
-from tercet_buffer.db import schema
-from tercet_buffer.db.store import Store
+from tercet.tools.dashboard.index import ExperienceIndex
+from tercet.tools.diagnosis import diagnose, first_and_latest
+from tercet.tools.saved_runs import run_config
+from tercet.tools.status import report_on
+from tercet_buffer.reports import LedgerReader
 
 MAX_POINTS = 1000
 TIMELINE_STEPS = 12
 _LISTED = 50
+# What the trainer does in a step, from its end backwards.
+_TRAINER_ACTIVITIES = {
+    "time/sync": "publishing",
+    "time/train": "training",
+    "time/wait": "waiting",
+    "time/checkpoint": "checkpointing",
+}
+
+
+class Span(NamedTuple):
+    """A bar of the timeline, in Unix seconds."""
+
+    lane: str
+    activity: str
+    step: float
+    start: float
+    end: float
 
 
 class Run:
     def __init__(self, run_dir: Path, name: str) -> None:
-        self.name, self._config = name, run_config(run_dir)
-        self._store = Store(self._config)
-        self.rollouts = ExperienceIndex(self._config, self._store)
+        self.name = name
+        self._config = run_config(run_dir)
+        self._ledger = LedgerReader(self._config)
+        self.rollouts = ExperienceIndex(self._config, self._ledger)
         self._lines: list[dict[str, float]] = []
-        self._offset, self._lock = 0, threading.Lock()
+        self._offset = 0
+        self._lock = threading.Lock()
 
     def summary(self) -> dict[str, Any]:
-        lines, dropped, letters = self._read(), schema.assignments.c, schema.dead_letters.c
-        drops = sa.select(dropped.step, dropped.reason, dropped.detail).filter_by(state="dropped")
-        dead = sa.select(letters.id, letters.reason).order_by(letters.received_at.desc())
-        with self._store.reading() as db:
-            latest = {
-                "latest_drops": [list(row) for row in db.execute(drops.order_by(dropped.step.desc()).limit(_LISTED))],
-                "latest_dead_letters": [list(row) for row in db.execute(dead.limit(_LISTED))],
-            }
-        warnings = diagnose(self._config, [*lines[: WINDOW + 1], *lines[WINDOW + 1 :][-WINDOW:]])
-        return report_on(self._config, self._store) | latest | {"warnings": list(warnings.values())}
+        warnings = diagnose(self._config, first_and_latest(self._metrics_lines()))
+        return report_on(self._config, self._ledger) | {
+            "latest_drops": self._ledger.latest_drops(_LISTED),
+            "latest_dead_letters": self._ledger.latest_dead_letters(_LISTED),
+            "warnings": list(warnings.values()),
+        }
 
     def curves(self) -> dict[str, list[list[float]]]:
-        """Steps and values for each key. A long run's are averaged in equal spans."""
+        """The steps and the values of each metric."""
         points: defaultdict[str, list[tuple[float, float]]] = defaultdict(list)
-        for line in self._read():
+        for line in self._metrics_lines():
             for key in line.keys() - {"step", "time/end"}:
                 points[key].append((line["step"], line[key]))
-        curves = {}
-        for key, pairs in points.items():
-            size = -(-len(pairs) // MAX_POINTS)
-            spans = [pairs[start : start + size] for start in range(0, len(pairs), size)]
-            curves[key] = [[span[-1][0] for span in spans], [statistics.fmean(v for _, v in span) for span in spans]]
-        return curves
+        return {key: _curve(points[key]) for key in points}
 
-    def timeline(self, last: int | None) -> list[dict[str, Any]]:
-        """Spans of time, each in a lane, for the steps up to `last`."""
-        lines = [line for line in self._read() if last is None or line["step"] <= last][-TIMELINE_STEPS:]
-        first, last = (int(lines[0]["step"]), int(lines[-1]["step"])) if lines else (0, 0)
-        work = schema.assignments.c
-        times = sa.select(
-            work.explorer, work.table_name, work.batch, sa.func.min(work.leased_at), sa.func.max(work.settled_at)
-        )
-        times = times.filter_by(state="stored").where(
-            work.table_name.in_(("train", "eval")), work.batch.between(first, last)
-        )
-        with self._store.reading() as db:
-            spans = [
-                (f"explorer {address or ''}", "evaluating" if table == EVAL_TABLE else "sampling", *rest)
-                for address, table, *rest in db.execute(times.group_by(work.explorer, work.table_name, work.batch))
-            ]
-        spans = sorted(span for span in spans if None not in span) + [
-            span for line in lines for span in _trainer_spans(line)
-        ]
-        return [dict(zip(("lane", "activity", "step", "start", "end"), span, strict=True)) for span in spans]
+    def timeline(self, last_step: int | None) -> list[dict[str, Any]]:
+        """Who did what and when, in the steps that end with `last_step` or with the newest."""
+        lines = [line for line in self._metrics_lines() if last_step is None or line["step"] <= last_step]
+        lines = lines[-TIMELINE_STEPS:]
+        steps = [int(line["step"]) for line in lines] or [0]
+        spans = []
+        for sampling in self._ledger.sampling_spans(steps[0], steps[-1]):
+            activity = "evaluating" if sampling.is_held_out else "sampling"
+            spans.append(Span(f"explorer {sampling.explorer}", activity, sampling.step, sampling.start, sampling.end))
+        spans.sort()
+        for line in lines:
+            spans += _trainer_spans(line)
+        return [span._asdict() for span in spans]
 
-    def _read(self) -> list[dict[str, float]]:
+    def _metrics_lines(self) -> list[dict[str, float]]:
         with self._lock:
             try:
-                new, self._offset = read_lines(self._config.run_dir, self._offset)
-                self._lines = self._lines + new
+                new_lines, self._offset = read_lines(self._config.run_dir, self._offset)
+                self._lines = self._lines + new_lines
             except ValueError:  # the run was started over
                 self._lines, self._offset = read_lines(self._config.run_dir)
             return self._lines
 
 
-def _trainer_spans(line: dict[str, float]) -> Iterator[tuple[Any, ...]]:
-    if not (end := line.get("time/end")):
+def _curve(points: list[tuple[float, float]]) -> list[list[float]]:
+    """Steps and values. In a long run, each is the mean over a stretch of steps."""
+    stretch = math.ceil(len(points) / MAX_POINTS)
+    steps, values = [], []
+    for start in range(0, len(points), stretch):
+        own_steps, own_values = zip(*points[start : start + stretch], strict=True)
+        steps.append(own_steps[-1])
+        values.append(statistics.fmean(own_values))
+    return [steps, values]
+
+
+def _trainer_spans(line: dict[str, float]) -> Iterator[Span]:
+    end = line.get("time/end")
+    if not end:
         return
     if "time/publish" in line:
-        yield "weight sync", "publishing", line["step"], end, end + line["time/publish"]
-    for key, activity in (
-        ("sync", "publishing"),
-        ("train", "training"),
-        ("wait", "waiting"),
-        ("checkpoint", "checkpointing"),
-    ):
-        if seconds := line.get(f"time/{key}"):
-            step = line["step"] - (key == "checkpoint")  # which is written after the step before
-            yield "trainer", activity, step, end - seconds, end
+        yield Span("weight sync", "publishing", line["step"], end, end + line["time/publish"])
+    for key, activity in _TRAINER_ACTIVITIES.items():
+        if seconds := line.get(key):
+            # A checkpoint is of the step before the one that waits for it.
+            step = line["step"] - 1 if activity == "checkpointing" else line["step"]
+            yield Span("trainer", activity, step, end - seconds, end)
             end -= seconds

@@ -1,9 +1,9 @@
 """`tercet ui`: a page, and the JSON behind it, on loopback."""
 
 import os
+import socket
 import threading
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,7 @@ from starlette.staticfiles import StaticFiles
 
 from tercet.errors import LocalError, TercetError, first_line
 from tercet.net.service import listen
-from tercet.tools.dashboard.rollouts import Filters
+from tercet.tools.dashboard.index import Filters
 from tercet.tools.dashboard.runs import Run
 
 MAX_RUNS = 32
@@ -53,20 +53,29 @@ def make_app(runs: Sequence[Run]) -> Starlette:
     return Starlette(routes=routes, middleware=[Middleware(TrustedHostMiddleware, ["127.0.0.1", "localhost"])])
 
 
-def serve_ui(run_dirs: Sequence[Path], port: int | None) -> None:
-    if len(paths := list(dict.fromkeys(each.resolve() for each in run_dirs))) > MAX_RUNS:
-        raise TercetError(f"The dashboard shows up to {MAX_RUNS} runs at once.")
-    parent = os.path.commonpath([path.parent for path in paths])
-    runs = [Run(path, str(path.relative_to(parent))) for path in paths]
+class Dashboard:
+    """Making one opens the runs and takes the port. Without a `port`, it takes the default one or any that is free."""
+
+    def __init__(self, run_dirs: Sequence[Path], port: int | None) -> None:
+        paths = list(dict.fromkeys(run_dir.resolve() for run_dir in run_dirs))
+        if len(paths) > MAX_RUNS:
+            raise TercetError(f"The dashboard shows up to {MAX_RUNS} runs at once.")
+        parent = os.path.commonpath([path.parent for path in paths])
+        self._runs = [Run(path, str(path.relative_to(parent))) for path in paths]
+        self._listener = _listen_on_loopback(port)
+        self.url = f"http://127.0.0.1:{self._listener.getsockname()[1]}/"
+
+    def serve(self) -> None:
+        """Answer requests until the process is interrupted."""
+        # The first page of rollouts is then ready when it is asked for.
+        threading.Thread(target=self._runs[0].rollouts.search, args=[Filters()], daemon=True).start()
+        uvicorn.Server(uvicorn.Config(make_app(self._runs), log_level="warning")).run([self._listener])
+
+
+def _listen_on_loopback(port: int | None) -> socket.socket:
     try:
-        listener = listen("127.0.0.1", DEFAULT_PORT if port is None else port)
+        return listen("127.0.0.1", DEFAULT_PORT if port is None else port)
     except LocalError:
         if port:
             raise TercetError(f"Port {port} is taken. Choose another with --port.") from None
-        listener = listen("127.0.0.1", 0)
-    threading.Thread(
-        target=runs[0].rollouts.search, args=[Filters()], daemon=True
-    ).start()  # ready when it is asked for
-    print(f"The dashboard is at http://127.0.0.1:{listener.getsockname()[1]}/ until Ctrl-C.", flush=True)
-    with suppress(KeyboardInterrupt):
-        uvicorn.Server(uvicorn.Config(make_app(runs), log_level="warning")).run([listener])
+        return listen("127.0.0.1", 0)

@@ -2,102 +2,137 @@
 
 import ctypes
 import gc
-import math
 import statistics
 import sys
 import sysconfig
 import tracemalloc
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Literal
 
 import psutil
 
-Kind = Literal["python", "tensors", "cuda", "resident"]
-Place = tuple[Kind, str | None, int | None]
+MemoryKind = Literal["python", "tensors", "cuda", "resident"]
+Site = tuple[MemoryKind, str | None, int | None]  # with a file and a line
 
 LOOKS = 4  # in each run of repetitions
 LONGER = 4  # the confirming run's length, as a multiple of the first
 _FRAMES = 8
 # Less, for each call, is noise. Resident memory moves in pages, and as the allocator pleases.
-_LEAST_BYTES: dict[Kind, int] = {"python": 8, "tensors": 1, "cuda": 256, "resident": 64 << 10}
+_LEAST_BYTES: dict[MemoryKind, int] = {"python": 8, "tensors": 1, "cuda": 256, "resident": 64 << 10}
 _LEAST_TOTAL = 400
 _LIBRARIES = (*{sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")}, "<")
 
 
 @dataclass(frozen=True)
 class Suspect:
-    kind: Kind
+    """Memory that grows with every call."""
+
+    kind: MemoryKind
     file: str | None  # None for memory that no Python line can be blamed for
     line: int | None
     bytes_per_call: float
 
 
 def find_suspects(call: Callable[[int], object], repeats: int) -> list[Suspect]:
-    """`call` gets the repetition's number. A line is also blamed for what it has libraries allocate."""
-    for number in range(warm_up := max(4, repeats // 4)):
+    """Repeat a call, and return what keeps growing, largest first. `call` gets the repetition's number.
+
+    A line is also blamed for what it has libraries allocate.
+    """
+    warm_up = range(max(4, repeats // 4))
+    first_run = range(warm_up.stop, warm_up.stop + repeats)
+    # A cache that is bounded fills up meanwhile, so only the end of the longer run counts.
+    unwatched = range(first_run.stop, first_run.stop + (LONGER - 1) * repeats)
+    last_run = range(unwatched.stop, unwatched.stop + repeats)
+    for number in warm_up:
         call(number)
+    with _tracing():
+        first_slopes = _slopes(call, first_run)
+        if not first_slopes:
+            return []
+        for number in unwatched:
+            call(number)
+        last_slopes = _slopes(call, last_run)
+
+    suspects = [Suspect(*site, slope) for site, slope in last_slopes.items() if _goes_on(site, slope, first_slopes)]
+    explained = sum(suspect.bytes_per_call for suspect in suspects if suspect.kind != "resident")
+    # Resident memory counts only where the other suspects do not account for it.
+    suspects = [suspect for suspect in suspects if suspect.kind != "resident" or suspect.bytes_per_call > 2 * explained]
+    return sorted(suspects, key=lambda suspect: suspect.bytes_per_call, reverse=True)
+
+
+@contextmanager
+def _tracing() -> Iterator[None]:
     gc.collect()
     gc.freeze()  # so that each look goes over new objects only
     was_tracing = tracemalloc.is_tracing()
     tracemalloc.start(_FRAMES)
     try:
-        if not (first := _slopes(call, range(warm_up, end := warm_up + repeats))):
-            return []
-        # A cache that is bounded fills up meanwhile, so only the end of the longer run counts.
-        for number in range(end, end := end + (LONGER - 1) * repeats):
-            call(number)
-        confirmed = _slopes(call, range(end, end + repeats))
+        yield
     finally:
         gc.unfreeze()
         if not was_tracing:
             tracemalloc.stop()
+
+
+def _goes_on(site: Site, last_slope: float, first_slopes: dict[Site, float]) -> bool:
+    """Whether growth that was seen at the end is more than the tail of what was seen at first."""
+    if site in first_slopes:
+        return last_slope > first_slopes[site] / 4
     # A list grows in leaps, which the first run may have missed. Resident memory is too restless for that benefit.
-    first = {place: 0.0 for place in confirmed if place[0] != "resident"} | first
-    suspects = [Suspect(*place, slope) for place, slope in confirmed.items() if slope > first.get(place, math.inf) / 4]
-    explained = sum(each.bytes_per_call for each in suspects if each.kind != "resident")
-    suspects = [each for each in suspects if each.kind != "resident" or each.bytes_per_call > 2 * explained]
-    return sorted(suspects, key=lambda each: -each.bytes_per_call)
+    kind, _, _ = site
+    return kind != "resident"
 
 
-def _slopes(call: Callable[[int], object], numbers: range) -> dict[Place, float]:
-    """Bytes for each call, of the places that grew between every two looks."""
-    done = [len(numbers) * look // LOOKS for look in range(LOOKS + 1)]
+def _slopes(call: Callable[[int], object], numbers: range) -> dict[Site, float]:
+    """The bytes that each call adds, for the sites that grew between every two looks."""
+    calls_done = [len(numbers) * look // LOOKS for look in range(LOOKS + 1)]
     looks = [_look()]
-    for start, end in pairwise(done):
+    for start, end in pairwise(calls_done):
         for number in numbers[start:end]:
             call(number)
         looks.append(_look())
     slopes = {}
-    for place in looks[-1]:
-        sizes = [look[place] for look in looks]
-        slope = statistics.linear_regression(done, sizes).slope
-        is_enough = slope >= _LEAST_BYTES[place[0]] and (place[0] == "tensors" or slope * len(numbers) >= _LEAST_TOTAL)
-        if is_enough and all(before < after for before, after in pairwise(sizes)):
-            slopes[place] = slope
+    for site in looks[-1]:
+        kind, _, _ = site
+        sizes = [look[site] for look in looks]
+        slope = statistics.linear_regression(calls_done, sizes).slope
+        adds_up = kind == "tensors" or slope * len(numbers) >= _LEAST_TOTAL
+        always_grew = all(before < after for before, after in pairwise(sizes))
+        if slope >= _LEAST_BYTES[kind] and adds_up and always_grew:
+            slopes[site] = slope
     return slopes
 
 
-def _look() -> Counter[Place]:
+def _look() -> Counter[Site]:
+    """The bytes that are in use now."""
     gc.collect()
     sys._clear_type_cache()  # it keeps the names of thousands of lookups alive
-    sizes = Counter[Place]()
+    sizes = Counter[Site]()
     sizes["resident", None, None] = psutil.Process().memory_info().rss - tracemalloc.get_tracemalloc_memory()
     if torch := sys.modules.get("torch"):
-        tensors = (each for each in gc.get_objects() if type(each) in (torch.Tensor, torch.nn.Parameter))
-        for tensor in {each.untyped_storage().data_ptr(): each for each in tensors if not each.is_sparse}.values():
-            sizes["tensors", *_blame(_origin(tensor))] += tensor.untyped_storage().nbytes()
+        by_storage = {
+            value.untyped_storage().data_ptr(): value
+            for value in gc.get_objects()
+            if type(value) in (torch.Tensor, torch.nn.Parameter) and not value.is_sparse
+        }
+        for tensor in by_storage.values():
+            file, line = _blame(_origin(tensor))
+            sizes["tensors", file, line] += tensor.untyped_storage().nbytes()
         if torch.cuda.is_initialized():
             sizes["cuda", None, None] = torch.cuda.memory_allocated()
-    for each in tracemalloc.take_snapshot().statistics("traceback"):
-        if (blamed := _blame(each.traceback))[0] != __file__:
-            sizes["python", *blamed] += each.size
+    for statistic in tracemalloc.take_snapshot().statistics("traceback"):
+        file, line = _blame(statistic.traceback)
+        if file != __file__:
+            sizes["python", file, line] += statistic.size
     return sizes
 
 
 def _origin(value: object) -> tracemalloc.Traceback | None:
+    """Where an object was made."""
     if sys.version_info >= (3, 12):
         return tracemalloc.get_object_traceback(value)
     # Python 3.11 looks at the wrong address for instances of classes: their memory starts with a longer header.
@@ -110,6 +145,8 @@ def _origin(value: object) -> tracemalloc.Traceback | None:
 def _blame(traceback: tracemalloc.Traceback | None) -> tuple[str | None, int | None]:
     """The innermost frame that is not a library's; or else the innermost."""
     frames = list(reversed(traceback or ()))
-    own = (each for each in frames if not each.filename.startswith(_LIBRARIES))
-    frame = next(own, frames[0] if frames else None)
-    return (frame.filename, frame.lineno) if frame else (None, None)
+    if not frames:
+        return None, None
+    own_frames = [frame for frame in frames if not frame.filename.startswith(_LIBRARIES)]
+    blamed = own_frames[0] if own_frames else frames[0]
+    return blamed.filename, blamed.lineno

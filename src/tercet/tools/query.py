@@ -2,7 +2,6 @@
 
 import json
 import re
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -20,17 +19,16 @@ from tercet_explorer.serve import requests
 OPERATIONS = ("chat", "complete", "feedback", "commit", "metrics", "models", "health")
 
 
-def query(target: str, operation: str, body: str) -> None:
+def query(target: str, operation: str, body: str) -> Iterator[Any]:
+    """Call one operation, and yield its answer as JSON data: in several chunks if the request asks for a stream."""
     if operation not in OPERATIONS:
         raise TercetError(
             f"The operation should be one of {', '.join(OPERATIONS)}.{did_you_mean(operation, OPERATIONS)}"
         )
     address = _address(target)
-    if body == "-":
-        body = sys.stdin.buffer.read().decode("utf-8-sig", errors="replace")
+    body = body.encode(errors="replace").decode()  # a command line can hold bytes that are no text
     try:
-        for result in _results(address, operation, body.encode(errors="replace").decode()):
-            print(json.dumps(result))
+        yield from _results(address, operation, body)
     except rpc.RefusedError as error:
         raise TercetError(str(error)) from None
     except grpc.RpcError as error:
@@ -38,7 +36,8 @@ def query(target: str, operation: str, body: str) -> None:
 
 
 def _address(target: str) -> str:
-    if (listing := Path(target) / run_folder.SERVICES).is_file():
+    listing = Path(target) / run_folder.SERVICES
+    if listing.is_file():
         services = json.loads(listing.read_text())
         if explorers := [str(service["address"]) for service in services if service["name"] == "explorer"]:
             return explorers[0]

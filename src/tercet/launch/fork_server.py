@@ -1,0 +1,77 @@
+"""Start the trainer and the explorers from `multiprocessing`'s fork server, which imports torch once for them all.
+
+On a few cores, importing torch for each of them would be most of a run's start-up, and of a restart. It is only a short
+cut: where forking is not safe (macOS, or a GPU driver), services are started as commands.
+"""
+
+import multiprocessing.forkserver
+import os
+import sys
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
+from pathlib import Path
+
+from tercet.launch import machine
+
+_GPU_DRIVERS = ("nvidiactl", "kfd", "dxg")
+_STDOUT, _STDERR = 1, 2
+
+
+class ForkedService:
+    """A fork, with as much of `subprocess.Popen` as the launcher uses."""
+
+    def __init__(self, process: BaseProcess) -> None:
+        assert process.pid
+        self._process, self.pid = process, process.pid
+
+    def poll(self) -> int | None:
+        return self._process.exitcode
+
+    def wait(self) -> None:
+        self._process.join()
+
+
+def start() -> bool:
+    """Start the fork server unless it is running, and return whether there is one.
+
+    Call it early, so that its imports go on beside the launcher's own. The server ends with the thread that started it.
+    """
+    if sys.platform != "linux" or any(Path("/dev", name).exists() for name in _GPU_DRIVERS):
+        return False
+    multiprocessing.forkserver.set_forkserver_preload(["tercet.launch.preload"])
+    variables = machine.allocator_environment() | {"TERCET_LAUNCHER_PID": str(os.getpid())}
+    try:
+        with machine.starting_python(variables):
+            multiprocessing.forkserver.ensure_running()
+    except OSError:  # its socket is in the temporary folder, whose path may be too long for one
+        return False
+    return True
+
+
+def fork(service: Callable[[], None], environment: Mapping[str, str], log: Path, registry: int) -> ForkedService | None:
+    """Run a service in a session of its own. Returns None if there is no fork server.
+
+    The fork first writes its id to the file descriptor `registry`.
+    """
+    if not start():
+        return None
+    with suppress(OSError, EOFError), Connection(os.dup(registry), readable=False) as sent_registry:
+        arguments = (service, dict(environment), log, sent_registry)
+        process = multiprocessing.get_context("forkserver").Process(target=_run_in_fork, args=arguments)
+        process.start()
+        return ForkedService(process)
+    return None
+
+
+def _run_in_fork(service: Callable[[], None], environment: dict[str, str], log: Path, registry: Connection) -> None:
+    os.setsid()
+    with registry:
+        os.write(registry.fileno(), b"%d\n" % os.getpid())
+    with log.open("ab") as file:
+        os.dup2(file.fileno(), _STDOUT)
+        os.dup2(file.fileno(), _STDERR)
+    os.environ.clear()
+    os.environ.update(environment)
+    service()

@@ -1,0 +1,239 @@
+"""`tercet check`: what a run would see, without loading weights."""
+
+import asyncio
+import itertools
+import statistics
+import textwrap
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from tercet.config import Config
+from tercet.data.sets import TaskSet
+from tercet.data.tasks import Prompt, Row, TaskReader, gold_answer, lookup
+from tercet.errors import TercetError
+from tercet.launch.preflight import check_models_and_code, located, read_row, rows_of
+from tercet.models.source import model_limits
+from tercet.net import security
+from tercet.records.experience import Experience
+from tercet.rewards.scoring import Sample, Scorer, Scores, TrainerState
+from tercet_buffer.run.tasksets import TaskSets
+
+if TYPE_CHECKING:
+    from tercet.chat.renderer import Chat
+
+Show = Callable[[str], None]
+
+# How many rows of each set are treated so.
+SHOWN = 2
+SCORED = 16
+MEASURED = 2000
+_TYPICAL_PROMPT = 1000  # tokens, where there are no tasks to measure
+# A gold answer is not expected to do well on these.
+_NOT_ABOUT_THE_ANSWER = ("length_penalty", "regex")
+
+
+def check_project(config: Config, show: Show) -> list[str]:
+    """Read every task, pass a description of the run to `show`, and return the warnings. Raises at a mistake."""
+    tasks, scorer = TaskSets(config), Scorer(config)
+    sets = [*tasks.train.sets, *tasks.held_out.sets]
+    prompts = {task_set: _read_all(config, task_set) for task_set in sets}
+    check_models_and_code(config)
+    if config.is_serving:
+        security.check_listening(config.serve.host)
+    if not sets:
+        source = "what agents send" if config.is_serving else "stored groups"
+        show(f"The run trains on {source}, so there are no prompts to show.")
+        return _estimate(config, _TYPICAL_PROMPT, tasks.steps, show)
+    from tercet.chat.renderer import Chat
+
+    checker = _Checker(config, Chat(config, config.model.path), scorer, show)
+    show(f"{config.model.path}, {config.algorithm.name}: {_plan(config, tasks)}")
+    warnings = []
+    for task_set in sets:
+        warnings += checker.measure(task_set)
+    for task_set in tasks.train.sets or sets[:1]:
+        if task_set.source.demonstrations:
+            checker.show_demonstrations(task_set)
+        else:
+            warnings += checker.show_and_score(task_set)
+    warnings += _overlaps(tasks, prompts)
+    return warnings + _estimate(config, checker.longest, tasks.steps, show)
+
+
+def _plan(config: Config, tasks: TaskSets) -> str:
+    if not tasks.train:
+        return "trains on stored groups"
+    samples = "" if config.algorithm.is_supervised else f" x {config.rollout.samples} samples"
+    return f"{tasks.steps} steps of {config.tasks.per_step} tasks{samples}"
+
+
+def _overlaps(tasks: TaskSets, prompts: dict[TaskSet, set[int]]) -> list[str]:
+    """A warning for each held-out set that has training prompts in it."""
+    trained = {prompt for task_set in tasks.train.sets for prompt in prompts[task_set]}
+    warnings = []
+    for held_out in tasks.held_out.sets:
+        if shared := len(prompts[held_out] & trained):
+            origin = held_out.source.origin
+            warnings.append(f"{shared:,} prompts in {origin} are also training prompts, so they are not held out.")
+    return warnings
+
+
+def _estimate(config: Config, longest_prompt: int, steps: int, show: Show) -> list[str]:
+    from tercet.tools.estimate import describe
+
+    lines, warnings = describe(config, longest_prompt, steps)
+    show("\n".join(lines))
+    return warnings
+
+
+def _read_all(config: Config, tasks: TaskSet) -> set[int]:
+    """Read every row, and return the hashes of the prompts by which tasks can be told apart."""
+    reader, hashes = TaskReader(config, tasks.source), set()
+    for index, row in rows_of(tasks, MEASURED if tasks.source.reasoning_gym else None):
+        with located(tasks, index):
+            hashes.add(hash(str(read_row(reader, row))))
+    if config.rollout.workflow not in ("single_turn", "tools"):  # its tasks may differ in other columns alone
+        return set()
+    return hashes - {hash("")}
+
+
+class _Checker:
+    """Renders and scores a set's first rows."""
+
+    def __init__(self, config: Config, chat: "Chat", scorer: Scorer, show: Show) -> None:
+        self._config, self._chat, self._scorer, self._show = config, chat, scorer, show
+        self.longest = 0  # the tokens of the longest row that has been measured
+
+    def measure(self, tasks: TaskSet) -> list[str]:
+        """Show how long the rows are, and warn of those that are too long."""
+        source, lengths = tasks.source, []
+        reader = TaskReader(self._config, source)
+        for index, row in rows_of(tasks, MEASURED):
+            with located(tasks, index):
+                lengths.append(self._length(reader, row))
+        self.longest = max(self.longest, *lengths)
+        measured = "rows" if source.demonstrations else "prompts"
+        if len(lengths) < len(tasks):
+            measured = f"the first {measured}"
+        spread = f"{min(lengths)} to {max(lengths)} tokens, median {statistics.median_low(lengths)}"
+        self._show(f"{source.origin}: {len(tasks):,} tasks; {measured} have {spread}")
+        if source.demonstrations:
+            return self._long_rows(source.origin, lengths)
+        return self._long_prompts(source.origin, lengths)
+
+    def show_demonstrations(self, tasks: TaskSet) -> None:
+        reader = TaskReader(self._config, tasks.source)
+        for index, row in rows_of(tasks, SHOWN):
+            self._show(f"\n{tasks.locate(index)}")
+            for experience in self._demonstrations(reader, row):
+                start = 0
+                for mask, stretch in itertools.groupby(experience.mask.tolist()):
+                    end = start + len(list(stretch))
+                    title = str(experience.role) if mask else "prompt"
+                    self._show_tokens(title, experience.tokens[start:end].tolist(), mask)
+                    start = end
+
+    def show_and_score(self, tasks: TaskSet) -> list[str]:
+        """Score each row's gold answer beside an empty reply, and warn of rewards that fail or cannot tell."""
+        source = tasks.source
+        reader = TaskReader(self._config, source)
+        all_scores, has_any_gold = [], False
+        for index, stored_row in rows_of(tasks, SCORED):
+            prompt, row = reader.prepare(stored_row)
+            gold = gold_answer(row, source.answer)
+            has_gold = isinstance(gold, str | int | float)
+            has_any_gold = has_any_gold or has_gold
+            reply = self._as_reply(str(gold) if has_gold else "A reply.")
+            scores = self._score_beside_an_empty_reply(prompt, row, reply, source.answer)
+            all_scores.append(scores)
+            if index < SHOWN:
+                self._show(f"\n{tasks.locate(index)}")
+                self._show_tokens("prompt", self._chat.encode(prompt, source.system), mask=0)
+                self._show_tokens(f"reply ({'gold' if has_gold else 'a stand-in'})", reply.tokens, mask=1)
+                self._show_scores(scores)
+
+        failures = [f"{tasks.locate(index)}: {scores.error}" for index, scores in enumerate(all_scores) if scores.error]
+        if len(failures) == len(all_scores) and self._config.rollout.workflow == "single_turn":
+            raise TercetError(failures[0])
+        warnings = failures[:1]
+        if has_any_gold:
+            warnings += self._rewards_that_gold_fails(tasks, all_scores)
+        return warnings
+
+    def _length(self, reader: TaskReader, row: Row) -> int:
+        if reader.source.demonstrations:
+            return max(len(experience.tokens) for experience in self._demonstrations(reader, row))
+        prompt, _ = reader.prepare(row)
+        return len(self._chat.encode(prompt, reader.source.system))
+
+    def _long_rows(self, origin: str, lengths: list[int]) -> list[str]:
+        context = model_limits(self._config.model).context
+        if count := _count_over(lengths, context):
+            return [f"{count} rows in {origin} will be dropped: the model has {context:,} positions."]
+        return []
+
+    def _long_prompts(self, origin: str, lengths: list[int]) -> list[str]:
+        config, warnings = self._config, []
+        if count := _count_over(lengths, config.tasks.max_prompt_tokens):
+            warnings.append(f"{count} prompts in {origin} are over `tasks.max_prompt_tokens`, and will be dropped.")
+        context = model_limits(config.model).context
+        with_replies = [length + config.rollout.max_new_tokens for length in lengths]
+        if count := _count_over(with_replies, context):
+            warnings.append(
+                f"{count} prompts in {origin} leave less than `rollout.max_new_tokens` of the model's "
+                f"{context:,} positions. Their replies will end early, and one that leaves no room will be dropped."
+            )
+        return warnings
+
+    def _rewards_that_gold_fails(self, tasks: TaskSet, all_scores: list[Scores]) -> list[str]:
+        warnings = []
+        for reward in self._config.rewards:
+            if reward.weight <= 0 or reward.fn in _NOT_ABOUT_THE_ANSWER:
+                continue
+            failing = []  # the index of each such task, and what its gold answer gets
+            for index, scores in enumerate(all_scores):
+                if scores.error:
+                    continue
+                gold, empty = (values.get(reward.label) for values in scores.by_function)
+                if gold is None or gold <= (empty or 0.0):
+                    failing.append((index, gold))
+            if failing:
+                index, gold = failing[0]
+                warnings.append(
+                    f"the gold answer fails the reward '{reward.label}' in {len(failing)} of {len(all_scores)} tasks "
+                    f"tried: at {tasks.locate(index)} it gets {gold}, no more than an empty "
+                    "reply. Check `tasks.answer` and the reward."
+                )
+        return warnings
+
+    def _score_beside_an_empty_reply(self, prompt: Prompt, row: Row, reply: Sample, column: str | None) -> Scores:
+        replies = [reply, self._as_reply("")]
+        return asyncio.run(self._scorer.score(prompt, row, replies, TrainerState(), answer_column=column))
+
+    def _demonstrations(self, reader: TaskReader, row: Row) -> list[Experience]:
+        from tercet.chat import demonstrations
+
+        return demonstrations.encode(
+            self._chat, *reader.demonstrations(row), reader.source.system, lookup(row, "tools")
+        )
+
+    def _as_reply(self, text: str) -> Sample:
+        tokens = self._chat.encode_rendered(text)
+        end_token = self._chat.tokenizer.eos_token_id
+        return Sample(text, tokens if end_token is None else [*tokens, end_token], "stop")
+
+    def _show_scores(self, scores: Scores) -> None:
+        labels = ("that reply", "an empty reply")
+        for label, total, values in zip(labels, scores.totals, scores.by_function, strict=True):
+            if values:
+                listed = ", ".join(f"{name} {value}" for name, value in values.items())
+                self._show(f"  reward for {label}: {total} ({listed})")
+
+    def _show_tokens(self, title: str, tokens: list[int], mask: int) -> None:
+        text = self._chat.decode(tokens, special=True).rstrip("\n")
+        self._show(f"  {title}: {len(tokens)} tokens, mask {mask}")
+        self._show(textwrap.indent(text, "    | ", predicate=lambda _: True))  # empty lines too
+
+
+def _count_over(lengths: list[int], limit: int | None) -> int:
+    return sum(length > limit for length in lengths) if limit else 0
