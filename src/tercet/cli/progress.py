@@ -121,7 +121,7 @@ class Progress(Observer):
     def _show(self, line: MetricsLine) -> None:
         step = f"step {line['step']}"
         if self._steps is not None:
-            width = len(str(self._steps)) + 1
+            width = len(str(self._steps))
             step = f"step {line['step']:>{width}}/{self._steps}"
         if line.get("time/step"):
             self._step_seconds.append(line["time/step"])
