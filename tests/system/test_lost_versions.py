@@ -81,7 +81,8 @@ def test_a_server_that_lost_its_newest_version_still_evaluates_it_and_leaves_it_
     project.tercet("export", "run", "before")
     lose_versions(project, memory)
 
-    scores = project.tercet("eval", "run", "eval.path=test.jsonl", "eval.prompt=question", "--json")
+    held_out = ("eval.path=test.jsonl", "eval.prompt=question", "rewards=[rewards.py:score]")
+    scores = project.tercet("eval", "run", *held_out, "--json")
     assert json.loads(scores[scores.index("{") : scores.rindex("}") + 1])["step"] == 1
     project.launched[0].send_signal(signal.SIGINT)
     assert "rebuilt by replay" in project.finish(project.launched[0], code=130)
