@@ -22,8 +22,9 @@ import transformers
 
 from tercet.config import load_config
 from tercet.models.shape import shape_of
+from tercet_trainer.learner import Learner
 from tercet_trainer.parallel import ranks
-from tercet_trainer.policy import Policy, load_base
+from tercet_trainer.policy import load_base
 from tercet_trainer.state import checkpoints
 
 # 373 million parameters, stored in bfloat16 as most models are.
@@ -100,7 +101,7 @@ def be_a_rank(folder: Path, case: str) -> None:
     with measuring(phases, "the model"):
         model = load_base(config)
     with measuring(phases, "the teacher and the adapter" if config.model.lora else "gradients and Adam's state"):
-        policy = Policy(config, model)
+        policy = Learner(config, model).policy
     if config.algorithm.needs_reference:
         with measuring(phases, "the reference"), policy.reference():
             pass

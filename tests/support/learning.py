@@ -14,8 +14,7 @@ from tercet.records.experience import Batch, Group
 from tercet.v1.common_pb2 import Snapshot
 from tercet.weights import folders
 from tercet_buffer.run.plans import hyperparameters
-from tercet_trainer.algorithms.parts import Parts
-from tercet_trainer.episodes import set_advantages, tasks_of
+from tercet_trainer.algorithms.choice import choose_algorithms
 from tercet_trainer.follower import Rank
 from tercet_trainer.leader import Leader
 from tercet_trainer.learner import Learner
@@ -79,12 +78,15 @@ def recorded_checkpoint(config, leader):
 
 def backward(learner, batch):
     """Accumulate the gradients, with no update. Returns the metrics."""
-    list(learner.gradients(batch, metrics := {}))
+    metrics = {}
+    for _ in learner.gradients(batch, metrics):
+        pass
     return metrics
 
 
 def advantages_of(group, **algorithm):
-    """Of each scored episode."""
-    settings = AlgorithmConfig(**algorithm)
-    set_advantages(tasks := list(tasks_of([group], settings)), settings, Parts(settings), torch.device("cpu"))
-    return [episode.turns[0].advantages[0].item() for episode in tasks[0].episodes]
+    """The advantage of each scored episode."""
+    chosen = choose_algorithms(AlgorithmConfig(**algorithm))[0]
+    selected = chosen.select(group)
+    chosen.prepare([selected], scoring=None)  # these advantages need no model
+    return [episode.experiences[0].advantages[0].item() for episode in selected.episodes]

@@ -9,7 +9,7 @@ from support.learning import weights
 from support.models import FAST, PLAIN, tiny_model
 from tercet.weights import names
 from tercet.weights.names import Receiver
-from tercet_trainer.state.saved_weights import SavedWeights
+from tercet_trainer.saved_weights import SavedWeights
 
 
 @pytest.mark.parametrize("name", FAST | PLAIN)

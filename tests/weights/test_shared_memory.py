@@ -14,7 +14,8 @@ from support.projects import flip_a_bit
 from tercet.v1.common_pb2 import Snapshot
 from tercet.weights import folders, shared_memory
 from tercet.weights.roads import VersionGoneError, Versions
-from tercet_trainer.state import saved_weights, slots
+from tercet_trainer import saved_weights
+from tercet_trainer.state import slots
 from tercet_trainer.state.publishing import Publisher
 from tercet_trainer.state.sending import read_published
 

@@ -16,8 +16,8 @@ from tercet.errors import TercetError
 from tercet.v1.common_pb2 import Snapshot
 from tercet.weights import deltas, folders
 from tercet.weights.roads import VersionGoneError, Versions
+from tercet_trainer.saved_weights import SavedWeights
 from tercet_trainer.state.publishing import Publisher
-from tercet_trainer.state.saved_weights import SavedWeights
 from tercet_trainer.state.sending import read_published
 
 

@@ -16,8 +16,8 @@ from tercet.weights import folders
 from tercet.weights.names import Tensors
 from tercet_trainer.follower import Rank
 from tercet_trainer.parallel import ranks
+from tercet_trainer.saved_weights import SavedWeights
 from tercet_trainer.state import checkpoints
-from tercet_trainer.state.saved_weights import SavedWeights
 
 log = logging.getLogger(__name__)
 

@@ -1,35 +1,38 @@
-"""One training step: from a batch to new weights."""
+"""One training step: from a batch to new weights. What the loss is, it leaves to the algorithms."""
 
 import logging
 import math
 import random
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from tercet.config import Config
+from tercet.config.algorithm import AlgorithmConfig
 from tercet.models import CausalLM
-from tercet.models.transfers import upload
 from tercet.records.experience import Batch, Experience
-from tercet_trainer.algorithms.parts import Parts
-from tercet_trainer.episodes import Task, Turn, set_advantages, tasks_of
+from tercet_trainer.algorithms.base import Algorithm
+from tercet_trainer.algorithms.choice import choose_algorithms
+from tercet_trainer.algorithms.episodes import TrainingGroup, end_to_end, experiences_of, records_of
+from tercet_trainer.algorithms.scoring import Scoring
 from tercet_trainer.parallel import ranks
 from tercet_trainer.policy import Policy
-from tercet_trainer.step.logprobs import LogProbScorer
-from tercet_trainer.step.objective import Objective
 from tercet_trainer.step.sizing import MicroBatches
 from tercet_trainer.step.tally import Tally
 
 log = logging.getLogger(__name__)
 
+# The groups that a batch trains on, in the batch's order, each with the algorithm that selected it.
+_Selection = Mapping[TrainingGroup, Algorithm]
+
 
 @dataclass(frozen=True)
-class _Update:
+class _UpdateResult:
+    """What computing one update's gradient has measured. All but the tally are sums over the ranks."""
+
     loss: float
     computed_tokens: int
     micro_batches: int
@@ -37,137 +40,159 @@ class _Update:
 
 
 class Learner:
+    """Trains a policy on batches. With several ranks, each has one, and all make the same calls."""
+
     def __init__(self, config: Config, model: CausalLM) -> None:
-        """`model` is as `policy.load_base` gives it."""
-        self._config, self._parts = config, Parts(config.algorithm)
-        self.policy = Policy(config, model)
+        """Prepare a model for training. It is as `policy.load_base` gives it."""
+        self._config = config
+        self._algorithms = choose_algorithms(config.algorithm)
+        main = self._algorithms[0]
+        self.policy = Policy(config, model, main.make_value_head)
+        main.load_models(self.policy)
         self._device = self.policy.device
-        self.micro_batches = MicroBatches(config, self.policy.limit, self._device)
+        self.micro_batches = MicroBatches(config, self.policy.limit, self._device, whole_groups=main.needs_whole_groups)
+        self._scoring = Scoring(self.policy, self.micro_batches)
 
     def step(self, batch: Batch) -> dict[str, float]:
-        """Train on a batch, and return the metrics. A batch with nothing scored changes nothing."""
+        """Train on a batch, and return the metrics.
+
+        A batch whose groups have no signal is an optimiser step with a zero gradient, in which momentum and weight
+        decay go on acting. A batch with nothing scored is no step at all.
+        """
         metrics: dict[str, float] = {}
         norms = []
         for _ in self.gradients(batch, metrics):
-            norms.append(self.policy.optimizer.step(batch.hyperparameters))
+            norm = self.policy.optimizer.step(batch.hyperparameters)
+            norms.append(norm)
         if norms:
             metrics["actor/lr"] = batch.hyperparameters["lr"]
-        if finite := [norm for norm in norms if math.isfinite(norm)]:
-            metrics["actor/grad_norm"] = statistics.fmean(finite)
-        if discarded := len(norms) - len(finite):
+        finite_norms = [norm for norm in norms if math.isfinite(norm)]
+        if finite_norms:
+            metrics["actor/grad_norm"] = statistics.fmean(finite_norms)
+        if len(finite_norms) < len(norms):
             log.warning("An update of step %d changed nothing: its gradient is not finite.", batch.number)
-            metrics["actor/discarded"] = discarded
+            metrics["actor/discarded"] = len(norms) - len(finite_norms)
         return metrics
 
     def gradients(self, batch: Batch, metrics: dict[str, float]) -> Iterator[None]:
-        """Yields once for each update, when its gradient has been accumulated. Fills in `metrics`."""
-        recorded = batch.hyperparameters
-        settings = self._config.algorithm
-        settings = settings.model_copy(
-            update={key: type(value)(recorded[key]) for key, value in settings if key in recorded}
-        )
-        objective = Objective(settings, self._parts, int(recorded["max_new_tokens"]), self._device)
-        tasks = list(tasks_of(batch.groups, settings))
-        metrics["actor/tokens"] = sum(turn.length for task in tasks for turn in task.turns)
-        metrics |= {"actor/loss": 0.0, "actor/computed_tokens": 0, "actor/micro_batches": 0}
-        if not tasks:
-            return
-        if sampled := [task for task in tasks if not task.imitated]:
-            self._look_before(sampled, objective)
-            metrics |= set_advantages(sampled, settings, self._parts, self._device)
-        learning = {task for task in tasks if objective.has_gradient(task)}
-        metrics["actor/skipped_groups"] = len(batch.groups) - len(learning)
+        """Accumulate the gradient of each of a batch's updates, and yield for the caller to apply it.
 
-        losses, tally = [], Tally()
-        for members in _updates(tasks, settings.passes, settings.minibatches, seed=batch.number):
-            objective.weigh(members)
-            # With nothing to learn, one group is still scored, to measure the gap to the sampler.
-            computed = [task for task in members if task in learning] or members[:1]
-            with torch.set_grad_enabled(computed[0] in learning):
-                work = partial(self._backward, computed, objective)
-                update = self.micro_batches.halve_until_it_fits(work, undo=self.policy.optimizer.discard_gradients)
-            losses.append(update.loss)
-            tally.include(update.tally)
-            metrics["actor/computed_tokens"] += update.computed_tokens
-            metrics["actor/micro_batches"] += update.micro_batches
+        It fills in `metrics`, which are complete once the iteration has ended.
+        """
+        settings = _as_recorded(self._config.algorithm, batch.hyperparameters)
+        selection = self._select(batch, settings)
+        groups = list(selection)
+        metrics["actor/tokens"] = sum(experience.length for experience in experiences_of(groups))
+        metrics |= {"actor/loss": 0.0, "actor/computed_tokens": 0, "actor/micro_batches": 0}
+        if not groups:
+            return
+        for algorithm, own_groups in self._by_algorithm(groups, selection):
+            metrics |= algorithm.prepare(own_groups, self._scoring)
+        with_gradient = {group for group, algorithm in selection.items() if algorithm.has_gradient(group)}
+        metrics["actor/skipped_groups"] = len(batch.groups) - len(with_gradient)
+
+        losses = []
+        tally = Tally()
+        for update_groups in _updates(groups, settings.passes, settings.minibatches, seed=batch.number):
+            result = self._accumulate_gradient(update_groups, selection, with_gradient)
+            losses.append(result.loss)
+            tally.include(result.tally)
+            metrics["actor/computed_tokens"] += result.computed_tokens
+            metrics["actor/micro_batches"] += result.micro_batches
             yield
-        metrics |= tally.means() | {"actor/loss": statistics.fmean(losses)}
+        metrics |= tally.means()
+        metrics["actor/loss"] = statistics.fmean(losses)
 
     @torch.no_grad()
     def gap_to(self, experiences: Sequence[Experience]) -> float:
-        """The mean distance of their log-probabilities from the policy's. Every rank calls this."""
+        """The mean distance of the experiences' log-probabilities from the policy's."""
         total = torch.zeros((), device=self._device)
         for micro in self.micro_batches.of([experiences]):
             scored = self.policy.scorer(micro)
             given = [member.logprobs[member.mask == 1] for member in micro.experiences if member.logprobs is not None]
-            if given:  # it is not a filler
-                total += (scored.logprobs - upload(np.concatenate(given), self._device, np.float32)).abs().sum()
-        return ranks.add_up(total).item() / sum(int(experience.mask.sum()) for experience in experiences)
+            if not micro.is_filler:
+                total += (scored.logprobs - end_to_end(given, self._device)).abs().sum()
+        tokens = sum(int(experience.mask.sum()) for experience in experiences)
+        return ranks.add_up(total).item() / tokens
 
-    @torch.no_grad()
-    def _look_before(self, tasks: Sequence[Task], objective: Objective) -> None:
-        """Score the tokens under each model that the algorithm needs, before any update."""
-        settings, policy = objective.settings, self.policy
-        updates = settings.passes * settings.minibatches
-        if updates > 1 or settings.kl_penalty or settings.advantage in ("gae", "teacher"):
-            for turn, (logprobs, values) in self._scores(tasks, policy.scorer):
-                turn.old, turn.values = logprobs, values
-        if settings.needs_reference:
-            with policy.reference() as reference:
-                for turn, (logprobs, _) in self._scores(tasks, reference):
-                    turn.reference = logprobs
-        if policy.teacher:
-            for turn, (logprobs, _) in self._scores(tasks, policy.teacher):
-                turn.teacher = logprobs
+    def _select(self, batch: Batch, settings: AlgorithmConfig) -> _Selection:
+        """Begin a batch: have the algorithms pick what they learn from."""
+        for algorithm in self._algorithms:
+            algorithm.begin_batch(settings, int(batch.hyperparameters["max_new_tokens"]))
+        selection = {}
+        for record in batch.groups:
+            for algorithm in self._algorithms:
+                if group := algorithm.select(record):
+                    selection[group] = algorithm
+        return selection
 
-    def _scores(self, tasks: Sequence[Task], scorer: LogProbScorer) -> Iterator[tuple[Turn, NDArray[np.float32]]]:
-        """Each turn's log-probabilities and values: [2, loss tokens]. Each rank scores its share, and all get all."""
-        turns = [turn for task in tasks for turn in task.turns]
-        ends = np.cumsum([turn.length for turn in turns])
-        places = {turn.experience: np.arange(end - turn.length, end) for turn, end in zip(turns, ends, strict=True)}
+    def _by_algorithm(
+        self, groups: Sequence[TrainingGroup], selection: _Selection
+    ) -> Iterator[tuple[Algorithm, list[TrainingGroup]]]:
+        """Each algorithm that selected some of these groups, with those groups."""
+        for algorithm in self._algorithms:
+            own_groups = [group for group in groups if selection[group] is algorithm]
+            if own_groups:
+                yield algorithm, own_groups
 
-        def score() -> torch.Tensor:
-            table = torch.zeros(2, int(ends[-1]), device=self._device)
-            for micro in self.micro_batches.of(_groups_of(tasks)):
-                scored = scorer(micro)
-                if micro.experiences[0] in places:  # it is not a filler
-                    own = upload(np.concatenate([places[member] for member in micro.experiences]), self._device)
-                    table[0, own] = scored.logprobs
-                    if scored.values is not None:
-                        table[1, own] = scored.values
-            return table
+    def _accumulate_gradient(
+        self, groups: Sequence[TrainingGroup], selection: _Selection, with_gradient: set[TrainingGroup]
+    ) -> _UpdateResult:
+        """Accumulate the gradient of one update, computing only those of its groups that have one."""
+        for algorithm, own_groups in self._by_algorithm(groups, selection):
+            algorithm.weigh(own_groups)
+        computed = [group for group in groups if group in with_gradient]
+        has_signal = bool(computed)
+        if not has_signal:
+            computed = [groups[0]]  # it is still scored, to measure the gap to the sampler
+        with torch.set_grad_enabled(has_signal):
+            work = partial(self._forward_and_backward, computed, selection)
+            return self.micro_batches.halve_until_it_fits(work, undo=self.policy.optimizer.discard_gradients)
 
-        table = ranks.add_up(self.micro_batches.halve_until_it_fits(score)).cpu().numpy()
-        return zip(turns, np.split(table, ends[:-1], axis=1), strict=True)
-
-    def _backward(self, tasks: Sequence[Task], objective: Objective) -> _Update:
-        """Accumulate one update's gradient. It waits for the device only at the end."""
-        owners = {turn.experience: (task, turn) for task in tasks for turn in task.turns}
-        scorer, tally = self.policy.scorer, Tally()
-        total, tokens, count = torch.zeros((), device=self._device), 0, 0
-        for is_imitated in (False, True):
-            for micro in self.micro_batches.of(_groups_of([task for task in tasks if task.imitated == is_imitated])):
-                scored = scorer(micro, entropy_gradient=objective.settings.entropy_bonus > 0)
+    def _forward_and_backward(self, groups: Sequence[TrainingGroup], selection: _Selection) -> _UpdateResult:
+        """Run the groups' micro-batches through the model and back. It waits for the device only at the end."""
+        by_record = {experience.record: experience for experience in experiences_of(groups)}
+        scorer = self.policy.scorer
+        tally = Tally()
+        total_loss = torch.zeros((), device=self._device)
+        tokens = micro_batches = 0
+        for algorithm, own_groups in self._by_algorithm(groups, selection):
+            for micro in self.micro_batches.of(records_of(own_groups)):
+                scored = scorer(micro, entropy_gradient=algorithm.settings.entropy_bonus > 0)
                 loss = scored.zero_loss()
-                if micro.experiences[0] in owners:  # it is not a filler
-                    loss = loss + objective.loss([owners[member] for member in micro.experiences], scored, tally)
+                if not micro.is_filler:
+                    tally.note("actor/entropy", scored.entropies)
+                    experiences = [by_record[record] for record in micro.experiences]
+                    loss = loss + algorithm.loss(experiences, scored, tally)
                     tokens += scorer.computed_tokens(micro)
-                    count += 1
+                    micro_batches += 1
                 if loss.requires_grad:
                     (loss * ranks.count()).backward()  # FSDP takes the mean over ranks
-                total += loss.detach()
-        return _Update(ranks.add_up(total).item(), sum(ranks.gather(tokens)), sum(ranks.gather(count)), tally)
+                total_loss += loss.detach()
+        return _UpdateResult(
+            loss=ranks.add_up(total_loss).item(),
+            computed_tokens=sum(ranks.gather(tokens)),
+            micro_batches=sum(ranks.gather(micro_batches)),
+            tally=tally,
+        )
 
 
-def _updates(tasks: list[Task], passes: int, minibatches: int, seed: int) -> Iterator[list[Task]]:
-    """The tasks of each update."""
-    order, count = random.Random(seed), min(minibatches, len(tasks))
+def _as_recorded(settings: AlgorithmConfig, hyperparameters: Mapping[str, float]) -> AlgorithmConfig:
+    """The settings, with the numbers that a batch was recorded with. So a replay repeats the step."""
+    recorded = {}
+    for key, value in settings:
+        if key in hyperparameters:
+            kind = type(value)  # a batch holds even counts and switches as floats
+            recorded[key] = kind(hyperparameters[key])
+    return settings.model_copy(update=recorded)
+
+
+def _updates(groups: list[TrainingGroup], passes: int, minibatches: int, seed: int) -> Iterator[list[TrainingGroup]]:
+    """The groups of each update. Every pass shuffles them anew, and deals them out to its minibatches."""
+    shuffler = random.Random(seed)
+    count = min(minibatches, len(groups))
     for _ in range(passes):
         if count > 1:
-            tasks = order.sample(tasks, len(tasks))
+            groups = shuffler.sample(groups, len(groups))
         for first in range(count):
-            yield tasks[first::count]
-
-
-def _groups_of(tasks: Sequence[Task]) -> list[list[Experience]]:
-    return [[turn.experience for turn in task.turns] for task in tasks]
+            yield groups[first::count]

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.nn.functional import logsigmoid
 
 from tercet.config.algorithm import AlgorithmConfig
 from tercet_trainer.algorithms.sequences import Sequences
@@ -27,6 +26,7 @@ class Tokens:
 
 
 def clip(tokens: Tokens, settings: AlgorithmConfig) -> Tensor:
+    """PPO's clipped loss, with a ratio for each token."""
     return _clipped(tokens.log_ratios, tokens.advantages, settings)
 
 
@@ -41,47 +41,54 @@ def sequence_clip(tokens: Tokens, settings: AlgorithmConfig) -> Tensor:
 
 
 def cispo(tokens: Tokens, settings: AlgorithmConfig) -> Tensor:
-    """The weight is clipped, not the update, so no token loses its gradient."""
+    """CISPO: the ratio is a constant weight. That is clipped, not the update, so no token loses its gradient."""
     weights = tokens.log_ratios.exp().clamp(max=1 + settings.clip_high).detach()
     return -weights * tokens.advantages * tokens.logprobs
 
 
 def sapo(tokens: Tokens, settings: AlgorithmConfig) -> Tensor:
-    """A smooth gate in place of the clip."""
+    """SAPO: a smooth gate in place of the clip."""
     temperatures = torch.full_like(tokens.advantages, settings.sapo_negative)
     temperatures.masked_fill_(tokens.advantages > 0, settings.sapo_positive)
-    return -tokens.advantages * 4 / temperatures * torch.sigmoid(temperatures * (tokens.log_ratios.exp() - 1))
+    gates = torch.sigmoid(temperatures * (tokens.log_ratios.exp() - 1))
+    # A sigmoid's slope at 0 is 1/4, so at a ratio of 1 this has the plain policy gradient.
+    return -tokens.advantages * 4 / temperatures * gates
 
 
 def opmd(tokens: Tokens, settings: AlgorithmConfig) -> Tensor:
+    """Online policy mirror descent, whose regulariser comes down to a factor."""
     return likelihood(tokens, settings) / (1 + settings.tau)
 
 
 def likelihood(tokens: Tokens, settings: AlgorithmConfig) -> Tensor:
+    """The negative log-likelihood, weighted by the advantage."""
     return -tokens.advantages * tokens.logprobs
 
 
+BY_NAME = {
+    "clip": clip,
+    "sequence_mean_clip": sequence_mean_clip,
+    "sequence_clip": sequence_clip,
+    "cispo": cispo,
+    "sapo": sapo,
+    "opmd": opmd,
+    "likelihood": likelihood,
+}
+
+
+def importance(old: Tensor, sampler: Tensor, cap: float) -> Tensor:
+    """Each token's weight that corrects for a sampler that is older than the trainer, or rounds in another way."""
+    return (old - sampler).exp().clamp(max=cap)
+
+
 def _clipped_by_sequence(log_ratios: Tensor, tokens: Tokens, settings: AlgorithmConfig) -> Tensor:
-    """Each token takes its sequence's ratio, and keeps its own gradient."""
-    own_gradient = tokens.logprobs - tokens.logprobs.detach()
+    """The clipped loss, given [sequences] log-ratios. A token takes its sequence's, and keeps its own gradient."""
+    own_gradient = tokens.logprobs - tokens.logprobs.detach()  # its value is 0
     return _clipped(tokens.sequences.spread(log_ratios) + own_gradient, tokens.advantages, settings)
 
 
 def _clipped(log_ratio: Tensor, advantages: Tensor, settings: AlgorithmConfig) -> Tensor:
     ratio = log_ratio.clamp(max=_MAX_LOG_RATIO).exp()
-    return -torch.minimum(ratio * advantages, ratio.clamp(1 - settings.clip_low, 1 + settings.clip_high) * advantages)
-
-
-def importance(old: Tensor, sampler: Tensor, cap: float) -> Tensor:
-    """Corrects for a sampler that is older than the trainer, or rounds in another way."""
-    return (old - sampler).exp().clamp(max=cap)
-
-
-def value(values: Tensor, old: Tensor, returns: Tensor, reach: float) -> Tensor:
-    near_old = old + (values - old).clamp(-reach, reach)
-    return 0.5 * torch.maximum((values - returns) ** 2, (near_old - returns) ** 2)
-
-
-def preference(margin: Tensor, beta: float) -> Tensor:
-    """DPO. `margin` is how much more the chosen reply has gained over the reference than the rejected one."""
-    return -logsigmoid(beta * margin)
+    unclipped = ratio * advantages
+    clipped = ratio.clamp(1 - settings.clip_low, 1 + settings.clip_high) * advantages
+    return -torch.minimum(unclipped, clipped)

@@ -1,7 +1,6 @@
-"""The functions that a config's algorithm names. Losses and KL estimators work on a whole micro-batch at once."""
+"""Find the function that a config key names: a built-in part, or a user's `file.py:function`."""
 
-from collections.abc import Callable
-from types import ModuleType
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -14,25 +13,33 @@ from tercet_trainer.algorithms import advantages, aggregations, kl, losses
 from tercet_trainer.algorithms.losses import Tokens
 from tercet_trainer.algorithms.sequences import Sequences
 
-Part = Callable[..., Any]
+# From the rewards of a group's episodes to their advantages.
+Advantage = Callable[[Sequence[float], AlgorithmConfig], Sequence[float]]
+# From the lengths of an update's episodes, and `rollout.max_new_tokens`, to the weight of each one's tokens.
+Aggregation = Callable[[Sequence[int], int], Sequence[float]]
+# From a micro-batch's tokens to each one's loss.
 Loss = Callable[[Tokens, AlgorithmConfig], Tensor]
-Estimator = Callable[[Tensor, Tensor, Sequences], Tensor]  # from log-probabilities and the reference's
+# From the policy's log-probabilities and the reference's to each token's estimate.
+KLEstimator = Callable[[Tensor, Tensor, Sequences], Tensor]
 
 
-class Parts:
-    def __init__(self, settings: AlgorithmConfig) -> None:
-        compares = settings.compares or ":" in settings.advantage
-        self.compare = _find(settings, "advantage", advantages) if compares else None
-        self.loss = _loss(settings)
-        self.aggregation = _find(settings, "aggregation", aggregations)
-        self.kl_loss = _estimator(settings, "kl_loss_estimator")
-        self.kl_penalty = _estimator(settings, "kl_penalty_estimator")
+def is_users(name: str) -> bool:
+    """Whether a part's name points to a user's function."""
+    return ":" in name
 
 
-def _loss(settings: AlgorithmConfig) -> Loss:
-    function = _find(settings, "loss", losses)
-    if ":" not in settings.loss:
-        return function
+def find_advantage(name: str) -> Advantage:
+    return _load_users(name, "advantage") if is_users(name) else advantages.BY_NAME[name]
+
+
+def find_aggregation(name: str) -> Aggregation:
+    return _load_users(name, "aggregation") if is_users(name) else aggregations.BY_NAME[name]
+
+
+def find_loss(name: str) -> Loss:
+    if not is_users(name):
+        return losses.BY_NAME[name]
+    function = _load_users(name, "loss")
 
     def users_loss(tokens: Tokens, settings: AlgorithmConfig) -> Tensor:
         return _by_sequence(function, tokens.sequences, [tokens.logprobs, tokens.old, tokens.advantages], settings)
@@ -40,33 +47,26 @@ def _loss(settings: AlgorithmConfig) -> Loss:
     return users_loss
 
 
-def _estimator(settings: AlgorithmConfig, key: str) -> Estimator:
-    function, is_users = _find(settings, key, kl), ":" in getattr(settings, key)
-
-    def estimate(logprobs: Tensor, reference: Tensor, sequences: Sequences) -> Tensor:
-        if is_users:
-            return _by_sequence(function, sequences, [logprobs, reference])
-        estimates: Tensor = function(logprobs, reference)
-        return estimates
-
-    return estimate
+def find_kl_estimator(name: str, key: str) -> KLEstimator:
+    """The estimator with this name. `key` is the config key that names it, for error messages."""
+    if not is_users(name):
+        built_in = kl.BY_NAME[name]
+        return lambda logprobs, reference, sequences: built_in(logprobs, reference)
+    function = _load_users(name, key)
+    return lambda logprobs, reference, sequences: _by_sequence(function, sequences, [logprobs, reference])
 
 
-def _by_sequence(function: Part, sequences: Sequences, tensors: list[Tensor], *more: object) -> Tensor:
+def _by_sequence(function: Callable[..., Tensor], sequences: Sequences, tensors: list[Tensor], *more: object) -> Tensor:
     """Call a user's function, which is written for one sequence, on each of a micro-batch's."""
-    parts = zip(*(tensor.split(sequences.lengths) for tensor in tensors), strict=True)
-    return torch.cat([function(*own, *more) for own in parts])
+    split_tensors = [tensor.split(sequences.lengths) for tensor in tensors]
+    return torch.cat([function(*of_one_sequence, *more) for of_one_sequence in zip(*split_tensors, strict=True)])
 
 
-def _find(settings: AlgorithmConfig, key: str, built_in: ModuleType) -> Part:
-    name = getattr(settings, key)
-    if ":" not in name:
-        found: Part = getattr(built_in, name)
-        return found
+def _load_users(name: str, key: str) -> Callable[..., Any]:
+    """Load a user's part. If it fails or returns the wrong number of values, the run ends: a restart would not help."""
     function = load_function(name, f"algorithm.{key}")
 
     def checked(*arguments: Any) -> Any:
-        """A restart would only fail in the same way, so this ends the run."""
         try:
             result = function(*arguments)
             if len(result) != len(arguments[0]):

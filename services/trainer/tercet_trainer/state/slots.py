@@ -16,7 +16,7 @@ from tercet.weights import shared_memory
 from tercet.weights.names import Tensors
 from tercet.weights.shared_memory import Area, Slot
 from tercet.weights.tensor_files import MappedFiles
-from tercet_trainer.state.saved_weights import SavedWeights
+from tercet_trainer.saved_weights import SavedWeights
 
 log = logging.getLogger(__name__)
 

@@ -17,10 +17,11 @@ _KEYS_A_TOKEN = 64
 
 
 class MicroBatch:
-    """Experiences, each with at least one token that has a loss."""
+    """Experiences that go through the model together. Each has at least one token with a loss."""
 
-    def __init__(self, experiences: Sequence[Experience]) -> None:
+    def __init__(self, experiences: Sequence[Experience], *, is_filler: bool = False) -> None:
         self.experiences = list(experiences)
+        self.is_filler = is_filler
         self.tree = lay_out([inputs_of(experience) for experience in experiences])
         self.size = len(self.tree.tokens)
         self.keys = sum(len(places) for places in self.tree.places)  # its size if no prefix were shared
@@ -44,6 +45,7 @@ class Limit:
     shares_prefixes: bool = True
 
     def under(self, prompt_length: int) -> int:
+        """The most tokens in a micro-batch whose experiences share a prompt of this length."""
         if self.is_strict or not self.shares_prefixes:
             return self.tokens
         return max(self.tokens, 2 * prompt_length)
@@ -53,30 +55,35 @@ class Limit:
         return experiences.size if self.shares_prefixes else experiences.keys
 
 
+_NO_LIMIT = Limit(sys.maxsize)
+
+
 @dataclass(frozen=True)
 class _Piece:
     """Experiences that go into one micro-batch together, in sorted order."""
 
     experiences: list[Experience]
     first: Ints  # the first one's inputs
-    last: Ints
+    last: Ints  # the last one's inputs
     prompt_length: int  # of the prompt that all have in common
     size: int  # tokens in their tree
-    keys: int
+    keys: int  # tokens if no prefix were shared
 
     @classmethod
     def of(cls, experience: Experience) -> Self:
         inputs = inputs_of(experience)
-        return cls([experience], inputs, inputs, experience.prompt_length, len(inputs), len(inputs))
+        length = len(inputs)
+        return cls([experience], inputs, inputs, experience.prompt_length, size=length, keys=length)
 
     def followed_by(self, other: "_Piece") -> "_Piece":
+        """Both as one piece. `other` comes after this one in sorted order."""
         return _Piece(
-            self.experiences + other.experiences,
-            self.first,
-            other.last,
-            min(self.prompt_length, other.prompt_length, common_length(self.first, other.first)),
-            self.size + other.size - common_length(self.last, other.first),
-            self.keys + other.keys,
+            experiences=self.experiences + other.experiences,
+            first=self.first,
+            last=other.last,
+            prompt_length=min(self.prompt_length, other.prompt_length, common_length(self.first, other.first)),
+            size=self.size + other.size - common_length(self.last, other.first),
+            keys=self.keys + other.keys,
         )
 
     def fits(self, limit: Limit) -> bool:
@@ -86,7 +93,8 @@ class _Piece:
 
 def pack(groups: Iterable[Sequence[Experience]], limit: Limit, *, whole_groups: bool = False) -> Iterator[MicroBatch]:
     """Micro-batches for one rank. A group stays together if it fits, and groups that begin alike are neighbours."""
-    for piece in _join(_split(groups, _NO_LIMIT if whole_groups else limit), limit):
+    pieces = _split(groups, _NO_LIMIT if whole_groups else limit)
+    for piece in _join(pieces, limit):
         yield MicroBatch(piece.experiences)
 
 
@@ -99,15 +107,20 @@ def pack_evenly(
     # Every micro-batch computes this much, whatever else is in it.
     shared = everything.prompt_length if limit.shares_prefixes else 0
     if not whole_groups:
-        share = shared + math.ceil(sum(limit.size_of(piece) - shared for piece in pieces) / ranks)
+        # A group that is larger than one rank's share is split too, or other ranks would be idle.
+        unshared = sum(limit.size_of(piece) - shared for piece in pieces)
+        share = shared + math.ceil(unshared / ranks)
         pieces = _split(groups, replace(limit, tokens=min(limit.tokens, share)))
     pieces.sort(key=lambda piece: -limit.size_of(piece))
     sizes = [max(1, limit.size_of(piece) - shared) for piece in pieces]
     room = max(1, limit.under(shared) - shared)
 
+    # In a round, every rank computes one micro-batch. Begin with the fewest that could be enough.
     rounds = math.ceil(sum(min(size, room) for size in sizes) / room / ranks)
-    while not (places := _deal(sizes, rounds * ranks, room)):
+    places = _deal(sizes, rounds * ranks, room)
+    while not places:
         rounds += 1
+        places = _deal(sizes, rounds * ranks, room)
     members: list[list[Experience]] = [[] for _ in range(rounds * ranks)]
     for place, piece in zip(places, pieces, strict=True):
         members[place] += piece.experiences
@@ -117,16 +130,13 @@ def pack_evenly(
 
 
 def filler() -> MicroBatch:
-    """The least that can be scored."""
-    return MicroBatch([Experience([0, 0], prompt_length=1)])
+    """The smallest micro-batch. A rank with no work scores it and ignores the result, to keep in step with the rest."""
+    return MicroBatch([Experience([0, 0], prompt_length=1)], is_filler=True)
 
 
 def inputs_of(experience: Experience) -> Ints:
     """The tokens that go through the model. The last with a loss, and whatever follows it, predict nothing."""
     return experience.tokens[: np.flatnonzero(experience.mask)[-1]]
-
-
-_NO_LIMIT = Limit(sys.maxsize)
 
 
 def _split(groups: Iterable[Sequence[Experience]], limit: Limit) -> list[_Piece]:
@@ -138,7 +148,8 @@ def _join(pieces: Iterable[_Piece], limit: Limit) -> list[_Piece]:
     """Sort pieces, and join each to the one before it where they fit together."""
     joined: list[_Piece] = []
     for piece in _sorted(pieces, limit):
-        if joined and (both := joined[-1].followed_by(piece)).fits(limit):
+        both = joined[-1].followed_by(piece) if joined else None
+        if both and both.fits(limit):
             joined[-1] = both
         else:
             joined.append(piece)
@@ -154,7 +165,8 @@ def _sorted(pieces: Iterable[_Piece], limit: Limit) -> list[_Piece]:
 
 def _deal(sizes: Sequence[int], count: int, room: int) -> list[int] | None:
     """Give each size in turn to the emptiest of `count` micro-batches, and return which. None if one overflows."""
-    loads, places = [(0, place) for place in range(count)], []
+    loads = [(0, place) for place in range(count)]  # a heap, with the emptiest first
+    places = []
     for size in sizes:
         load, place = loads[0]
         if load and load + size > room:

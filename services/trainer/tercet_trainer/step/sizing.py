@@ -3,6 +3,7 @@
 import gc
 import json
 import logging
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import TypeVar
@@ -33,26 +34,34 @@ def first_limit(config: Config, model: CausalLM, device: torch.device, *, is_fas
     """The limit to start with: the config's, or a lower one that earlier ranks have left. Every rank calls this."""
     own_tokens = memory.micro_batch_tokens(config, measure(model), device, is_compiled=is_compiled)
     tokens = min(ranks.gather(own_tokens))
-    noted = min(ranks.gather(_noted_tokens(config) or tokens + 1))
-    limit = Limit(min(noted, tokens), is_strict=noted <= tokens, shares_prefixes=is_fast)
+    noted = min(ranks.gather(_noted_tokens(config) or sys.maxsize))
+    if noted <= tokens:
+        limit = Limit(noted, is_strict=True, shares_prefixes=is_fast)
+    else:
+        limit = Limit(tokens, shares_prefixes=is_fast)
     log.info("A micro-batch has up to %d tokens.", limit.tokens)
     return limit
 
 
 class MicroBatches:
-    def __init__(self, config: Config, limit: Limit, device: torch.device) -> None:
-        self._config, self.limit, self._device = config, limit, device
-        self._latest: MicroBatch | None = None
+    """Packs groups into micro-batches, under a limit that it lowers when they do not fit in memory."""
+
+    def __init__(self, config: Config, limit: Limit, device: torch.device, *, whole_groups: bool) -> None:
+        self._config = config
+        self._device = device
+        self._whole_groups = whole_groups
+        self.limit = limit
+        self._latest: MicroBatch | None = None  # the one being computed
 
     def of(self, groups: Sequence[Sequence[Experience]]) -> Iterator[MicroBatch]:
-        """This rank's micro-batches."""
+        """This rank's micro-batches of these groups."""
         if not groups:
             return
-        in_pairs = self._config.algorithm.advantage == "preference"
         if ranks.count() == 1:
-            batches = pack(groups, self.limit, whole_groups=in_pairs)
+            batches = pack(groups, self.limit, whole_groups=self._whole_groups)
         else:
-            batches = iter(pack_evenly(groups, self.limit, ranks.count(), whole_groups=in_pairs)[ranks.rank()])
+            by_rank = pack_evenly(groups, self.limit, ranks.count(), whole_groups=self._whole_groups)
+            batches = iter(by_rank[ranks.rank()])
         for batch in batches:
             self._latest = batch
             yield batch
@@ -68,8 +77,9 @@ class MicroBatches:
             try:
                 return work()
             except (RuntimeError, MemoryError) as error:
-                if not (is_out_of_memory(error) and self._halve()):
+                if not is_out_of_memory(error) or not self._halving_helps():
                     raise
+            self._halve()
             log.warning("Out of memory in the trainer. It goes on with micro-batches of %d tokens.", self.limit.tokens)
             if ranks.count() > 1:
                 _note_tokens(self._config, self.limit.tokens)
@@ -79,17 +89,22 @@ class MicroBatches:
                 undo()
             memory.release_cached(self._device)
 
-    def _halve(self) -> bool:
-        """Lower the limit, unless that would not make the latest micro-batch any smaller."""
-        is_least = self.limit.tokens == 1 and self.limit.is_strict
-        if not self._latest or len(self._latest.experiences) == 1 or is_least:
+    def _halving_helps(self) -> bool:
+        """Whether a lower limit could make the latest micro-batch any smaller."""
+        if not self._latest or len(self._latest.experiences) == 1:
             return False
+        is_lowest = self.limit.tokens == 1 and self.limit.is_strict
+        return not is_lowest
+
+    def _halve(self) -> None:
+        """Lower the limit to half of the latest micro-batch, or of the limit if that is less."""
+        assert self._latest
         tokens = min(self.limit.tokens, self.limit.size_of(self._latest))
         self.limit = replace(self.limit, tokens=max(1, tokens // 2), is_strict=True)
-        return True
 
 
 def _note_tokens(config: Config, tokens: int) -> None:
+    """Leave a limit in the run folder, for the ranks to start again with."""
     note = {"format": _NOTE_FORMAT, "settings": _settings_of(config), "tokens": tokens}
     run_folder.replace_text(config.run_dir / run_folder.MICRO_BATCH, json.dumps(note) + "\n")
 
@@ -98,11 +113,13 @@ def _noted_tokens(config: Config) -> int | None:
     """The limit that ranks with the same settings have left."""
     path = config.run_dir / run_folder.MICRO_BATCH
     note = json.loads(path.read_text()) if path.exists() else {}
-    applies = note.get("format") == _NOTE_FORMAT and note["settings"] == _settings_of(config)
-    return int(note["tokens"]) if applies else None
+    if note.get("format") != _NOTE_FORMAT or note["settings"] != _settings_of(config):
+        return None
+    return int(note["tokens"])
 
 
 def _settings_of(config: Config) -> dict[str, object]:
+    """The settings that a noted limit holds for."""
     return {
         "ranks": ranks.count(),
         "micro_batch_tokens": config.optimizer.micro_batch_tokens,

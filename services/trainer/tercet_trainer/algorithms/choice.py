@@ -1,0 +1,29 @@
+"""Which algorithm a config gets. Its `advantage` decides, and the other keys choose parts and numbers within it."""
+
+from tercet.config.algorithm import AlgorithmConfig
+from tercet_trainer.algorithms.base import Algorithm
+from tercet_trainer.algorithms.distill import Distillation
+from tercet_trainer.algorithms.dpo import DPO
+from tercet_trainer.algorithms.policy_gradient import GroupRelative, ReinforcePlusPlus
+from tercet_trainer.algorithms.ppo import PPO
+from tercet_trainer.algorithms.sft import SFT, MixedInDemonstrations
+
+# Every other advantage, a user's own included, compares the episodes of a group.
+_BY_ADVANTAGE: dict[str, type[Algorithm]] = {
+    "returns": ReinforcePlusPlus,
+    "gae": PPO,
+    "teacher": Distillation,
+    "demonstration": SFT,
+    "preference": DPO,
+}
+
+
+def choose_algorithms(settings: AlgorithmConfig) -> list[Algorithm]:
+    """The run's algorithm and then, if that one samples, the one for demonstrations among the sampled groups.
+
+    No group is selected by both, and an update's loss is the sum of theirs.
+    """
+    algorithm = _BY_ADVANTAGE.get(settings.advantage, GroupRelative)(settings)
+    if settings.is_supervised:
+        return [algorithm]
+    return [algorithm, MixedInDemonstrations(settings)]
