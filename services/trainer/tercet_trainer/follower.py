@@ -16,7 +16,10 @@ from tercet_trainer.state import checkpoints
 
 
 class Rank:
-    """Make it on the thread that will train. It waits for the other ranks, and loads the untrained model."""
+    """One trainer process's learner and checkpoint writer.
+
+    Making one waits for the other ranks, and loads the untrained model. Do that on the thread that will train.
+    """
 
     def __init__(self, config: Config) -> None:
         self._config = ranks.join(config)
@@ -32,6 +35,7 @@ class Rank:
         self.learner = self._untrained()
 
     def make_room_for_sampling(self) -> None:
+        """Give cached GPU memory back, if a sampler is about to use the same GPU."""
         if self._config.takes_turns_on_gpu:
             memory.release_cached(choose_device(self._config))
 
@@ -41,6 +45,7 @@ class Rank:
 
 
 def follow(config: Config) -> None:
+    """Be a rank other than the first: carry out the `Leader`'s orders until the process ends."""
     rank = Rank(config)
     while True:
         match ranks.next_order():

@@ -23,10 +23,14 @@ log = logging.getLogger(__name__)
 
 
 class Leader:
-    """Its calls block, and come from one thread. `follower.follow` has the other ranks' half of each."""
+    """Trains, saves and loads the weights on all ranks, from the first. `follower.follow` is the others' half.
+
+    Its calls block, and must all come from one thread.
+    """
 
     def __init__(self, config: Config, rank: Rank) -> None:
-        self._config, self._rank = config, rank
+        self._config = config
+        self._rank = rank
         self.step = 0  # the steps behind the weights in memory
 
     @property
@@ -39,6 +43,7 @@ class Leader:
 
     @property
     def checkpoint_size(self) -> int:
+        """In bytes, over all ranks."""
         return checkpoints.size_of(self._rank.learner.policy)
 
     @property
@@ -47,6 +52,7 @@ class Leader:
         return self._rank.learner.policy.optimizer.held_s
 
     def train(self, batch: Batch) -> dict[str, float]:
+        """Make one step, and return its metrics."""
         if ranks.count() > 1:
             groups = [wire.encode_group(group) for group in batch.groups]
             ranks.order("step", batch.number, groups, batch.hyperparameters)
@@ -55,16 +61,18 @@ class Leader:
         return metrics
 
     def gap_to(self, experiences: Sequence[Experience]) -> float:
-        """The mean distance of their log-probabilities from those under the weights in memory."""
+        """The mean distance of the experiences' log-probabilities from those under the weights in memory."""
         ranks.order("gap", wire.encode_group(Group(list(experiences), table="probe", id="probe")))
         return self._rank.learner.gap_to(experiences)
 
     def copy_weights(self, mapped: Tensors) -> None:
+        """Gather the weights into the mapped files of a slot in shared memory."""
         ranks.order("publish")
         self.weights.copy_to(mapped)
         self._rank.make_room_for_sampling()
 
     def write_weights(self, folder: Path) -> None:
+        """Gather the weights into a Hugging Face folder."""
         ranks.order("publish")
         self.weights.write(folder)
         self._rank.make_room_for_sampling()
@@ -78,11 +86,12 @@ class Leader:
         """Get as near to a step as is possible without training, and not past it.
 
         That is the newest whole checkpoint of those `recorded`, the weights in memory, or the untrained model.
+        `forgotten_batches` is how many of the first batches are deleted, and so cannot be trained on again.
         """
         candidates = [checkpoint for checkpoint in recorded if checkpoint.step <= step]
         damage = None
         for checkpoint in sorted(candidates, key=lambda checkpoint: -checkpoint.step):
-            if checkpoint.step <= self.step <= step:
+            if checkpoint.step <= self.step <= step:  # the weights in memory are at least as near
                 return
             if damage:
                 log.warning("%s. Resuming from the checkpoint before it.", damage)

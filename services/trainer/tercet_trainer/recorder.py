@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class TrainedStep:
+    """A step to record, with the copy of its weights if they are to be published."""
+
     step: int
     metrics: dict[str, float]
     version: Staged | None
@@ -32,14 +34,19 @@ class TrainedStep:
 
 @dataclass(frozen=True)
 class BegunCheckpoint:
+    """A checkpoint to record, once the ranks have `written` its `unfinished` folder."""
+
     snapshot: Snapshot
     unfinished: Path
     written: Future[None]
     started_at: float
 
 
-class Recorder:
-    """Lasts for one epoch. Put work in its two queues, which can be joined."""
+class LedgerRecorder:
+    """Records steps and checkpoints in the ledger, in the background, for one epoch.
+
+    Put work in its two queues, `steps` and `checkpoints`. Joining one waits until its work is recorded.
+    """
 
     def __init__(
         self,
@@ -50,22 +57,29 @@ class Recorder:
         spacing: Spacing,
         epoch: int,
     ) -> None:
-        self._run_dir, self._buffer, self._explorers = config.run_dir, buffer, explorers
-        self._publisher, self._spacing, self._epoch = publisher, spacing, epoch
-        self._version_thread, self._checkpoint_thread = SerialThread("versions"), SerialThread("checkpoints")
+        self._run_dir = config.run_dir
+        self._buffer = buffer
+        self._explorers = explorers
+        self._publisher = publisher
+        self._spacing = spacing
+        self._epoch = epoch
+        self._version_thread = SerialThread("versions")
+        self._checkpoint_thread = SerialThread("checkpoints")
         self.steps: asyncio.Queue[TrainedStep] = asyncio.Queue()
         self.checkpoints: asyncio.Queue[BegunCheckpoint] = asyncio.Queue()
         self.kept: Sequence[str] = ()  # the folders that the ledger last said it needs
 
     async def run(self) -> None:
+        """Work through both queues. It ends only by an error, or by being cancelled."""
         await until_first_ends(self._record_steps(), self._record_checkpoints())
 
     async def join(self) -> None:
+        """Wait until all that is queued is recorded."""
         await self.steps.join()
         await self.checkpoints.join()
 
     async def prune_checkpoints(self, keep: Sequence[str]) -> None:
-        """Call it only while none is being written."""
+        """Delete the checkpoints that are not in `keep`. Call it only while none is being written."""
         await self._checkpoint_thread(folders.prune, self._run_dir, run_folder.CHECKPOINTS, keep, self._epoch)
 
     async def _record_steps(self) -> None:
@@ -83,9 +97,11 @@ class Recorder:
             self.steps.task_done()
 
     async def _publish(self, staged: Staged, request: buffer_pb2.RecordStepRequest) -> None:
+        """Publish a staged version, and add it and its metrics to the request that records its step."""
         started = time.perf_counter()
         version, sizes = await self._version_thread(self._publisher.publish, staged)
-        request.version_folder, request.version_checksum = version.folder, version.checksum
+        request.version_folder = version.folder
+        request.version_checksum = version.checksum
         request.is_rebuilt = staged.is_rebuilt
         if request.metrics:
             request.metrics.update(sizes | {"time/publish": time.perf_counter() - started})

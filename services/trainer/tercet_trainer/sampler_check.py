@@ -25,16 +25,18 @@ from tercet_trainer.explorers import Explorers
 log = logging.getLogger(__name__)
 
 # Mean distances. Rounding gives up to about 1e-5 in float32, and 0.06 in bfloat16.
-FLOAT32_LIMIT, BFLOAT16_LIMIT = 0.01, 0.2
+FLOAT32_LIMIT = 0.01
+BFLOAT16_LIMIT = 0.2
 _ENOUGH_TOKENS = 32  # over fewer, the mean is noisier and the limit is wider
 _PROBE = Sampling(samples=4, max_new_tokens=16, temperature=1.0)
 _PROBE_PROMPT_TOKENS = 256
 _PROBE_PATIENCE = 1.0  # times a step's training, which bounds what a probe can cost
 _LEAST_PATIENCE_S = 1.0
+_RETRY_S = 0.05  # while an explorer is still loading the version
 
 
 class SamplerCheck:
-    """Lasts for one epoch."""
+    """Compares the sampler's log-probabilities with the trainer's, for one epoch. A large gap raises TercetError."""
 
     def __init__(
         self,
@@ -43,20 +45,22 @@ class SamplerCheck:
         explorers: Explorers,
         gap_to: Callable[[Sequence[Experience]], Awaitable[float]],
     ) -> None:
-        self._config, self._run, self._explorers, self._gap_to = config, run, explorers, gap_to
+        self._config = config
+        self._run = run
+        self._explorers = explorers
+        self._gap_to = gap_to
         self._schedule = Schedule(config, run.steps)
-        self._samples = config.mode in ("both", "serve") and not config.algorithm.is_supervised
-        self._next_probe = run.version + 1  # a step
-        self._training_s = 0.0
+        self._has_sampler = config.mode in ("both", "serve") and not config.algorithm.is_supervised
+        self._next_probe = run.version + 1  # the first version that may be probed
+        self._training_s = 0.0  # of the last step
 
     async def before_training(self, batch: Batch) -> None:
         """Probe the explorers if that is due: at the first new version, and then ever more rarely."""
-        version = batch.number - 1
-        is_due = self._samples and version >= self._next_probe and self._schedule.publishes(version)
-        runs_ahead = self._config.mode == "serve" or self._config.is_async or self._config.sync.offset > 0
-        if not (is_due and runs_ahead and batch.groups) or self._is_on_policy(batch):
+        if not self._is_probe_due(batch):
             return
-        self._next_probe = version + (version - self._run.version)
+        version = batch.number - 1
+        versions_trained = version - self._run.version
+        self._next_probe = version + versions_trained
         example = batch.groups[0].experiences[0]
         prompt = example.tokens[: min(example.prompt_length, _PROBE_PROMPT_TOKENS)].tolist()
         addresses = await self._explorers.addresses()
@@ -72,11 +76,26 @@ class SamplerCheck:
         resumed once its sampler is mended.
         """
         self._training_s = training_s
-        if self._is_on_policy(batch) and batch.number > self._run.recorded_batches and "actor/logprob_gap" in metrics:
+        is_new = batch.number > self._run.recorded_batches
+        if is_new and self._is_on_policy(batch) and "actor/logprob_gap" in metrics:
             self._judge(metrics["actor/logprob_gap"], _sampled(batch), batch.number - 1, "The sampler")
 
+    def _is_probe_due(self, batch: Batch) -> bool:
+        """Whether to probe before this batch. It takes its prompt from the batch, and is spared by an on-policy one."""
+        config = self._config
+        version = batch.number - 1
+        runs_ahead = config.mode == "serve" or config.is_async or config.sync.offset > 0
+        if not self._has_sampler or not runs_ahead:
+            return False
+        if version < self._next_probe or not self._schedule.publishes(version):
+            return False
+        return bool(batch.groups) and not self._is_on_policy(batch)
+
     def _is_on_policy(self, batch: Batch) -> bool:
-        """A served batch never counts: its clients may have sampled with `top_p`, or greedily."""
+        """Whether the whole batch was sampled with the weights that it is trained from.
+
+        A served batch never counts: its clients may have sampled with `top_p`, or greedily.
+        """
         versions = {experience.version for experience in _sampled(batch)}
         return self._config.mode == "both" and versions == {batch.number - 1}
 
@@ -92,7 +111,7 @@ class SamplerCheck:
             except grpc.aio.AioRpcError as error:
                 if error.code() != grpc.StatusCode.FAILED_PRECONDITION:
                     break
-                await asyncio.sleep(min(left_s, 0.05))
+                await asyncio.sleep(min(left_s, _RETRY_S))
                 continue
             return [
                 Experience([*prompt, *reply.tokens], logprobs=list(reply.logprobs), prompt_length=len(prompt))
@@ -102,6 +121,7 @@ class SamplerCheck:
         return []
 
     def _judge(self, gap: float, experiences: Sequence[Experience], version: int, sampler: str) -> None:
+        """End the run if the gap is too large. `sampler` is what the message calls the culprit."""
         limit = self._config.sync.max_logprob_gap or self._rounding_limit(experiences, version)
         if gap > limit:
             bound = "`sync.max_logprob_gap` is" if self._config.sync.max_logprob_gap else "rounding stays under"
@@ -112,13 +132,15 @@ class SamplerCheck:
             )
 
     def _rounding_limit(self, experiences: Sequence[Experience], version: int) -> float:
+        """The largest mean gap over these experiences that rounding could explain."""
         config = self._config
         is_replayed = 0 < version <= self._run.version and not config.deterministic  # and so not bit for bit the same
         may_round = choose_dtype(config) != torch.float32 or bool(config.rollout.vllm.urls) or is_replayed
         limit = BFLOAT16_LIMIT if may_round else FLOAT32_LIMIT
         tokens = sum(int(experience.mask.sum()) for experience in experiences)
         temperature = min(experience.temperature for experience in experiences)  # it divides the logits' errors too
-        return float(limit * max(1, _ENOUGH_TOKENS / max(1, tokens)) ** 0.5 / min(1, temperature))
+        noise = max(1, _ENOUGH_TOKENS / max(1, tokens)) ** 0.5
+        return float(limit * noise / min(1, temperature))
 
     def _advice(self) -> str:
         if self._config.rollout.engine == "vllm":
@@ -127,5 +149,6 @@ class SamplerCheck:
 
 
 def _sampled(batch: Batch) -> list[Experience]:
+    """The batch's experiences that have a sampler's log-probabilities."""
     experiences = (experience for group in batch.groups for experience in group.experiences)
     return [experience for experience in experiences if experience.logprobs is not None]

@@ -19,11 +19,15 @@ MAX_FILE_BYTES = 40 * 10**9  # the Hub takes no file of more than 50 GB
 
 
 class SavedWeights:
-    """Make it before the model is sharded. It takes no memory for weights: they are read a layer at a time."""
+    """Writes a model's current weights as transformers or peft would save them.
+
+    Make it before the model is sharded. It takes no memory for weights: they are read a layer at a time.
+    """
 
     def __init__(self, model: CausalLM, dtype: torch.dtype) -> None:
-        """`model` is peft's wrapper under LoRA. The weights are saved in `dtype`."""
-        self._model, self._blank = model, _blank_copy(model, dtype)
+        """Lay out the files, for weights saved in `dtype`. Under LoRA, `model` is peft's wrapper."""
+        self._model = model
+        self._blank = _blank_copy(model, dtype)
         self._is_adapter = hasattr(model, "peft_config")
         if self._is_adapter:
             self._layers = [{name: weight for name, weight in self._blank.named_parameters() if weight.requires_grad}]
@@ -37,7 +41,7 @@ class SavedWeights:
         self.size = sum(layout.size for layout in self._files.values())
 
     def create(self, folder: Path, *, reserve: bool = False) -> None:
-        """Write all of a folder but the weights' values. `reserve` is as for `Layout.create`."""
+        """Write all of a folder but the weights' values. With `reserve`, the room for them is taken at once."""
         if self._is_adapter:
             settings = copy.copy(self._blank.active_peft_config)
             settings.inference_mode = True
@@ -62,7 +66,8 @@ class SavedWeights:
         gpu = None  # not the model's device: offloaded shards are on the host, and are gathered on a GPU
         for name, tensor in self._gathered():
             mapped[name].copy_(tensor, non_blocking=tensor.is_cuda)
-            gpu = tensor.device if tensor.is_cuda else gpu
+            if tensor.is_cuda:
+                gpu = tensor.device
         if gpu:
             torch.cuda.current_stream(gpu).synchronize()
 
@@ -72,7 +77,7 @@ class SavedWeights:
             pass
 
     def _gathered(self) -> Iterator[tuple[str, Tensor]]:
-        """Each saved tensor. With several ranks, only one layer is whole at any time."""
+        """On rank 0, yield each saved tensor with its name. With several ranks, only one layer is whole at a time."""
         live = dict(self._model.named_parameters(remove_duplicate=False))
         live |= dict(self._model.named_buffers(remove_duplicate=False))
         for layer in self._layers:
@@ -82,6 +87,7 @@ class SavedWeights:
 
 
 def _whole(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """Gather a sharded tensor from all ranks, in `dtype`. One that is not sharded is returned as it is."""
     if not hasattr(tensor, "full_tensor"):
         return tensor
     shard = tensor.to(tensor.device_mesh.device_type, dtype)  # type: ignore[attr-defined]
@@ -90,6 +96,7 @@ def _whole(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _adapter_as_saved(wrapper: CausalLM, tensors: Tensors) -> Tensors:
+    """An adapter's tensors under the names that peft saves them with."""
     import peft
 
     # Left to decide about the embeddings, peft would ask the Hub for the base model's config.
@@ -120,4 +127,4 @@ def _blank_copy(model: CausalLM, dtype: torch.dtype) -> CausalLM:
     for name, parameter in model.named_parameters():
         blank = torch.empty(parameter.shape, dtype=computing_dtype(model, name, dtype), device="meta")
         blanks[id(parameter)] = torch.nn.Parameter(blank, requires_grad=parameter.requires_grad)
-    return copy.deepcopy(model, blanks)
+    return copy.deepcopy(model, memo=blanks)  # it takes the blanks for copies that it has already made

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator
+from functools import partial
 from typing import TYPE_CHECKING
 
 import grpc
@@ -10,10 +11,10 @@ from prometheus_client import Gauge
 from tercet import run_folder
 from tercet.chat.renderer import Chat
 from tercet.config import Config
-from tercet.errors import TercetError
 from tercet.net import rpc
 from tercet.net.service import Addresses, SerialThread
 from tercet.v1 import buffer_pb2, trainer_pb2, trainer_pb2_grpc
+from tercet_trainer.algorithms.distill import check_teachers_tokenizer
 from tercet_trainer.follower import Rank
 from tercet_trainer.leader import Leader
 from tercet_trainer.state.publishing import Publisher
@@ -26,16 +27,22 @@ if TYPE_CHECKING:
 
 _STEP = Gauge("tercet_trainer_step", "Steps applied to the weights in memory")
 _FETCH_BYTES = 2 << 20  # within gRPC's default limit
+_MAX_DETAILS = 1000  # characters of an error's message, which travels in a header
 
 
 class Trainer(trainer_pb2_grpc.TrainerServiceServicer):
+    """The first rank's service: it trains, and answers for its progress and its published versions."""
+
     def __init__(self, config: Config, addresses: Addresses, buffer: "BufferServiceAsyncStub") -> None:
-        self._config, self._addresses, self._buffer = config, addresses, buffer
+        self._config = config
+        self._addresses = addresses
+        self._buffer = buffer
         self._thread = SerialThread("learner")
         self._progress = trainer_pb2.GetProgressResponse(activity="loading")
         self._training: Training | None = None
 
     async def run(self) -> None:
+        """Serve and train until the process is stopped, or an error ends it."""
         _STEP.set_function(lambda: self._progress.step)
         async with rpc.serving(self._addresses.listen, (trainer_pb2_grpc.add_TrainerServiceServicer_to_server, self)):
             try:
@@ -54,36 +61,42 @@ class Trainer(trainer_pb2_grpc.TrainerServiceServicer):
     async def Fetch(
         self, request: trainer_pb2.FetchRequest, context: rpc.Context
     ) -> AsyncIterator[trainer_pb2.FetchResponse]:
-        offset, file = request.offset, (self._config, request.folder, request.file)
+        read = partial(read_published, self._config, request.folder, request.file)
+        offset = request.offset
         try:
-            while data := await asyncio.to_thread(read_published, *file, offset, _FETCH_BYTES):
+            while data := await asyncio.to_thread(read, offset, _FETCH_BYTES):
                 yield trainer_pb2.FetchResponse(data=data)
                 offset += len(data)
         except LookupError as error:
-            await context.abort(grpc.StatusCode.NOT_FOUND, str(error)[:1000])
+            await context.abort(grpc.StatusCode.NOT_FOUND, str(error)[:_MAX_DETAILS])
 
     async def Rebuild(self, request: trainer_pb2.RebuildRequest, context: rpc.Context) -> trainer_pb2.RebuildResponse:
-        is_whole = self._training is not None and await self._training.is_whole(request.version)
+        if self._training is None:
+            return trainer_pb2.RebuildResponse(is_whole=False)
+        is_whole = await self._training.is_whole(request.version)
         return trainer_pb2.RebuildResponse(is_whole=is_whole)
 
     async def _train(self) -> None:
-        """A lost version is recovered from as a crash is, under a new epoch, but with the model still loaded."""
+        """Attach to the buffer and train, once for each epoch.
+
+        A lost version is recovered from as a crash is, under a new epoch, but with the model still loaded.
+        """
         loaded: Loaded | None = None
         while True:
             request = buffer_pb2.AttachTrainerRequest(address=self._addresses.reachable)
             run = await rpc.call_buffer(self._buffer.AttachTrainer, request)
             self._progress.epoch = run.epoch
-            loaded = loaded or await self._thread(self._load, run)
+            if loaded is None:
+                loaded = await self._thread(self._load, run)
             self._training = Training(self._config, loaded, run, self._buffer, self._addresses.redis, self._progress)
             await self._training.run()
             await check_fence(self._buffer, run.epoch)
 
     def _load(self, run: buffer_pb2.AttachTrainerResponse) -> Loaded:
         config = self._config
-        started = run.HasField("version")
-        chat = Chat(config, config.run_dir / run_folder.TOKENIZER if started else config.model.path)
-        if (teacher := config.algorithm.teacher) and not chat.shares_tokens_with(Chat(config, teacher)):
-            raise TercetError(f"algorithm.teacher: {teacher} gives token ids other meanings than the model does.")
+        has_started = run.HasField("version")
+        chat = Chat(config, config.run_dir / run_folder.TOKENIZER if has_started else config.model.path)
+        check_teachers_tokenizer(config, chat)
         leader = Leader(config, Rank(config))
         spacing = Spacing(config.checkpoint.every, leader.checkpoint_size)
         return Loaded(self._thread, leader, Publisher(config, leader), spacing, chat)

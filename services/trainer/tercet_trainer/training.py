@@ -4,6 +4,7 @@ import asyncio
 import logging
 import math
 import time
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -26,7 +27,7 @@ from tercet.weights.roads import Versions
 from tercet_trainer.batches import BatchReader
 from tercet_trainer.explorers import Explorers
 from tercet_trainer.leader import Leader
-from tercet_trainer.recorder import BegunCheckpoint, Recorder, TrainedStep
+from tercet_trainer.recorder import BegunCheckpoint, LedgerRecorder, TrainedStep
 from tercet_trainer.sampler_check import SamplerCheck
 from tercet_trainer.state.publishing import Publisher
 from tercet_trainer.state.spacing import Spacing
@@ -37,6 +38,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _SECONDS = Counter("tercet_trainer_seconds", "Time spent, by activity", ["activity"])
+_NO_VERSION = -1
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,8 @@ class _VersionLostError(Exception):
 
 
 class Training:
+    """One epoch of a trainer: it reads batches, trains, and has versions and checkpoints recorded."""
+
     def __init__(
         self,
         config: Config,
@@ -64,22 +68,28 @@ class Training:
         redis_url: str,
         progress: trainer_pb2.GetProgressResponse,
     ) -> None:
-        self._config, self._run, self._buffer, self._progress = config, run, buffer, progress
-        self._thread, self._leader, self._chat = loaded.thread, loaded.leader, loaded.chat
-        self._publisher, self._spacing = loaded.publisher, loaded.spacing
+        self._config = config
+        self._run = run
+        self._buffer = buffer
+        self._progress = progress
+        self._thread = loaded.thread
+        self._leader = loaded.leader
+        self._chat = loaded.chat
+        self._publisher = loaded.publisher
+        self._spacing = loaded.spacing
         self._explorers = Explorers(buffer)
         self._batches = BatchReader(buffer, redis_url, run.epoch, run.steps)
-        self._recorder = Recorder(config, buffer, self._explorers, loaded.publisher, loaded.spacing, run.epoch)
+        self._recorder = LedgerRecorder(config, buffer, self._explorers, loaded.publisher, loaded.spacing, run.epoch)
         self._check = SamplerCheck(config, run, self._explorers, self._gap_to)
-        self._published = run.version if run.HasField("version") else -1
-        self._checkpointed = 0
-        self._seconds: dict[str, float] = {}
+        self._published = run.version if run.HasField("version") else _NO_VERSION  # the newest version
+        self._checkpointed = 0  # the step of the newest checkpoint
+        self._seconds: defaultdict[str, float] = defaultdict(float)  # time metrics since the last handover
         self._is_recovering = True
-        self._lost: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._lost: asyncio.Future[None] = asyncio.get_running_loop().create_future()  # done once a version is lost
 
     async def run(self) -> None:
-        """Train. It returns only if a version was lost, once all that it has begun is recorded."""
-        await until_first_ends(self._train_until_a_loss(), self._recorder.run())
+        """Train to the run's end, and then wait. It returns only if a version was lost, once all is recorded."""
+        await until_first_ends(self._train_until_a_version_is_lost(), self._recorder.run())
 
     async def is_whole(self, version: Snapshot) -> bool:
         """Check the trainer's copy of a version, and have it rebuilt if it is lost and still needed."""
@@ -91,7 +101,7 @@ class Training:
             self._lost.set_result(None)
         return is_whole
 
-    async def _train_until_a_loss(self) -> None:
+    async def _train_until_a_version_is_lost(self) -> None:
         await self._recover()
         try:
             await self._train_to_the_end()
@@ -112,21 +122,28 @@ class Training:
         log.info("Training from step %d under epoch %d", step, self._run.epoch)
         if any(checkpoint.step == step for checkpoint in self._run.checkpoints) or step == 0:
             self._checkpointed = step
-        if self._published < 0:
+        if self._published == _NO_VERSION:
             await self._thread(self._save_tokenizer)
         await self._hand_over({}, publish=step == 0)
         await self._recorder.steps.join()
         self._is_recovering = False
 
     async def _rebuild(self, version: int) -> None:
+        """Replay the batches up to a version, and publish it again."""
         await self._go_towards(version)
         log.info("Rebuilding version %d from step %d", version, self._leader.step)
-        while self._leader.step < version and (batch := await self._batches.read(self._leader.step + 1)):
-            await self._hand_over(await self._train(batch), publish=False)
+        while self._leader.step < version:
+            batch = await self._batches.read(self._leader.step + 1)
+            if batch is None:
+                break
+            metrics = await self._train(batch)
+            await self._hand_over(metrics, publish=False)
         await self._hand_over({}, publish=True, is_rebuilt=True)
 
     async def _go_towards(self, step: int) -> None:
-        before, self._progress.activity = self._leader.step, "loading"
+        """Load the weights that are nearest to a step, and not past it."""
+        before = self._leader.step
+        self._progress.activity = "loading"
         await self._thread(self._leader.go_towards, step, self._run.checkpoints, self._run.forgotten_batches)
         self._progress.step = self._leader.step
         if self._leader.step != before:
@@ -145,7 +162,7 @@ class Training:
         await self._write_final()
 
     async def _next_batch(self) -> Batch | None:
-        """Wait for it, and begin a checkpoint whenever one falls due. None after the last."""
+        """Wait for the next batch, and meanwhile begin a checkpoint whenever one falls due. None after the last."""
         if self._leader.step >= self._batches.steps:
             return None
         reading = asyncio.create_task(self._batches.read(self._leader.step + 1))
@@ -166,17 +183,21 @@ class Training:
             reading.cancel()
 
     async def _train(self, batch: Batch) -> dict[str, float]:
+        """Make one step, and return its metrics."""
         if self._config.takes_turns_on_gpu and not self._is_recovering:
             with self._doing("waiting", "time/wait"):
                 await self._explorers.put_to_sleep(self._config.stall_timeout_s)
-        started, held_before_s = time.monotonic(), self._leader.held_s
+        started = time.monotonic()
+        held_before_s = self._leader.held_s
         with self._doing("training", "time/train"):
             metrics = await self._thread(self._leader.train, batch)
-        if held_s := self._leader.held_s - held_before_s:  # that is a checkpoint's pause, and not training
+        held_s = self._leader.held_s - held_before_s
+        if held_s:  # that is a checkpoint's pause, and not training
             self._seconds["time/train"] -= held_s
-            self._seconds["time/checkpoint"] = self._seconds.get("time/checkpoint", 0.0) + held_s
+            self._seconds["time/checkpoint"] += held_s
         self._progress.step = batch.number
-        self._spacing.note_step(batch.number, training_s := time.monotonic() - started)
+        training_s = time.monotonic() - started
+        self._spacing.note_step(batch.number, training_s)
         self._check.after_training(batch, metrics, training_s)
         return metrics
 
@@ -185,18 +206,23 @@ class Training:
 
     async def _hand_over(self, metrics: dict[str, float], *, publish: bool, is_rebuilt: bool = False) -> None:
         """Have the step recorded, and its weights published, while the next one is trained."""
-        step, version = self._leader.step, None
+        step = self._leader.step
+        version = None
         with self._doing("publishing", "time/sync"):
             await self._recorder.steps.join()
-            if is_rebuilt or (publish and step > self._published):  # replay publishes nothing again
+            is_new = step > self._published  # replay publishes nothing again
+            if is_rebuilt or (publish and is_new):
                 version = await self._thread(self._publisher.stage, self._run.epoch, is_rebuilt=is_rebuilt)
                 self._published = max(step, self._published)
-        seconds, self._seconds = self._seconds, {}
         if metrics:
-            metrics |= seconds | {"time/step": sum(seconds.values()), "time/end": time.time()}
+            metrics |= self._seconds
+            metrics["time/step"] = sum(self._seconds.values())
+            metrics["time/end"] = time.time()
+        self._seconds.clear()
         self._recorder.steps.put_nowait(TrainedStep(step, metrics, version))
 
     async def _checkpoint(self, *, in_background: bool) -> None:
+        """Begin a checkpoint of the weights in memory, and have it recorded once it is written."""
         step = self._leader.step
         with self._doing("checkpointing", "time/checkpoint"):
             await self._recorder.checkpoints.join()  # one at a time
@@ -210,6 +236,7 @@ class Training:
         self._recorder.checkpoints.put_nowait(begun)
 
     async def _write_final(self) -> None:
+        """Write the run folder's `final/`, and tell the buffer."""
         await self._recorder.join()
         self._progress.activity = "publishing"
         staged = await self._thread(self._stage_final)
@@ -220,10 +247,14 @@ class Training:
         self._progress.activity = "done"
 
     def _stage_final(self) -> Path:
-        """Write it among this epoch's versions, where a successor prunes it before it can become `final/`."""
+        """Write the final model, and return its folder.
+
+        That is among this epoch's versions, where a newer trainer prunes it before it can become `final/`.
+        """
         self._publisher.save_needed()
         name = run_folder.snapshot_name(run_folder.VERSIONS, self._leader.step, self._run.epoch)
-        with folders.writing(path := self._config.run_dir / f"{name}.final") as folder:
+        path = self._config.run_dir / f"{name}.final"
+        with folders.writing(path) as folder:
             self._leader.write_weights(folder)
             self._chat.tokenizer.save_pretrained(folder)
         return path
@@ -234,13 +265,15 @@ class Training:
 
     @contextmanager
     def _doing(self, activity: str, metric: str) -> Iterator[None]:
+        """Show an activity as the trainer's progress, and add the block's time to a metric."""
         self._progress.activity = activity
         started = time.perf_counter()
         yield
-        _SECONDS.labels(activity).inc(time.perf_counter() - started)
-        self._seconds[metric] = self._seconds.get(metric, 0.0) + time.perf_counter() - started
+        seconds = time.perf_counter() - started
+        _SECONDS.labels(activity).inc(seconds)
+        self._seconds[metric] += seconds
 
 
 async def check_fence(buffer: "BufferServiceAsyncStub", epoch: int) -> None:
-    """Raises if a newer trainer has attached."""
+    """Ask the buffer whether this is still the run's trainer. Raises if a newer one has attached."""
     await rpc.call_buffer(buffer.RecordFinal, buffer_pb2.RecordFinalRequest(epoch=epoch, dry_run=True))

@@ -54,7 +54,8 @@ def export_run(run_dir: Path, out: Path, step: int | None, *, merge: bool, dtype
         raise TercetError(f"{out} already exists. Nothing was written.")
     import torch
 
-    from tercet_trainer.state.export import Target, export_by_replay, export_snapshot
+    from tercet_trainer.replay import export_by_replay
+    from tercet_trainer.state.export import Target, export_snapshot
 
     snapshot = find_snapshot(config, step)  # again, since a live run has moved on meanwhile
     target = Target(out.absolute(), merge, getattr(torch, dtype))

@@ -11,6 +11,7 @@ from torch import Tensor
 from tercet.errors import TercetError
 from tercet.models.memory import free_bytes
 from tercet_trainer.parallel import ranks
+from tercet_trainer.parallel.sharding import own_shard
 from tercet_trainer.policy import Policy
 
 warnings.filterwarnings("ignore", message="torch.distributed is disabled")
@@ -41,24 +42,29 @@ class Writer:
         if not all(ranks.gather(folder.is_dir())):
             raise TercetError(f"Not every rank of the trainer sees {folder.parent}. They need one shared `run_dir`.")
         state = _state(policy, step)
-        if in_background and all(ranks.gather(bool(self._copy) or _has_room_for(state))):
+        if in_background and self._all_ranks_can_copy(state):
             copying = self._thread.submit(self._copied, state, _stream_beside_training(policy.device))
             policy.optimizer.hold_updates_until(copying)
             self._writing = self._thread.submit(lambda: _write(copying.result(), folder))
         else:
             self._writing = self._thread.submit(_write, state, folder)
-            self._writing.exception()
+            self._writing.exception()  # waits
         return self._writing
+
+    def _all_ranks_can_copy(self, state: State) -> bool:
+        can_copy = bool(self._copy) or _has_room_for(state)
+        return all(ranks.gather(can_copy))
 
     @torch.no_grad()
     def _copied(self, state: State, stream: torch.cuda.Stream | None) -> State:
+        """Copy the state to the host's memory, and return the copy."""
         if stream:
             torch.cuda.set_stream(stream)  # for this thread alone
         if not self._copy:
             self._copy = {name: tensor.to("cpu", copy=True) for name, tensor in state.items()}
             return self._copy
         for name, tensor in state.items():
-            _own_part(self._copy[name]).copy_(_own_part(tensor))
+            own_shard(self._copy[name]).copy_(own_shard(tensor))
         return self._copy
 
 
@@ -70,13 +76,15 @@ def size_of(policy: Policy) -> int:
 def load(policy: Policy, folder: Path) -> int:
     """Restore the weights and the optimiser, and return the checkpoint's step. Every rank calls this."""
     policy.optimizer.wait_for_copy()
-    read_into(state := _state(policy, step=0), folder)
+    state = _state(policy, step=0)
+    read_into(state, folder)
     policy.optimizer.refresh_model()
     torch.set_rng_state(state["random"])
     return int(state["step"])
 
 
 def read_into(tensors: State, folder: Path) -> None:
+    """Overwrite tensors with those of the same names in a checkpoint."""
     import torch.distributed.checkpoint as dcp
 
     dcp.load(tensors, checkpoint_id=folder, no_dist=True)  # type: ignore[attr-defined]
@@ -90,12 +98,14 @@ def _write(state: State, folder: Path) -> None:
             state, checkpoint_id=folder, process_group=ranks.background_group(), no_dist=ranks.count() == 1
         )
     except dcp.CheckpointException as failed:  # type: ignore[attr-defined]
-        error = next(iter(failed.failures.values()))[0]
-        # torch.save hides a full disk behind a complaint about file positions.
-        raise (error.__context__ if isinstance(error.__context__, OSError) else error) from None
+        error, _traceback = next(iter(failed.failures.values()))
+        if isinstance(error.__context__, OSError):  # torch.save hides a full disk behind a complaint about positions
+            raise error.__context__ from None
+        raise error from None
 
 
 def _state(policy: Policy, step: int) -> State:
+    """All that a checkpoint holds. The weights and Adam's state are the live tensors."""
     # The step is the whole of the schedule's state: each batch brings its own settings.
     return policy.optimizer.state() | {"step": torch.tensor(step), "random": torch.get_rng_state()}
 
@@ -110,10 +120,7 @@ def _stream_beside_training(device: torch.device) -> torch.cuda.Stream | None:
 
 
 def _has_room_for(state: State) -> bool:
-    on_this_host = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) * sum(_own_part(part).nbytes for part in state.values())
-    return free_bytes(torch.device("cpu")) > _ROOM_TO_SPARE * on_this_host
-
-
-def _own_part(tensor: Tensor) -> Tensor:
-    part: Tensor = tensor.to_local() if hasattr(tensor, "to_local") else tensor
-    return part
+    """Whether this host's memory can hold a copy of the state of each of its ranks."""
+    ranks_on_this_host = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    copy_bytes = sum(own_shard(tensor).nbytes for tensor in state.values())
+    return free_bytes(torch.device("cpu")) > _ROOM_TO_SPARE * ranks_on_this_host * copy_bytes

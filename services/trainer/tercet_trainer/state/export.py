@@ -1,8 +1,5 @@
-"""A run's weights at some step as a Hugging Face folder: from a checkpoint, from a version, or by replay."""
+"""A run's weights at some step as a Hugging Face folder: from a checkpoint or from a version."""
 
-import gc
-import tempfile
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,53 +8,36 @@ import torch
 from tercet import run_folder
 from tercet.chat.renderer import Chat
 from tercet.config import Config
-from tercet.config.schema import TrainerConfig
 from tercet.models import CausalLM, lora
 from tercet.models.loading import load_model
-from tercet.records.experience import Batch
 from tercet.v1.common_pb2 import Snapshot
 from tercet.weights import folders
 from tercet.weights.roads import Versions
-from tercet_trainer.follower import Rank
-from tercet_trainer.leader import Leader
 from tercet_trainer.state.checkpoints import read_into
 
 
 @dataclass(frozen=True)
 class Target:
+    """Where an export goes, and in what form."""
+
     folder: Path
-    merge: bool
+    merge: bool  # under LoRA: the whole model with the adapter merged in, rather than the adapter
     dtype: torch.dtype
 
 
 def export_snapshot(config: Config, snapshot: Snapshot, target: Target) -> None:
-    """Raises VersionGoneError if its files are missing or damaged."""
-    read = _from_checkpoint if snapshot.folder.startswith(run_folder.CHECKPOINTS) else _from_version
-    with Versions(config).open(snapshot) as source:  # until it is saved: a loaded model may still be reading its files
-        _save(config, read(config.on_device("cpu"), source), target)
+    """Export a recorded checkpoint or version. Raises VersionGoneError if its files are missing or damaged."""
+    # It stays open until it is saved: a loaded model may still be reading its files.
+    with Versions(config).open(snapshot) as source:
+        if snapshot.folder.startswith(run_folder.CHECKPOINTS):
+            _save(config, _from_checkpoint(config.on_device("cpu"), source), target)
+        else:
+            export_version(config, source, target)
 
 
-def export_by_replay(
-    config: Config,
-    step: int,
-    checkpoints: Sequence[Snapshot],
-    forgotten_batches: int,
-    read_batch: Callable[[int], Batch],
-    target: Target,
-) -> None:
-    """Train again from the nearest checkpoint up to `step`, in this process. The run is not changed."""
-    if config.trainer.count > 1:  # one of the ranks' GPUs would be too small
-        config = config.model_copy(update={"trainer": TrainerConfig()}).on_device("cpu")
-    leader = Leader(config, Rank(config))
-    leader.go_towards(step, checkpoints, forgotten_batches)
-    while leader.step < step:
-        leader.train(read_batch(leader.step + 1))
-    target.folder.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".replay-", dir=target.folder.parent) as version:
-        leader.write_weights(Path(version))
-        del leader
-        gc.collect()
-        _save(config, _from_version(config.on_device("cpu"), Path(version)), target)
+def export_version(config: Config, source: Path, target: Target) -> None:
+    """Export the version that is in a folder."""
+    _save(config, _from_version(config.on_device("cpu"), source), target)
 
 
 def _save(config: Config, model: CausalLM, target: Target) -> None:
@@ -73,10 +53,10 @@ def _save(config: Config, model: CausalLM, target: Target) -> None:
 
 def _from_checkpoint(config: Config, source: Path) -> CausalLM:
     model = load_model(config, config.model.path, torch.float32)
-    whole = lora.adapt(config, model) if config.model.lora else model
-    trained = {f"model.{name}": each.detach() for name, each in model.named_parameters() if each.requires_grad}
+    adapted = lora.adapt(config, model) if config.model.lora else model
+    trained = {f"model.{name}": weight.detach() for name, weight in model.named_parameters() if weight.requires_grad}
     read_into(trained, source)
-    return whole
+    return adapted
 
 
 def _from_version(config: Config, source: Path) -> CausalLM:

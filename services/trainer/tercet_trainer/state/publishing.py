@@ -4,15 +4,35 @@ import shutil
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Protocol
+
+import torch
 
 from tercet import run_folder, scratch
 from tercet.config import Config
 from tercet.v1.common_pb2 import Snapshot
 from tercet.weights import deltas, folders, shared_memory
-from tercet_trainer.leader import Leader
-from tercet_trainer.state.slots import Slots
+from tercet.weights.names import Tensors
+from tercet_trainer.saved_weights import SavedWeights
+from tercet_trainer.state.slots import VersionSlots
 
-_WORTH_REBUILDING = 0.9
+_WORTH_REBUILDING = 0.9  # a delta is kept only if it is smaller than this share of the whole version
+
+
+class WeightSource(Protocol):
+    """The weights that are being trained, gathered from all ranks. `Leader` is one."""
+
+    step: int
+
+    @property
+    def weights(self) -> SavedWeights: ...
+
+    @property
+    def device(self) -> torch.device: ...
+
+    def copy_weights(self, mapped: Tensors) -> None: ...
+
+    def write_weights(self, folder: Path) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -26,34 +46,48 @@ class Staged:
     is_rebuilt: bool = False
 
 
-class Publisher:
-    """`stage` pauses training, and `publish` runs beside the next step. No two calls overlap."""
+@dataclass(frozen=True)
+class _DeltaBase:
+    """The version that the next delta is made from."""
 
-    def __init__(self, config: Config, leader: Leader) -> None:
-        self._run_dir, self._sync, self._leader = config.run_dir, config.sync, leader
-        root = shared_memory.root(config)
-        if root:
+    version: Snapshot
+    whole: Path  # its weights in full: the published folder, or one in scratch space
+
+
+class Publisher:
+    """Publishes a version in two parts: `stage` pauses training, and `publish` runs beside the next step.
+
+    No two calls may overlap.
+    """
+
+    def __init__(self, config: Config, source: WeightSource) -> None:
+        self._run_dir = config.run_dir
+        self._sync = config.sync
+        self._source = source
+        self._slots: VersionSlots | None = None
+        if root := shared_memory.root(config):
             shared_memory.sweep(root)
-        # Deltas are for other hosts, and are made from files.
-        self._slots = Slots(root, config.run_dir, leader.device) if root and not config.sync.delta else None
-        self._last: tuple[Snapshot, Path] | None = None  # what a delta would be made from, and its whole folder
+            if not config.sync.delta:  # deltas are for other hosts, and are made from files
+                self._slots = VersionSlots(root, config.run_dir, source.device)
+        self._base: _DeltaBase | None = None
         self._deltas_in_a_row = 0
         (config.run_dir / run_folder.VERSIONS).mkdir(parents=True, exist_ok=True)
 
     def stage(self, epoch: int, *, is_rebuilt: bool = False) -> Staged:
         """Copy the weights as they are now. Call it on the thread that trains."""
-        step, size = self._leader.step, self._leader.weights.size
+        step = self._source.step
+        size = self._source.weights.size
         name = run_folder.snapshot_name(run_folder.VERSIONS, step, epoch)
         if self._slots:
-            with self._slots.filling(self._leader.weights, name) as slot:
+            with self._slots.filling(self._source.weights, name) as slot:
                 if slot:
                     name_in_memory, tensors = slot
-                    self._leader.copy_weights(tensors)
+                    self._source.copy_weights(tensors)
                     return Staged(step, name_in_memory, size, is_rebuilt=is_rebuilt)
         if is_rebuilt or self._deltas_in_a_row + 1 >= self._sync.full_every:
             self.forget_base()
-        unfinished = folders.begin(scratch.folder() / str(step) if self._last else self._run_dir / name)
-        self._leader.write_weights(unfinished)
+        unfinished = folders.begin(self._whole_folder(step, name))
+        self._source.write_weights(unfinished)
         return Staged(step, name, size, unfinished, is_rebuilt)
 
     def publish(self, staged: Staged) -> tuple[Snapshot, dict[str, float]]:
@@ -64,15 +98,20 @@ class Publisher:
         name = staged.name
         if not staged.unfinished:
             return Snapshot(step=staged.step, folder=name), {"sync/bytes": staged.size, "sync/full_bytes": staged.size}
-        whole = scratch.folder() / str(staged.step) if self._last else self._run_dir / name
+        whole = self._whole_folder(staged.step, name)
         folders.finish(staged.unfinished, whole, durable=False)
-        if self._last:
-            name = self._as_delta(name, whole, *self._last) or self._copy(name, whole)
+        is_delta = False
+        if self._base:
+            is_delta = self._store_as_delta(name + run_folder.DELTA, whole, self._base)
+            if is_delta:
+                name += run_folder.DELTA
+            else:
+                self._store_whole(name, whole)
         published = Snapshot(step=staged.step, folder=name, checksum=folders.checksum_of(self._run_dir / name))
         self.forget_base()
         if self._sync.delta and not staged.is_rebuilt:  # a delta's base is always the version before it
-            self._last = published, whole
-        self._deltas_in_a_row = self._deltas_in_a_row + 1 if name.endswith(run_folder.DELTA) else 0
+            self._base = _DeltaBase(published, whole)
+        self._deltas_in_a_row = self._deltas_in_a_row + 1 if is_delta else 0
         return published, {"sync/bytes": _size(self._run_dir / name), "sync/full_bytes": _size(whole)}
 
     def add_checksums(self, staged: Staged) -> None:
@@ -82,9 +121,11 @@ class Publisher:
 
     def forget_base(self) -> None:
         """Have the next version published whole."""
-        if self._last and self._last[1] != self._run_dir / self._last[0].folder:
-            shutil.rmtree(self._last[1], ignore_errors=True)
-        self._last = None
+        if self._base:
+            is_in_scratch = self._base.whole != self._run_dir / self._base.version.folder
+            if is_in_scratch:
+                shutil.rmtree(self._base.whole, ignore_errors=True)
+        self._base = None
 
     def prune(self, keep: Collection[str], epoch: int) -> None:
         """Free the slots, and delete the folders, of the versions that are not in `keep`."""
@@ -97,22 +138,25 @@ class Publisher:
         if self._slots:
             self._slots.save_needed()
 
-    def _as_delta(self, name: str, whole: Path, base: Snapshot, whole_base: Path) -> str | None:
-        """Store a version as a delta, and return its name. None if it would hardly be smaller, or its base is gone."""
-        if not deltas.is_possible(whole_base, whole):
-            return None
-        path = self._run_dir / (name + run_folder.DELTA)
-        with folders.writing(path, durable=False) as folder:
-            deltas.write(whole_base, whole, folder, base)
-        if _size(path) < _WORTH_REBUILDING * _size(whole):
-            return name + run_folder.DELTA
-        shutil.rmtree(path)
-        return None
+    def _whole_folder(self, step: int, name: str) -> Path:
+        """Where a version is written in full: in scratch space if it may be published as a delta."""
+        return scratch.folder() / str(step) if self._base else self._run_dir / name
 
-    def _copy(self, name: str, whole: Path) -> str:
+    def _store_as_delta(self, name: str, whole: Path, base: _DeltaBase) -> bool:
+        """Put a version in the run folder as a delta. False if that would hardly be smaller, or its base is gone."""
+        if not deltas.is_possible(base.whole, whole):
+            return False
+        path = self._run_dir / name
+        with folders.writing(path, durable=False) as folder:
+            deltas.write(base.whole, whole, folder, base.version)
+        if _size(path) < _WORTH_REBUILDING * _size(whole):
+            return True
+        shutil.rmtree(path)
+        return False
+
+    def _store_whole(self, name: str, whole: Path) -> None:
         with folders.writing(self._run_dir / name, durable=False) as folder:
             folders.copy_files(whole, folder)
-        return name
 
 
 def _size(folder: Path) -> int:

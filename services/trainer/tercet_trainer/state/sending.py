@@ -2,7 +2,6 @@
 
 import functools
 import re
-from contextlib import nullcontext
 from pathlib import Path
 
 from tercet import run_folder
@@ -15,27 +14,35 @@ _PUBLISHED = re.compile(rf"{run_folder.TOKENIZER}|{run_folder.VERSIONS}/step-\d+
 
 
 def read_published(config: Config, name: str, file: str, offset: int, size: int) -> bytes:
-    """Part of a file of a version or of the tokenizer. Raises LookupError for anything else."""
-    root, version = shared_memory.root(config), Snapshot(folder=name)
+    """Read part of a file of a version or of the tokenizer. Raises LookupError for anything else."""
     try:
         if not _PUBLISHED.fullmatch(name):
             raise FileNotFoundError
         on_disk = config.run_dir / name
-        # The explorer compares what it gets with the manifest.
-        in_memory = None if on_disk.is_dir() or not root else SharedMemoryRoad(root, config.run_dir, checks_first=False)
-        with in_memory.open(version) if in_memory else nullcontext(on_disk) as folder:
-            if in_memory and file == folders.MANIFEST:
-                return _manifest_of_slot(folder, name)[offset : offset + size]
-            if file not in {path.name for path in folder.iterdir()} and file not in folders.checksums(folder):
-                raise FileNotFoundError
-            with (folder / file).open("rb") as source:
-                source.seek(offset)
-                return source.read(size)
+        root = shared_memory.root(config)
+        if on_disk.is_dir() or not root:
+            return _read_part(on_disk, file, offset, size)
+        # No check is needed here: the explorer compares what it gets with the manifest.
+        road = SharedMemoryRoad(root, config.run_dir, checks_first=False)
+        with road.open(Snapshot(folder=name)) as slot_folder:
+            if file == folders.MANIFEST:
+                return _manifest_of_slot(slot_folder, name)[offset : offset + size]
+            return _read_part(slot_folder, file, offset, size)
     except (OSError, ValueError, folders.DamagedError, VersionGoneError):
         raise LookupError(f"{name!r:.200} has no published file {file!r:.200}") from None
 
 
+def _read_part(folder: Path, file: str, offset: int, size: int) -> bytes:
+    """Read from a file that is in the folder or listed in its manifest. So a name cannot lead out of the folder."""
+    in_folder = {path.name for path in folder.iterdir()}
+    if file not in in_folder and file not in folders.checksums(folder):
+        raise FileNotFoundError
+    with (folder / file).open("rb") as source:
+        source.seek(offset)
+        return source.read(size)
+
+
 @functools.lru_cache(maxsize=16)
 def _manifest_of_slot(folder: Path, version: str) -> bytes:
-    """The version's name is only the cache's key: a slot holds many versions in turn."""
+    """The manifest of the version in a slot. `version` is only the cache's key: a slot holds many versions in turn."""
     return shared_memory.Slot(folder).manifest().encode()

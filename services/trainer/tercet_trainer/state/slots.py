@@ -21,13 +21,15 @@ from tercet_trainer.saved_weights import SavedWeights
 log = logging.getLogger(__name__)
 
 MAX_SLOTS = 8  # a schedule that needs more versions at once gets the others through the run folder
+_ROOM_TO_SPARE = 2  # times a version's size: the memory that must be free for a new slot
 
 
-class Slots:
-    """Its calls block, and never overlap."""
+class VersionSlots:
+    """The slots in shared memory that this trainer publishes versions in. Its calls block, and must not overlap."""
 
     def __init__(self, root: Path, run_dir: Path, device: torch.device) -> None:
-        self._root, self._run_dir = root, run_dir
+        self._root = root
+        self._run_dir = run_dir
         self._area: Area | None = None
         self._mapped = MappedFiles(device)
         self._sizes: dict[Path, dict[str, int]] = {}  # of each slot's files, as they were made
@@ -35,7 +37,7 @@ class Slots:
 
     @contextmanager
     def filling(self, weights: SavedWeights, name: str) -> Iterator[tuple[str, Tensors] | None]:
-        """Yields the version's name in shared memory and the tensors to fill, or None if there is no room.
+        """Lock a slot, and yield the version's name in shared memory and the tensors to fill. None without room.
 
         Readers find the version only once the block has ended well.
         """
@@ -51,10 +53,10 @@ class Slots:
                 yield None
                 return
             slot.clear_stamp()
-            name = f"{name}.{area.token}"
-            yield name, tensors
+            name_in_memory = f"{name}.{area.token}"
+            yield name_in_memory, tensors
             try:
-                slot.stamp(name)
+                slot.stamp(name_in_memory)
             except OSError as error:  # the version then counts as lost, and is published again
                 self._warn(error, weights.size)
                 self._remove(slot)
@@ -66,25 +68,29 @@ class Slots:
                 slot.add_checksums()
 
     def release_all_but(self, needed: Collection[str]) -> None:
+        """Let the slots of all other versions be filled again."""
         if self._area:
             self._area.release_all_but(needed)
 
     def save_needed(self) -> None:
+        """Copy the versions that are still needed to the run folder."""
         if self._area:
             shared_memory.save_needed(self._area.folder, self._run_dir)
 
     def _own_area(self) -> Area:
+        """This trainer's folder in shared memory. It is made on first use, and again if it has vanished."""
         if self._area and not self._area.exists():  # systemd empties /dev/shm when its user logs out
             self._area.remove()
             self._area = None
             self._mapped.forget_deleted()
-        self._area = self._area or Area(self._root, self._run_dir)
+        if not self._area:
+            self._area = Area(self._root, self._run_dir)
         return self._area
 
     def _free_slot(self, area: Area, lock: ExitStack) -> Slot | None:
         """Lock a slot that the ledger does not need and nobody is reading."""
         for slot in area.slots():
-            if slot.sizes() != self._sizes.get(slot.folder):
+            if slot.sizes() != self._sizes.get(slot.folder):  # something else has changed its files
                 self._remove(slot)
             elif not slot.is_needed:
                 try:
@@ -95,12 +101,17 @@ class Slots:
         return None
 
     def _new_slot(self, area: Area, weights: SavedWeights, lock: ExitStack) -> Slot | None:
-        slots = (Slot(area.folder / str(number)) for number in range(MAX_SLOTS))
-        if not (slot := next((slot for slot in slots if not slot.folder.exists()), None)):
+        """Make and lock another slot, or return None if the area has all it may. Raises OSError without room."""
+        slots = [Slot(area.folder / str(number)) for number in range(MAX_SLOTS)]
+        unmade = [slot for slot in slots if not slot.folder.exists()]
+        if not unmade:
             return None
         # Shared memory is the machine's memory, and may be mounted as larger than what is left of that.
-        if shutil.disk_usage(area.folder).free < weights.size or free_bytes(torch.device("cpu")) < 2 * weights.size:
+        fits_the_mount = shutil.disk_usage(area.folder).free >= weights.size
+        fits_the_machine = free_bytes(torch.device("cpu")) >= _ROOM_TO_SPARE * weights.size
+        if not (fits_the_mount and fits_the_machine):
             raise OSError(errno.ENOSPC, "too little is free")
+        slot = unmade[0]
         slot.folder.mkdir()
         lock.enter_context(shared_memory.locked(slot.folder, fcntl.LOCK_EX))
         try:
@@ -117,6 +128,7 @@ class Slots:
         shutil.rmtree(slot.folder, ignore_errors=True)
 
     def _warn(self, error: OSError, size: int) -> None:
+        """Say, once, that versions go through the run folder instead."""
         if self._has_warned:
             return
         self._has_warned = True

@@ -1,5 +1,6 @@
 """From logits to the log-probabilities of the sampled tokens, and the entropies."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -29,7 +30,10 @@ def chunk_logits(device: torch.device) -> int:
 
 
 class LogProbs:
-    """Each method returns log-probabilities and entropies, both [rows]. The entropies have a gradient on request."""
+    """Computes the targets' log-probabilities and the entropies, both [rows], at each row's temperature.
+
+    The entropies have a gradient only on request, since that takes more memory.
+    """
 
     def __init__(self, compiler: Compiler | None = None) -> None:
         self._measure: _Measure = _measure_in_blocks
@@ -41,6 +45,7 @@ class LogProbs:
     def from_logits(
         self, logits: Tensor, targets: Tensor, temperatures: Tensor, entropy_gradient: bool
     ) -> tuple[Tensor, Tensor]:
+        """Score logits, [rows, vocabulary]."""
         if entropy_gradient:
             return self._with_entropy_gradient(logits, targets, temperatures)
         return _KeepSlopes.apply(logits, targets, temperatures, self._measure)  # type: ignore[no-untyped-call, no-any-return]
@@ -54,19 +59,21 @@ class LogProbs:
             return self.from_logits(head(own_hidden), own_targets, own_temperatures, entropy_gradient)
 
         rows_a_chunk = max(1, chunk_logits(hidden.device) // head.weight.shape[0])
-        count = -(-len(hidden) // rows_a_chunk)
+        count = math.ceil(len(hidden) / rows_a_chunk)
         sizes = [(len(hidden) + number) // count for number in range(count)]  # as equal as can be
         chunks = zip(hidden.split(sizes), targets.split(sizes), temperatures.split(sizes), strict=True)
-        scored = [
-            score(*chunk) if number < KEPT_CHUNKS else checkpoint(score, *chunk, use_reentrant=False)
-            for number, chunk in enumerate(chunks)
-        ]
+        scored = []
+        for number, chunk in enumerate(chunks):
+            if number < KEPT_CHUNKS:
+                scored.append(score(*chunk))
+            else:
+                scored.append(checkpoint(score, *chunk, use_reentrant=False))
         logprobs, entropies = zip(*scored, strict=True)
         return torch.cat(logprobs), torch.cat(entropies)
 
 
 class _KeepSlopes(torch.autograd.Function):
-    """Keeps one tensor for the backward pass, in the logits' own type. The entropies get no gradient."""
+    """Scores logits, and keeps for the backward pass only their slopes. The entropies get no gradient."""
 
     @staticmethod
     def forward(
@@ -80,35 +87,44 @@ class _KeepSlopes(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None, None, None]:
         slopes, temperatures = context.saved_tensors
-        return slopes * (-gradients[0] / temperatures).to(slopes.dtype)[:, None], None, None, None
+        # The gradient of a log-probability by the logits is -slopes / temperature.
+        factors = (-gradients[0] / temperatures).to(slopes.dtype)  # [rows]
+        return slopes * factors[:, None], None, None, None
 
 
 def _measure_in_blocks(logits: Tensor, targets: Tensor, temperatures: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """A few rows at a time, so that the float32 intermediates stay small."""
+    """A `_Measure` that takes a few rows at a time, so that the float32 intermediates stay small."""
     slopes = torch.empty_like(logits)
-    chosen, entropies = temperatures.new_empty(len(logits)), temperatures.new_empty(len(logits))
-    rows = max(1, (_CACHED_LOGITS if logits.is_cpu else CHUNK_LOGITS) // logits.shape[1])
+    chosen = temperatures.new_empty(len(logits))  # the targets' log-probabilities
+    entropies = temperatures.new_empty(len(logits))
+    block_logits = _CACHED_LOGITS if logits.is_cpu else CHUNK_LOGITS
+    rows = max(1, block_logits // logits.shape[1])
     for start in range(0, len(logits), rows):
         part = slice(start, start + rows)
         logprobs = (logits[part] / temperatures[part, None]).log_softmax(dim=-1)  # in float32, as temperatures are
         chosen[part] = logprobs.gather(1, targets[part, None])[:, 0]
-        slopes[part] = probabilities = logprobs.exp()
+        probabilities = logprobs.exp()
+        slopes[part] = probabilities
         entropies[part] = -logprobs.mul_(probabilities).nansum(dim=-1)
-    slopes.scatter_(1, targets[:, None], chosen.expm1().to(slopes.dtype)[:, None])
+    target_slopes = chosen.expm1().to(slopes.dtype)
+    slopes.scatter_(1, targets[:, None], target_slopes[:, None])
     return chosen, entropies, slopes
 
 
 def _measure_fused(logits: Tensor, targets: Tensor, temperatures: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The same for the compiler, which makes one kernel of it that stores no intermediate."""
+    """A `_Measure` for the compiler, which makes one kernel of it that stores no intermediate."""
     scores = logits / temperatures[:, None]
     totals = scores.logsumexp(dim=-1, keepdim=True)
     chosen = logits.gather(1, targets[:, None]) / temperatures[:, None] - totals
     probabilities = (scores - totals).exp()
-    entropies = -(probabilities * (scores - totals).clamp(min=-1e4)).sum(dim=-1)
+    entropies = -(probabilities * (scores - totals).clamp(min=-1e4)).sum(dim=-1)  # 0 times -inf would be NaN
     is_target = torch.arange(logits.shape[1], device=logits.device) == targets[:, None]
     return chosen[:, 0], entropies, (probabilities - is_target.float()).to(logits.dtype)
 
 
 def _with_entropy_gradient(logits: Tensor, targets: Tensor, temperatures: Tensor) -> tuple[Tensor, Tensor]:
+    """The targets' log-probabilities and the entropies, by plain autograd."""
     logprobs = (logits / temperatures[:, None]).log_softmax(dim=-1)
-    return logprobs.gather(1, targets[:, None])[:, 0], -(logprobs.exp() * logprobs.clamp(min=-1e4)).sum(dim=-1)
+    chosen = logprobs.gather(1, targets[:, None])[:, 0]
+    entropies = -(logprobs.exp() * logprobs.clamp(min=-1e4)).sum(dim=-1)  # 0 times -inf would be NaN
+    return chosen, entropies

@@ -30,22 +30,28 @@ class Scored(NamedTuple):
 
     def zero_loss(self) -> Tensor:
         """A loss that teaches nothing, but goes backward through every output, as each rank's must."""
-        return 0 * (self.logprobs.sum() + (0 if self.values is None else self.values.sum()))
+        total = self.logprobs.sum()
+        if self.values is not None:
+            total = total + self.values.sum()
+        return 0 * total
 
 
 @dataclass(frozen=True)
 class LogProbScorer:
+    """Runs a model over micro-batches, and gives the log-probabilities of their tokens with a loss."""
+
     model: CausalLM
-    fast: bool
+    fast: bool  # whether a micro-batch is one pass over its prefix tree, rather than a pass for each sequence
     value_head: torch.nn.Module | None = None
-    sharded: torch.nn.Module | None = None
+    sharded: torch.nn.Module | None = None  # with several ranks: the root, inside which the weights are whole
     backend: TreeBackend = PortableAttention
     logprobs: LogProbs = field(default_factory=LogProbs)
 
     def __call__(self, batch: MicroBatch, entropy_gradient: bool = False) -> Scored:
         """Score a micro-batch. On the fast path, this never waits for the device."""
         work = partial(self._score, batch, entropy_gradient)
-        return Scored(*(self.sharded(work) if self.sharded else work()))
+        logprobs, entropies, values = self.sharded(work) if self.sharded else work()
+        return Scored(logprobs, entropies, values)
 
     def computed_tokens(self, batch: MicroBatch) -> int:
         """How many tokens go through the model for a micro-batch."""
@@ -54,28 +60,35 @@ class LogProbScorer:
     def _score(self, batch: MicroBatch, entropy_gradient: bool) -> tuple[Tensor, Tensor, Tensor | None]:
         score = self._fast if self.fast else self._plain
         logprobs, entropies, hidden = score(batch, entropy_gradient)
-        return logprobs, entropies, self.value_head(hidden.float())[:, 0] if self.value_head else None
+        values = self.value_head(hidden.float())[:, 0] if self.value_head else None
+        return logprobs, entropies, values
 
     def _fast(self, batch: MicroBatch, entropy_gradient: bool) -> tuple[Tensor, Tensor, Tensor]:
         """Log-probabilities, entropies and hidden states, from one pass over the micro-batch's prefix tree."""
-        model, device, tree = self.model, self.model.device, batch.tree
+        device = self.model.device
+        tree = batch.tree
         targets, temperatures = _targets_of(batch.experiences, device)
-        tokens, positions = upload(tree.tokens, device), upload(positions_of(tree.segments), device)
-        hidden = hidden_states(model, tokens, positions, self.backend(tree.segments, device))
+        tokens = upload(tree.tokens, device)
+        positions = upload(positions_of(tree.segments), device)
+        attention = self.backend(tree.segments, device)
+        hidden = hidden_states(self.model, tokens, positions, attention)  # [the tree's tokens, hidden]
         hidden = hidden[upload(batch.predictors, device)]  # [loss tokens, hidden]
-        head = model.get_output_embeddings()
-        return *self.logprobs.from_hidden(head, hidden, targets, temperatures, entropy_gradient), hidden
+        head = self.model.get_output_embeddings()
+        logprobs, entropies = self.logprobs.from_hidden(head, hidden, targets, temperatures, entropy_gradient)
+        return logprobs, entropies, hidden
 
     def _plain(self, batch: MicroBatch, entropy_gradient: bool) -> tuple[Tensor, Tensor, Tensor]:
-        """The same from the model's own forward pass over each sequence. Hidden states are only for a value head."""
+        """Log-probabilities, entropies and, for a value head, hidden states, from a pass over each sequence."""
         # Sharded weights are gathered for each pass, so every rank must make as many.
         spare = max(ranks.gather(len(batch.experiences))) - len(batch.experiences)
         experiences = batch.experiences + spare * filler().experiences
         scored = [self._plain_sequence(experience, entropy_gradient) for experience in experiences]
-        logprobs, entropies, hidden = (torch.cat(parts)[: len(batch.predictors)] for parts in zip(*scored, strict=True))
-        return logprobs, entropies, hidden
+        logprobs, entropies, hidden = zip(*scored, strict=True)
+        own = slice(len(batch.predictors))  # without the fillers' tokens
+        return torch.cat(logprobs)[own], torch.cat(entropies)[own], torch.cat(hidden)[own]
 
     def _plain_sequence(self, experience: Experience, entropy_gradient: bool) -> tuple[Tensor, Tensor, Tensor]:
+        """Score one experience with the model's own forward pass."""
         device = self.model.device
         predictors = upload(np.flatnonzero(experience.mask) - 1, device)
         ids = upload(inputs_of(experience)[None], device)
@@ -84,11 +97,12 @@ class LogProbScorer:
         )
         hidden = output.hidden_states[-1][0, predictors] if self.value_head else torch.empty(0)
         targets, temperatures = _targets_of([experience], device)
-        return *self.logprobs.from_logits(logits.squeeze(0), targets, temperatures, entropy_gradient), hidden
+        logprobs, entropies = self.logprobs.from_logits(logits.squeeze(0), targets, temperatures, entropy_gradient)
+        return logprobs, entropies, hidden
 
 
 def _targets_of(experiences: list[Experience], device: torch.device) -> tuple[Tensor, Tensor]:
     """The tokens that have a loss, and the temperature of each. Both are [loss tokens]."""
     tokens = [experience.tokens[experience.mask == 1] for experience in experiences]
     temperatures = np.repeat([experience.temperature for experience in experiences], [len(own) for own in tokens])
-    return upload(np.concatenate(tokens), device), upload(temperatures, device, "f4")
+    return upload(np.concatenate(tokens), device), upload(temperatures, device, np.float32)

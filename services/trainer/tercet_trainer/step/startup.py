@@ -18,7 +18,10 @@ from tercet_trainer.step.optimizer import MasterOptimizer
 from tercet_trainer.step.packing import Limit, MicroBatch, pack
 
 # The compiler tunes its kernels for the first size that it sees, so the trial is as large as a small micro-batch.
-_TRIAL_GROUPS, _TRIAL_REPLIES, _TRIAL_PROMPT, _TRIAL_REPLY = 15, 4, 17, 31
+_TRIAL_GROUPS = 15
+_TRIAL_REPLIES = 4  # in a group
+_TRIAL_PROMPT = 17  # tokens
+_TRIAL_REPLY = 31  # tokens
 
 
 def speed_up(
@@ -43,7 +46,7 @@ def check_compiled(
 ) -> None:
     """Switch the compiler on if a fixed micro-batch gets the same log-probabilities and, if trained, gradients."""
     batch = _trial_batch(vocab_size(scorer.model), limit)
-    weights = upload(np.random.default_rng(0).standard_normal(len(batch.predictors)), device, "f4")
+    weights = upload(np.random.default_rng(0).standard_normal(len(batch.predictors)), device, np.float32)
 
     def trial() -> list[Tensor]:
         with torch.set_grad_enabled(optimizer is not None):
@@ -51,7 +54,8 @@ def check_compiled(
             results = [scored.logprobs - scored.logprobs.mean(), scored.entropies]
             if optimizer:
                 optimizer.discard_gradients()
-                ((weights * scored.logprobs).mean() + scored.zero_loss()).backward()
+                loss = (weights * scored.logprobs).mean() + scored.zero_loss()
+                loss.backward()
                 results.append(optimizer.gradient_norms())
         return [result.detach() for result in results]
 
@@ -61,7 +65,9 @@ def check_compiled(
 
 
 def _trial_batch(vocabulary: int, limit: Limit) -> MicroBatch:
-    numbers, groups = np.random.default_rng(0), []
+    """A micro-batch of random tokens, the same every time."""
+    numbers = np.random.default_rng(0)
+    groups = []
     for prompt in numbers.integers(vocabulary, size=(_TRIAL_GROUPS, _TRIAL_PROMPT)):
         replies = numbers.integers(vocabulary, size=(_TRIAL_REPLIES, _TRIAL_REPLY))
         groups.append([Experience([*prompt, *reply], prompt_length=_TRIAL_PROMPT) for reply in replies])

@@ -9,6 +9,8 @@ from tercet_trainer.parallel import ranks
 
 
 class Tally:
+    """Running means by name. Noting values never waits for the device."""
+
     def __init__(self) -> None:
         self._sums: defaultdict[str, list[Tensor]] = defaultdict(list)
         self._counts: defaultdict[str, int] = defaultdict(int)
@@ -19,6 +21,7 @@ class Tally:
         self._counts[name] += values.numel() if count is None else count
 
     def include(self, other: "Tally") -> None:
+        """Add all that another tally has noted."""
         for name, sums in other._sums.items():
             self._sums[name] += sums
             self._counts[name] += other._counts[name]
