@@ -46,9 +46,10 @@ def batch_for(case, config):
         group = sampled_group(model, [1, 0], lengths=(1, 1))
         return batch_of(config, [group])
     groups = [sampled_group(model, rewards, seed) for seed, rewards in enumerate([[1, 0, 0, 1], [1] * 4, [0, 2, 1, 0]])]
-    for group in groups if case == "dpo" else ():
-        group.experiences = group.experiences[1:3]
-        group.experiences[0].role, group.experiences[1].role = "chosen", "rejected"
+    if case == "dpo":
+        for group in groups:
+            group.experiences = group.experiences[1:3]
+            group.experiences[0].role, group.experiences[1].role = "chosen", "rejected"
     return batch_of(config, groups)
 
 

@@ -6,21 +6,34 @@ import random
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from support.decoding import run, sizes_of
 from support.groups import experience, group_of
-from support.learning import advantages_of, backward, batch_of, learner_of, sampled_group, weights, write_checkpoint
+from support.learning import (
+    advantages_of,
+    backward,
+    batch_of,
+    leader_of,
+    learner_of,
+    sampled_group,
+    weights,
+    write_checkpoint,
+)
 from support.models import plain_logprobs, save_tiny, tiny_model
 from tercet.config.algorithm import PRESETS, AlgorithmConfig
 from tercet.errors import TercetError
 from tercet.records.experience import Batch, Group
 from tercet.schedule import learning_rate
+from tercet.weights import shared_memory
+from tercet.weights.roads import Versions
 from tercet_buffer.run.plans import hyperparameters
 from tercet_explorer.engine.base import Request
 from tercet_explorer.engine.torch.pooled import PooledDecoder
 from tercet_explorer.engine.torch.runner import Runner
-from tercet_trainer.algorithms import advantages, kl
+from tercet_trainer.algorithms import advantages, kl, ppo
 from tercet_trainer.state import checkpoints
+from tercet_trainer.state.publishing import Publisher
 
 DIGITS = range(6, 16)
 
@@ -63,14 +76,14 @@ def test_group_advantages(algorithm, expected):
 def test_gae_and_returns():
     rewards, values = np.array([0.0, -0.1, 1.0]), np.array([0.5, 0.2, 0.4])
     surprises = [0.9 * 0.2 - 0.5, -0.1 + 0.9 * 0.4 - 0.2, 1 - 0.4]
-    expected = [sum(0.72**n * each for n, each in enumerate(surprises[start:])) for start in range(3)]
-    assert advantages.gae(rewards, values, 0.9, 0.8).tolist() == pytest.approx(expected)
+    expected = [sum(0.72**n * surprise for n, surprise in enumerate(surprises[start:])) for start in range(3)]
+    assert ppo.gae(rewards, values, 0.9, 0.8).tolist() == pytest.approx(expected)
     assert advantages.discounted(rewards, 0.5).tolist() == pytest.approx([0.2, 0.4, 1])
 
 
 def test_kl_estimators():
     policy, reference = torch.tensor([0.5]).log(), torch.tensor([0.25]).log()
-    found = [each(policy, reference).item() for each in (kl.k1, kl.k2, kl.k3)]
+    found = [estimator(policy, reference).item() for estimator in (kl.k1, kl.k2, kl.k3)]
     assert found == pytest.approx([math.log(2), math.log(2) ** 2 / 2, 0.5 - 1 + math.log(2)])
 
 
@@ -99,26 +112,26 @@ def test_gradients_are_those_of_the_formula(project, tmp_path, name):
         group.experiences[0].episode, group.experiences[1].reward = 1, 0.25
     backward(learner, batch_of(config, [group, Group([shown])] if name == "mix" else [group]))
 
-    logprobs, rewards = [chosen(model, each) for each in group.experiences], torch.tensor([1, 0, 0.5, 1])
+    logprobs, rewards = [chosen(model, member) for member in group.experiences], torch.tensor([1, 0, 0.5, 1])
     tokens = sum(map(len, logprobs))
     if name == "multi_step_grpo":
         logprobs, rewards = [torch.cat(logprobs[:2]), *logprobs[2:]], torch.tensor([0.25, 0.5, 1])
     standard = (rewards - rewards.mean()) / (rewards.std() + 1e-4)
     with torch.no_grad():
-        penalties = [0.01 * (chosen(model, each) - chosen(tiny_model(), each)) for each in group.experiences]
+        penalties = [0.01 * (chosen(model, member) - chosen(tiny_model(), member)) for member in group.experiences]
         credit = {
             "opmd": lambda: (rewards - rewards.mean()) / 2,
             "raft": lambda: [1, 0, 0, 1],
-            "multi_step_grpo": lambda: [
-                a * tokens / (3 * len(each)) for a, each in zip(standard, logprobs, strict=True)
-            ],
+            "multi_step_grpo": lambda: [a * tokens / (3 * len(own)) for a, own in zip(standard, logprobs, strict=True)],
             "reinforce_pp": lambda: whiten(
                 [r - p.flip(0).cumsum(0).flip(0) for r, p in zip(rewards, penalties, strict=True)]
             ),
-            "distill": lambda: [chosen(tiny_model(seed=2), each) - chosen(model, each) for each in group.experiences],
+            "distill": lambda: [
+                chosen(tiny_model(seed=2), member) - chosen(model, member) for member in group.experiences
+            ],
             "mix": lambda: 0.9 * standard,
         }[name]()
-    loss = -sum((weight * each).sum() for weight, each in zip(credit, logprobs, strict=True)) / tokens
+    loss = -sum((weight * own).sum() for weight, own in zip(credit, logprobs, strict=True)) / tokens
     (loss - (0.1 * chosen(model, shown).mean() if name == "mix" else 0)).backward()
     assert_same_gradients(learner.policy.model, model)
 
@@ -132,14 +145,14 @@ def test_ppo_has_the_formulas_gradient_for_the_policy_and_the_value_head(project
     metrics = backward(learner, batch_of(config, [group]))
 
     values, found = [], []
-    for each in group.experiences:
-        hidden = model.model(torch.tensor(each.tokens[None, :-1]).long()).last_hidden_state[0]
-        values.append(value := head(hidden[each.mask[1:] == 1])[:, 0])
-        following = [*value.tolist()[1:], each.reward / 0.9]
+    for member in group.experiences:
+        hidden = model.model(torch.tensor(member.tokens[None, :-1]).long()).last_hidden_state[0]
+        values.append(value := head(hidden[member.mask[1:] == 1])[:, 0])
+        following = [*value.tolist()[1:], member.reward / 0.9]
         surprises = [0.9 * later - now for now, later in zip(value.tolist(), following, strict=True)]
         found.append(torch.tensor([sum(0.72**n * s for n, s in enumerate(surprises[t:])) for t in range(len(value))]))
     errors = 0.5 * (torch.cat(values) - (torch.cat(values) + torch.cat(found)).detach()) ** 2
-    logprobs = torch.cat([chosen(model, each) for each in group.experiences])
+    logprobs = torch.cat([chosen(model, member) for member in group.experiences])
     (-torch.cat(whiten(found)) * logprobs + 0.1 * errors).mean().backward()
     assert_same_gradients(learner.policy.model, model)
     torch.testing.assert_close(
@@ -154,27 +167,32 @@ def test_a_group_without_signal_still_has_its_kl_and_entropy_losses(project, est
     config, learner, model = learner_for(project, algorithm)
     metrics = backward(learner, batch_of(config, [group := sampled_group(model, [1, 1, 1, 1])]))
 
-    gaps = torch.cat([chosen(model, each) - chosen(tiny_model(), each).detach() for each in group.experiences])
+    gaps = torch.cat([chosen(model, member) - chosen(tiny_model(), member).detach() for member in group.experiences])
     divergence = {"k1": gaps, "k2": gaps**2 / 2, "k3": (-gaps).exp() - 1 + gaps}[estimator].mean()
     logits = [
-        model(torch.tensor(each.tokens[None, :-1]).long()).logits[0, each.mask[1:] == 1] for each in group.experiences
+        model(torch.tensor(member.tokens[None, :-1]).long()).logits[0, member.mask[1:] == 1]
+        for member in group.experiences
     ]
     (0.5 * divergence - 0.3 * torch.distributions.Categorical(logits=torch.cat(logits)).entropy().mean()).backward()
     assert_same_gradients(learner.policy.model, model)
     assert metrics["actor/skipped_groups"] == 0 and metrics["actor/kl"] == pytest.approx(divergence.item(), rel=1e-3)
 
 
-@pytest.mark.parametrize("name", [name for name in PRESETS if name not in ("distill", "dpo")])
-def test_no_presets_gradient_depends_on_micro_batches_or_recomputing(project, name):
-    groups, found = (
-        [sampled_group(tiny_model(), rewards, seed) for seed, rewards in enumerate([[1, 0, 0, 2], [1] * 4])],
-        [],
-    )
+@pytest.mark.parametrize("name", PRESETS)
+def test_no_presets_gradient_depends_on_micro_batches_or_recomputing(project, model_folder, name):
+    groups = [sampled_group(tiny_model(), rewards, seed) for seed, rewards in enumerate([[1, 0, 0, 2], [1] * 4])]
+    if name == "dpo":
+        for group in groups:
+            group.experiences[1].role, group.experiences[2].role = "chosen", "rejected"
+    if name == "mix":
+        groups += [Group([experience([2, 3], [4] * length, role="demonstration")]) for length in (1, 5)]
+    algorithm = f"{{name: {name}, teacher: {model_folder if name == 'distill' else 'null'}}}"
+    found = []
     for overrides in (
         ["optimizer.micro_batch_tokens=1", "optimizer.gradient_checkpointing=true"],
         ["optimizer.micro_batch_tokens=9999"],
     ):
-        config, learner, _ = learner_for(project, f"{{name: {name}}}", "mode=train", *overrides)
+        config, learner, _ = learner_for(project, algorithm, "mode=train", *overrides)
         backward(learner, batch_of(config, groups))
         found.append(learner.policy.model)
     assert_same_gradients(*found)
@@ -185,7 +203,7 @@ def test_gradient_checkpointing_keeps_fewer_activations(project):
         config, learner, model = learner_for(project, "grpo", f"optimizer.gradient_checkpointing={on}")
         batch, sizes = batch_of(config, [sampled_group(model, [1, 0, 0, 1])]), []
         with torch.autograd.graph.saved_tensors_hooks(
-            lambda each: sizes.append(each.numel()) or each, lambda each: each
+            lambda tensor: sizes.append(tensor.numel()) or tensor, lambda tensor: tensor
         ):
             backward(learner, batch)
         return sum(sizes)
@@ -196,8 +214,8 @@ def test_gradient_checkpointing_keeps_fewer_activations(project):
 def test_the_sampler_correction_applies_unless_it_is_off(project):
     def gradient(correction, shift):
         config, learner, model = learner_for(project, f"{{sampler_correction: {correction}}}")
-        for each in (group := sampled_group(model, [1, 0, 0, 1])).experiences:
-            each.logprobs = each.logprobs + shift
+        for member in (group := sampled_group(model, [1, 0, 0, 1])).experiences:
+            member.logprobs = member.logprobs + shift
         backward(learner, batch_of(config, [group]))
         return learner.policy.model.lm_head.weight.grad
 
@@ -226,22 +244,37 @@ def test_every_part_can_be_the_users_own(project):
     )
     parts = {name: f"{project.folder}/parts.py:{name}" for name in ("advantage", "loss", "aggregation")}
     kl_parts = {"kl_loss_estimator": f"{project.folder}/parts.py:kl", "kl_loss": 2, "kl_loss_weighted": False}
+    kl_parts |= {"kl_penalty_estimator": f"{project.folder}/parts.py:kl", "kl_penalty": 0.5}
     config, learner, model = learner_for(project, parts | kl_parts)
     backward(learner, batch := batch_of(config, [sampled_group(model, [1, 0, 3, 1])]))
-    terms = [(each.reward - 1, chosen(model, each)) for each in batch.groups[0].experiences]
-    sum(0.01 * (2 * each.exp() - advantage * each).sum() for advantage, each in terms).backward()
+    for member in batch.groups[0].experiences:
+        logprobs = chosen(model, member)
+        advantage = member.reward - 0.5 * logprobs.detach().exp().sum() - 1
+        (0.01 * (2 * logprobs.exp() - advantage * logprobs).sum()).backward()
     assert_same_gradients(learner.policy.model, model)
     with pytest.raises(TercetError, match=r"(?s)algorithm.advantage failed.*1 values for 4"):
         backward(learner_for(project, {"advantage": f"{project.folder}/parts.py:short"})[1], batch)
 
 
-def test_a_checkpoint_holds_the_value_head_and_a_version_does_not(project):
-    config, first, model = learner_for(project, "ppo")
-    second, batch = learner_for(project, "ppo")[1], batch_of(config, [sampled_group(model, [1, 0, 0, 1])])
-    first.step(batch)
-    checkpoints.load(second.policy, write_checkpoint(first.policy, 1, config.run_dir / "one"))
-    assert first.step(batch) == second.step(batch) and second.policy.scorer.value_head.weight.any()
-    assert torch.equal(weights(first.policy.model), weights(second.policy.model))
+def test_a_checkpoint_holds_the_value_head_and_a_version_does_not(project, monkeypatch):
+    monkeypatch.setenv(shared_memory.VARIABLE, "")  # so that nothing is left outside the project
+    config, resumed, model = learner_for(project, "ppo")
+    leader, learner = leader_of(config, seed=1)
+    batch = batch_of(config, [sampled_group(model, [1, 0, 0, 1])])
+    leader.train(batch)
+
+    publisher = Publisher(config, leader)
+    version, _ = publisher.publish(publisher.stage(epoch=1))
+    with Versions(config).open(version) as folder:
+        published = {name: tensor for file in folder.glob("*.safetensors") for name, tensor in load_file(file).items()}
+    assert published.keys() == dict(model.named_parameters()).keys()  # those of a model without a value head
+    assert torch.equal(published["model.norm.weight"], learner.policy.model.model.norm.weight.cpu())
+
+    checkpoints.load(resumed.policy, write_checkpoint(learner.policy, 1, config.run_dir / "one"))
+    trained_head, resumed_head = learner.policy.scorer.value_head, resumed.policy.scorer.value_head
+    assert resumed_head.weight.any() and torch.equal(weights(resumed_head), weights(trained_head))
+    assert learner.step(batch) == resumed.step(batch)
+    assert torch.equal(weights(learner.policy.model), weights(resumed.policy.model))
 
 
 def sample(learner, seed):
@@ -277,7 +310,7 @@ def test_each_preset_teaches_a_tiny_model_to_say_digits(project, teacher, name):
     learner = learner_of(config)
 
     def reward():
-        return sum(each.reward for seed in range(6) for each in sample(learner, 1000 + seed)) / 96
+        return sum(member.reward for seed in range(6) for member in sample(learner, 1000 + seed)) / 96
 
     before = reward()
     for seed in range(15):

@@ -71,7 +71,10 @@ def test_steps_beside_a_write_do_not_get_into_the_checkpoint(project, monkeypatc
         leader.train(batch_for(config, step))
         expected = {name: tensor.clone() for name, tensor in learner.policy.optimizer.state().items()}
         (folder := config.run_dir / str(step)).mkdir(parents=True)
-        may_write.clear() if has_room else may_write.set()
+        if has_room:
+            may_write.clear()
+        else:
+            may_write.set()
         written = leader.start_checkpoint(folder, in_background=True)
         leader.train(batch_for(config, step + 1))
         assert written.done() != has_room

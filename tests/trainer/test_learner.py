@@ -74,6 +74,7 @@ def test_experiences_with_different_prompts_share_only_what_is_equal(project, ot
     (micro,) = pack([members], Limit(99))
     scored = learner_of(project.config()).policy.scorer(micro)
     torch.testing.assert_close(scored.logprobs.cpu(), expected)
+    assert micro.keys - micro.size == (1 if other_prompt[0] == 2 else 0)  # the shared tokens
 
 
 def test_equal_rewards_give_advantages_of_exactly_zero():
@@ -95,12 +96,48 @@ def test_an_older_sampler_is_corrected_by_a_truncated_weight():
     assert found.tolist() == pytest.approx([1, 0.5, 2])
 
 
-def test_a_batch_without_signal_counts_and_still_measures_the_gap(project):
+def test_a_batch_without_signal_has_no_gradient_and_still_measures_the_gap(project):
     config = project.config()
     learner = learner_of(config)
     metrics = learner.step(batch_of(config, [sampled_group(tiny_model(), [1, 1, 1, 1])]))
     assert (metrics["actor/loss"], metrics["actor/grad_norm"]) == (0, 0) and metrics["actor/logprob_gap"] < 1e-4
-    assert torch.equal(weights(learner.policy.model), weights(tiny_model()))
+    assert torch.equal(weights(learner.policy.model), weights(tiny_model()))  # since this Adam has no momentum yet
+
+    stale = sampled_group(tiny_model(), [1, 1, 1, 1])
+    for member in stale.experiences:
+        member.logprobs -= 0.5 * member.mask
+    assert learner.step(batch_of(config, [stale]))["actor/logprob_gap"] == pytest.approx(0.5, abs=1e-4)
+
+
+def test_a_batch_without_signal_is_a_step_of_adamw_and_one_with_nothing_scored_is_none(project):
+    config = project.config("optimizer={lr: 1.0e-2, weight_decay: 0.5, max_grad_norm: 1.0e+9}")
+    learner, expected = learner_of(config), tiny_model()
+    matrices = [weight for weight in expected.parameters() if weight.ndim > 1]
+    vectors = [weight for weight in expected.parameters() if weight.ndim == 1]
+    groups = [{"params": matrices, "weight_decay": 0.5}, {"params": vectors, "weight_decay": 0}]
+    adam = torch.optim.AdamW(groups, lr=1e-2, betas=config.optimizer.betas)
+
+    def assert_same_weights():
+        torch.testing.assert_close(weights(learner.policy.model), weights(expected), atol=1e-6, rtol=0)
+
+    with_signal = batch_of(config, mixed_groups(tiny_model()))
+    for _ in learner.gradients(with_signal, {}):
+        for ours, theirs in zip(learner.policy.model.parameters(), expected.parameters(), strict=True):
+            theirs.grad = ours.grad.cpu().clone()
+        learner.policy.optimizer.step(with_signal.hyperparameters)
+    adam.step()
+    assert_same_weights()
+
+    adam.zero_grad(set_to_none=False)
+    for _ in range(2):  # the second time shows that the batch with nothing scored has not advanced Adam either
+        before = weights(expected)
+        learner.step(batch_of(config, [sampled_group(tiny_model(), [1, 1, 1, 1])]))
+        adam.step()
+        assert_same_weights()
+        assert (weights(expected) - before).abs().mean() > 1e-3
+
+        learner.step(batch_of(config, [group_of([None, None])]))
+        assert_same_weights()
 
 
 def test_experiences_without_logprobs_or_episodes_count_as_on_policy_and_separate(project):
@@ -152,6 +189,7 @@ def test_in_bfloat16_the_published_model_is_the_one_that_the_trainer_scores_with
     learner.policy.saved.write(folder := project.folder / "published")
     published = load_model(config, folder, torch.bfloat16).cpu()
     assert backward(learner, batch_of(config, mixed_groups(published)))["actor/logprob_gap"] < 0.02
+    assert torch.equal(weights(published), weights(learner.policy.model))
     assert not torch.equal(weights(published), weights(tiny_model()).bfloat16())
 
 

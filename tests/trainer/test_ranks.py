@@ -28,8 +28,8 @@ def test_ranks_get_equally_many_micro_batches_and_each_experience_once(lengths, 
     groups = [[experience([2] * 9, [3] * length) for length in group] for group in lengths]
     shares = pack_evenly(groups, Limit(256), ranks)
     assert len(shares) == ranks and len({len(share) for share in shares}) == 1
-    packed = [each for share in shares for batch in share for each in batch.experiences if each.tokens[0]]
-    assert sorted(map(id, packed)) == sorted(id(each) for group in groups for each in group)
+    packed = [member for share in shares for batch in share for member in batch.experiences if member.tokens[0]]
+    assert sorted(map(id, packed)) == sorted(id(member) for group in groups for member in group)
     assert all(0 < batch.size <= 256 or len(batch.experiences) == 1 for share in shares for batch in share)
 
 
@@ -52,7 +52,7 @@ def trained(tmp_path_factory, model_folder):
         for name in ("start", "one", "two"):
             (folder / case / name).mkdir(parents=True)
         write_checkpoint(learner.policy, 1, folder / case / "one")
-        before = {name: each.clone() for name, each in learner.policy.optimizer.state().items()}
+        before = {name: tensor.clone() for name, tensor in learner.policy.optimizer.state().items()}
         alone[case] = learner, before, learner.step(batch)
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     # The ranks must import the same Tercet as this process.
@@ -92,7 +92,7 @@ def test_two_ranks_make_the_update_that_one_does_and_checkpoints_cross_over(trai
     assert checkpoints.load(loaded, folder / case / "two") == 2
     for suffix in (".weight", ".exp_avg", ".exp_avg_sq"):
         alone, together = (
-            torch.cat([(each - before[name]).flatten() for name, each in state.items() if name.endswith(suffix)])
+            torch.cat([(tensor - before[name]).flatten() for name, tensor in state.items() if name.endswith(suffix)])
             for state in (learner.policy.optimizer.state(), loaded.optimizer.state())
         )
         assert alone.norm() > 0 and (together - alone).norm() < tolerance * alone.norm()

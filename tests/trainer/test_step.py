@@ -111,8 +111,9 @@ def test_a_step_costs_the_same_calls_and_waits_for_any_number_of_sequences(proje
         algorithm = f"algorithm={{name: {name}, kl_loss: 0.1, entropy_bonus: 0.1}}"
         config = project.config(algorithm, "mode=train", f"optimizer.micro_batch_tokens={limit}")
         groups = under_one_system_prompt(tasks, samples, system=3)
-        for member in (member for group in groups for member in group.experiences) if name == "dpo" else ():
-            member.role = "chosen" if member.reward else "rejected"
+        if name == "dpo":
+            for member in (member for group in groups for member in group.experiences):
+                member.role = "chosen" if member.reward else "rejected"
         learner = learner_of(config)
         with learner.policy.reference(), torch.no_grad():  # it is loaded on first use
             pass
