@@ -1,5 +1,6 @@
 """Write the generated files: gRPC stubs and the config reference. With --check, fail if any is stale."""
 
+import inspect
 import json
 import os
 import subprocess
@@ -19,6 +20,7 @@ REFERENCE_START = "<!-- The rest of this page is written by `make generate`. -->
 
 
 def stubs(package: Path) -> Iterator[tuple[Path, str]]:
+    """Compile a package's protos. Yields the path and the text of each stub."""
     protos = sorted(str(path) for path in (package / "proto").rglob("*.proto"))
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     with tempfile.TemporaryDirectory() as out:
@@ -30,17 +32,24 @@ def stubs(package: Path) -> Iterator[tuple[Path, str]]:
 
 
 def default_of(field: FieldInfo) -> str:
+    """A key's default, as its cell in the table."""
     if field.is_required():
         return "required"
     value = field.get_default(call_default_factory=True)
-    return "" if value is None else f"`{value if isinstance(value, str) else json.dumps(value)}`"
+    if value is None:
+        return ""
+    text = value if isinstance(value, str) else json.dumps(value)
+    return f"`{text}`"
 
 
 def tables(section: type[Section], prefix: str = "") -> Iterator[str]:
-    yield f"\n## {f'`{prefix[:-1]}`' if prefix else 'Top level'}\n\n{section.__doc__}\n"
+    """The Markdown for a section's keys, and then for each section inside it. `prefix` is such as "model."."""
+    title = f"`{prefix.removesuffix('.')}`" if prefix else "Top level"
+    yield f"\n## {title}\n\n{inspect.getdoc(section)}\n"
     yield "\n| Key | Default | Meaning |\n|---|---|---|\n"
     for name, field in section.model_fields.items():
-        if not section_of(field) and not (prefix in ("tasks.", "eval.") and name in ONLY_IN_SETS):
+        is_hidden = prefix in ("tasks.", "eval.") and name in ONLY_IN_SETS
+        if not section_of(field) and not is_hidden:
             yield f"| `{prefix}{name}` | {default_of(field)} | {field.description} |\n"
     for name, field in section.model_fields.items():
         if inner := section_of(field):
@@ -48,6 +57,7 @@ def tables(section: type[Section], prefix: str = "") -> Iterator[str]:
 
 
 def reference() -> tuple[Path, str]:
+    """The path and the text of the config reference. Its introduction is not generated, and stays."""
     page = ROOT / "docs" / "config.md"
     introduction = page.read_text().partition(REFERENCE_START)[0]
     return page, introduction + REFERENCE_START + "".join(tables(Config))

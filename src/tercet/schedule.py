@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from tercet.config import Config
-from tercet.config.schema import OptimizerConfig
+from tercet.config.training import OptimizerConfig
 
 
 @dataclass(frozen=True)

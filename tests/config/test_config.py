@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from tercet.config import load_config, save_config
@@ -71,6 +73,40 @@ def test_paths_follow_the_file_and_overrides_follow_the_working_folder(project, 
     assert config.run_dir == tmp_path / "elsewhere"
     assert config.eval.path == project.folder / "test.jsonl"  # not in the working folder
     assert config.model.path == "org/name"
+
+
+def test_every_kind_of_path_starts_where_it_was_written(project, tmp_path, monkeypatch):
+    """Both folders have every name, so only where a path was written can decide."""
+    working, beside = tmp_path / "working", project.folder
+    for folder in (working, beside):
+        (folder / "weights").mkdir(parents=True)
+        (folder / "code.py").touch()
+        (folder / "rows.jsonl").touch()
+    monkeypatch.chdir(working)
+    settings = {
+        "model": {"path": "weights"},
+        "tasks": {"sets": [{"path": "rows.jsonl", "map": "code.py:f"}, {"dataset": "weights"}]},
+        "rewards": ["code.py:f", {"fn": "reward_model", "args": {"path": "weights"}}],
+        "algorithm": {"loss": "code.py:f"},
+        "rollout": {"workflow": "code.py:f", "workflow_args": {"one": "code.py:f", "many": ["code.py:f", "a:b", 1]}},
+        "buffer": {"source": "weights"},
+    }
+    project.set(**settings)
+    overrides = [f"{key}={json.dumps(value)}" for key, value in settings.items()]
+    for folder, config in ((beside, project.config()), (working, project.config(*overrides))):
+        function, weights = f"{folder}/code.py:f", str(folder / "weights")
+        rows, dataset = config.tasks.sets
+        assert (rows.path, config.buffer.source) == (folder / "rows.jsonl", folder / "weights")
+        assert {config.model.path, dataset.dataset, config.rewards[1].args["path"]} == {weights}
+        assert {rows.map, config.rewards[0].fn, config.algorithm.loss, config.rollout.workflow} == {function}
+        assert config.rollout.workflow_args == {"one": function, "many": [function, "a:b", 1]}
+
+
+def test_a_tilde_is_the_home_folder_and_a_module_is_no_path(project, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    config = project.config("run_dir=~/run", "model.path=~/model", "rewards=['~/code.py:f', 'package.code:g']")
+    assert (config.run_dir, config.model.path) == (tmp_path / "run", str(tmp_path / "model"))
+    assert [reward.fn for reward in config.rewards] == [f"{tmp_path}/code.py:f", "package.code:g"]
 
 
 def test_overrides_are_typed_and_one_length_replaces_the_other(project):

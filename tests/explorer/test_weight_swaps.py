@@ -8,7 +8,7 @@ import torch
 from support.decoding import gaps_to
 from support.learning import leader_of
 from support.models import EOS, tiny_model
-from tercet.config.schema import LoraConfig
+from tercet.config.model import LoraConfig
 from tercet.models import lora
 from tercet.weights import folders, shared_memory
 from tercet.weights.roads import Versions

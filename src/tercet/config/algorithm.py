@@ -5,8 +5,11 @@ from typing import Any, Literal, Self
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from tercet.config.base import Section
+from tercet.config.paths import FolderOrHubName, FunctionReference
 
+# The advantages that compare the rewards within a group.
 GROUP_RELATIVE = ("standardized", "centered", "leave_one_out", "soft_value", "best")
+# The built-in values of each key that can also name a function of the user's own.
 PARTS = {
     "advantage": (*GROUP_RELATIVE, "returns", "gae", "teacher", "demonstration", "preference"),
     "loss": ("clip", "sequence_mean_clip", "sequence_clip", "cispo", "sapo", "opmd", "likelihood"),
@@ -42,53 +45,133 @@ class AlgorithmConfig(Section):
     name: Literal[
         "grpo", "dr_grpo", "dapo", "gspo", "cispo", "sapo", "rloo", "reinforce_pp", "opmd", "ppo", "multi_step_grpo",
         "raft", "distill", "sft", "dpo", "mix",
-    ] = Field("grpo", description="The preset.")  # fmt: skip
-    advantage: str = Field("standardized", description="A [part](algorithms.md#parts), or `file.py:function`.")
-    loss: str = Field("clip", description="Likewise.")
-    aggregation: str = Field("token_mean", description="Likewise.")
-    clip_low: float = Field(0.2, ge=0, le=1, description="Ratios are clipped below at 1 minus this.")
-    clip_high: float = Field(0.2, ge=0, description="And above at 1 plus this.")
+    ] = Field("grpo", description="The algorithm: [a preset](algorithms.md) of this section's keys.")  # fmt: skip
+    advantage: FunctionReference = Field(
+        "standardized",
+        description="The advantage estimator: a [built-in part](algorithms.md#parts), or your own `file.py:function`.",
+    )
+    loss: FunctionReference = Field(
+        "clip",
+        description="The policy loss of each token: a [built-in part](algorithms.md#parts), or your own "
+        "`file.py:function`.",
+    )
+    aggregation: FunctionReference = Field(
+        "token_mean",
+        description="How the tokens' losses are averaged into one: a [built-in part](algorithms.md#parts), or your "
+        "own `file.py:function`.",
+    )
+    clip_low: float = Field(
+        0.2,
+        ge=0,
+        le=1,
+        description="The lower clip range: the policy's probability ratio is clipped below at 1 minus this.",
+    )
+    clip_high: float = Field(
+        0.2, ge=0, description="The upper clip range: the policy's probability ratio is clipped above at 1 plus this."
+    )
     sampler_correction: bool = Field(
-        True, description="Weight each token by how much likelier it is than when sampled."
+        True,
+        description="Truncated importance sampling: weight each token by its probability under the trainer, divided "
+        "by its probability when it was sampled.",
     )
-    importance_cap: float = Field(2.0, ge=1, description="The largest such weight.")
-    kl_loss: float = Field(0.0, ge=0, description="The factor of the KL to the untrained model, added to the loss.")
-    kl_loss_estimator: str = Field("k3", description="`k1`, `k2`, `k3` or `file.py:function`.")
+    importance_cap: float = Field(
+        2.0, ge=1, description="The largest importance weight that `algorithm.sampler_correction` gives a token."
+    )
+    kl_loss: float = Field(
+        0.0,
+        ge=0,
+        description="The coefficient of the KL divergence to the reference model, added to the loss. The reference is "
+        "the model that the run began with.",
+    )
+    kl_loss_estimator: FunctionReference = Field(
+        "k3", description="The KL estimator for `algorithm.kl_loss`: `k1`, `k2`, `k3` or `file.py:function`."
+    )
     kl_loss_weighted: bool = Field(
-        True, description="Multiply it by the ratio, which gives `k1` and `k3` the KL's true gradient. Not for `k2`."
+        True,
+        description="Multiply the KL loss by the policy's probability ratio, which gives `k1` and `k3` the KL's true "
+        "gradient. Not for `k2`.",
     )
-    kl_penalty: float = Field(0.0, ge=0, description="The factor of that KL, taken from the reward.")
-    kl_penalty_estimator: str = Field("k1", description="`k1`, `k2`, `k3` or `file.py:function`.")
-    entropy_bonus: float = Field(0.0, ge=0, description="The factor of the entropy, taken from the loss.")
-    passes: int = Field(1, ge=1, le=1000, description="Times that each batch is trained on.")
-    minibatches: int = Field(1, ge=1, le=10_000, description="Updates in each pass, each on a share of the groups.")
+    kl_penalty: float = Field(
+        0.0,
+        ge=0,
+        description="The coefficient of the KL divergence to the reference model, subtracted from the reward.",
+    )
+    kl_penalty_estimator: FunctionReference = Field(
+        "k1", description="The KL estimator for `algorithm.kl_penalty`: `k1`, `k2`, `k3` or `file.py:function`."
+    )
+    entropy_bonus: float = Field(
+        0.0, ge=0, description="The coefficient of the policy's entropy, subtracted from the loss."
+    )
+    passes: int = Field(1, ge=1, le=1000, description="How many times each batch is trained on, as with PPO's epochs.")
+    minibatches: int = Field(
+        1, ge=1, le=10_000, description="Optimiser updates in each pass over a batch. Each takes a share of its groups."
+    )
     dynamic_sampling: bool = Field(False, description="Drop groups whose rewards are all equal.")
-    refills: int = Field(0, ge=0, le=100, description="Rounds of other tasks, in place of those that filters drop.")
-    overlong: float = Field(
-        0.0, ge=0, le=1, description="The last share of `rollout.max_new_tokens`, over which a penalty grows to 1."
+    refills: int = Field(
+        0,
+        ge=0,
+        le=100,
+        description="How many rounds of other tasks may be sampled in a step, to replace the groups that filters drop.",
     )
-    gamma: float = Field(1.0, ge=0, le=1, description="`returns` and `gae`: the discount for each token.")
-    gae_lambda: float = Field(0.95, ge=0, le=1, description="`gae`: its λ.")
-    value_weight: float = Field(0.1, ge=0, description="`gae`: the factor of the value loss.")
-    value_clip: float = Field(0.2, gt=0, description="`gae`: how far a value may move in one batch.")
-    value_lr: float = Field(1e-4, ge=0, description="`gae`: the value head's learning rate.")
-    tau: float = Field(1.0, gt=0, description="`opmd` and `soft_value`: the strength of the regulariser.")
-    sapo_positive: float = Field(1.0, gt=0, description="`sapo`: the gate's temperature for positive advantages.")
-    sapo_negative: float = Field(1.05, gt=0, description="`sapo`: for the others.")
-    dpo_beta: float = Field(0.1, gt=0, description="`dpo`: its β.")
-    sft_weight: float = Field(0.0, ge=0, le=1, description="The share of the loss that comes from demonstrations.")
-    teacher: str | None = Field(None, min_length=1, description="`distill`: a model with the same tokenizer.")
+    overlong: float = Field(
+        0.0,
+        ge=0,
+        le=1,
+        description="DAPO's penalty for long replies: it grows from 0 to 1 over this last share of "
+        "`rollout.max_new_tokens`. 0 switches it off.",
+    )
+    gamma: float = Field(
+        1.0, ge=0, le=1, description="The discount factor for each token, in the `returns` and `gae` advantages."
+    )
+    gae_lambda: float = Field(
+        0.95, ge=0, le=1, description="The λ of generalised advantage estimation, in the `gae` advantage."
+    )
+    value_weight: float = Field(0.1, ge=0, description="The coefficient of the value loss, with the `gae` advantage.")
+    value_clip: float = Field(
+        0.2,
+        gt=0,
+        description="The clip range of the value loss, with the `gae` advantage: how far a value may move in one "
+        "batch.",
+    )
+    value_lr: float = Field(1e-4, ge=0, description="The learning rate of the value head, with the `gae` advantage.")
+    tau: float = Field(
+        1.0, gt=0, description="The strength of the regulariser, in the `opmd` loss and the `soft_value` advantage."
+    )
+    sapo_positive: float = Field(
+        1.0, gt=0, description="The temperature of the `sapo` loss's soft gate, for tokens with a positive advantage."
+    )
+    sapo_negative: float = Field(
+        1.05,
+        gt=0,
+        description="The temperature of the `sapo` loss's soft gate, for tokens whose advantage is not positive.",
+    )
+    dpo_beta: float = Field(
+        0.1, gt=0, description="DPO's β. A higher one keeps the policy closer to the reference model."
+    )
+    sft_weight: float = Field(
+        0.0, ge=0, le=1, description="The share of the loss that is an SFT loss on demonstrations, as in `mix`."
+    )
+    teacher: FolderOrHubName | None = Field(
+        None,
+        description="The teacher model for `distill`: a name on the Hub, or a folder. It must have the policy's "
+        "tokenizer.",
+    )
 
     @model_validator(mode="before")
     @classmethod
     def _on_top_of_its_preset(cls, data: Any) -> Any:
-        data = {"name": data} if isinstance(data, str) else data
-        return PRESETS.get(str(data.get("name")), {}) | data if isinstance(data, dict) else data
+        if isinstance(data, str):  # `algorithm: dapo`
+            data = {"name": data}
+        if not isinstance(data, dict):
+            return data
+        preset = PRESETS.get(str(data.get("name")), {})
+        return preset | data
 
     @field_validator(*PARTS)
     @classmethod
     def _known_part(cls, value: str, info: ValidationInfo) -> str:
-        if ":" not in value and value not in (known := PARTS[str(info.field_name)]):
+        known = PARTS[str(info.field_name)]
+        if ":" not in value and value not in known:
             raise ValueError(f"it should be {', '.join(known)} or file.py:function, not '{value}'")
         return value
 
@@ -115,4 +198,5 @@ class AlgorithmConfig(Section):
 
     @property
     def uses_rewards(self) -> bool:
+        """Whether it learns from rewards, rather than from given replies or a teacher."""
         return not self.is_supervised and self.advantage != "teacher"

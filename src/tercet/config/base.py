@@ -1,6 +1,6 @@
 """What every section of the config has in common."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Annotated, Any, Literal, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, WrapValidator, field_validator
@@ -15,7 +15,7 @@ Device = Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")]
 
 
 def _explain_size(value: Any, validate: Callable[[Any], Any]) -> Any:
-    """One message, in place of one for each side of the union."""
+    """Validate a `Size`, with one message in place of one for each side of the union."""
     try:
         return validate(value)
     except ValidationError:
@@ -26,13 +26,16 @@ Size = Annotated[Annotated[int, Field(ge=1)] | Literal["auto"], WrapValidator(_e
 
 
 class Section(BaseModel):
+    """A frozen group of keys, which refuses any key that it does not know."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
 
     @field_validator("*", mode="before")
     @classmethod
     def _booleans_are_not_numbers(cls, value: Any, info: ValidationInfo) -> Any:
-        if isinstance(value, bool) and cls.model_fields[str(info.field_name)].annotation is not bool:
-            inner = section_of(cls.model_fields[str(info.field_name)])
+        field = cls.model_fields[str(info.field_name)]
+        if isinstance(value, bool) and field.annotation is not bool:
+            inner = section_of(field)
             keys = f"; its keys are {', '.join(inner.model_fields)}" if inner else ""
             raise ValueError(f"this is not a true-or-false setting{keys}")
         return value
@@ -40,5 +43,12 @@ class Section(BaseModel):
 
 def section_of(field: FieldInfo) -> type[Section] | None:
     """The section that a field holds, whether alone, optional or in a list."""
-    kinds = (field.annotation, *get_args(field.annotation))
-    return next((kind for kind in kinds if isinstance(kind, type) and issubclass(kind, Section)), None)
+    for candidate in (field.annotation, *get_args(field.annotation)):
+        if isinstance(candidate, type) and issubclass(candidate, Section):
+            return candidate
+    return None
+
+
+def first_repeated(names: Sequence[str]) -> str | None:
+    """The first name that occurs more than once, if any does."""
+    return next((name for name in names if names.count(name) > 1), None)

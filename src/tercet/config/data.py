@@ -2,55 +2,97 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
-from pydantic import Field, JsonValue, field_validator, model_validator
+from pydantic import Field, JsonValue, ValidationInfo, field_validator, model_validator
 
-from tercet.config.base import MAX_SAMPLES, MAX_TEMPERATURE, MIN_TEMPERATURE, Section
+from tercet.config.base import MAX_SAMPLES, MAX_TEMPERATURE, MIN_TEMPERATURE, Section, first_repeated
+from tercet.config.paths import FolderOrHubName, FunctionReference, InputPath, validate_folder_or_name
 
 _INHERITED = ("prompt", "answer", "map", "system", "template")
 
 
 class Source(Section):
-    """A list. Each takes `prompt`, `answer`, `map`, `system` and `template` from above, unless it sets them."""
+    """A list of task sources, each with these keys.
 
-    path: Path | None = Field(None, description="A JSONL, JSON, CSV, TSV or Parquet file, or a folder or glob of them.")
-    dataset: str | None = Field(None, min_length=1, description="Instead: a Hugging Face data set, by name or folder.")
-    subset: str | None = Field(None, description="Its configuration, if it has several.")
-    split: str | None = Field(None, description="Its split. Unset: `train`, or `test` for held-out tasks.")
-    reasoning_gym: str | None = Field(None, min_length=1, description="Instead: a generator of reasoning-gym.")
-    args: dict[str, JsonValue] = Field(default_factory=dict, description="Its settings, such as `size` and `seed`.")
-    limit: int | None = Field(None, ge=1, description="Use only this many tasks, from the top.")
+    A set that leaves out `prompt`, `answer`, `map`, `system` or `template` takes it from the section that it is in.
+    """
+
+    path: InputPath | None = Field(
+        None,
+        description="The file of tasks: JSONL, JSON, CSV, TSV or Parquet. It may be a folder or a glob of such files.",
+    )
+    dataset: FolderOrHubName | None = Field(
+        None, description="A Hugging Face data set to read the tasks from, by name or folder, in place of `path`."
+    )
+    subset: str | None = Field(None, description="The configuration of `dataset` to load, if it has several.")
+    split: str | None = Field(
+        None,
+        description="The split to read from `dataset`, or from a folder at `path`. Unset: `train`, or `test` for "
+        "held-out tasks.",
+    )
+    reasoning_gym: str | None = Field(
+        None,
+        min_length=1,
+        description="The name of a reasoning-gym generator that makes the tasks, in place of `path`.",
+    )
+    args: dict[str, JsonValue] = Field(
+        default_factory=dict, description="Settings for the `reasoning_gym` generator, such as `size` and `seed`."
+    )
+    limit: int | None = Field(None, ge=1, description="The most tasks to use, counted from the first. Unset: all.")
     prompt: str | None = Field(None, description="The column with the prompt: text, or messages. Unset: `prompt`.")
     answer: str | None = Field(
         None, description="The gold answer's column. Unset: `answer`, `reward_model.ground_truth` or `solution`."
     )
-    map: str | None = Field(None, description="`file.py:function` that takes a row and returns columns to add to it.")
+    map: FunctionReference | None = Field(
+        None, description="A `file.py:function` that takes a row and returns columns to add to it."
+    )
     system: str | None = Field(None, description="A system prompt, for prompts that have none.")
-    template: str | None = Field(None, description="Makes the prompt from columns, as in `Solve: {{ question }}`.")
-    name: str | None = Field(None, pattern=r"^[\w.-]{1,80}$", description="In `sets`: its name. Unset: from its file.")
-    weight: float | None = Field(None, gt=0, le=1e12, description="In `tasks.sets`: its share. Unset: by size.")
-    demonstrations: bool = Field(False, description="In `tasks.sets`: rows to imitate, for `algorithm.name: mix`.")
+    template: str | None = Field(
+        None, description="A Jinja template that makes the prompt from a row's columns, as in `Solve: {{ question }}`."
+    )
+    name: str | None = Field(
+        None,
+        pattern=r"^[\w.-]{1,80}$",
+        description="The set's name in metrics. Unset: the name of its file, data set or generator.",
+    )
+    weight: float | None = Field(
+        None,
+        gt=0,
+        le=1e12,
+        description="The set's share of the training tasks, relative to the other `tasks.sets`. Unset: by its size.",
+    )
+    demonstrations: bool = Field(
+        False, description="Whether this one of `tasks.sets` holds replies to imitate, for `algorithm.name: mix`."
+    )
 
     @model_validator(mode="after")
     def _one_origin(self) -> Self:
-        if sum(map(bool, (self.path, self.dataset, self.reasoning_gym, getattr(self, "sets", None)))) > 1:
+        origins = [self.path, self.dataset, self.reasoning_gym, self._has_sets()]
+        if sum(bool(origin) for origin in origins) > 1:
             raise ValueError("give only one of `path`, `dataset`, `reasoning_gym` and `sets`")
         if self.template and "{{" not in self.template:
             raise ValueError("`template` names no column; write one in double braces, as in {{ question }}")
         return self
 
+    def _has_sets(self) -> bool:
+        return False
+
     @property
     def origin(self) -> str:
+        """The path, data set or generator that the tasks come from. Empty if none is named."""
         return str(self.path or self.dataset or self.reasoning_gym or "")
 
     @property
     def label(self) -> str:
+        """`name`, or else the last part of the origin that is no glob pattern, without its suffixes."""
+        if self.name:
+            return self.name
         parts = [part for part in Path(self.origin).parts if "*" not in part and "?" not in part]
-        return self.name or parts[-1].partition(".")[0]
+        return parts[-1].partition(".")[0]
 
     def under(self, *parents: "Source") -> "Source":
-        """With the keys that it inherits, from the nearest parent that sets them."""
+        """A copy in which each inherited key that is unset comes from the first of `parents` that sets it."""
         settings = {key: getattr(self, key) for key in Source.model_fields}
         for parent in parents:
             settings |= {key: getattr(parent, key) for key in _INHERITED if settings[key] is None}
@@ -58,12 +100,12 @@ class Source(Section):
 
 
 def _check_sets(sets: Sequence[Source]) -> None:
-    if not all(each.origin for each in sets):
+    if not all(source.origin for source in sets):
         raise ValueError("each of `sets` needs a `path`, `dataset` or `reasoning_gym`")
-    labels = [each.label for each in sets]
-    if twice := next((label for label in labels if labels.count(label) > 1), None):
-        raise ValueError(f"two of `sets` are called '{twice}'; give one a `name`")
-    if len({each.weight is None for each in sets}) > 1:
+    if repeated := first_repeated([source.label for source in sets]):
+        raise ValueError(f"two of `sets` are called '{repeated}'; give one a `name`")
+    is_weighted = [source.weight is not None for source in sets]
+    if any(is_weighted) and not all(is_weighted):
         raise ValueError("give all of `sets` a `weight`, or none")
 
 
@@ -72,15 +114,32 @@ class TasksConfig(Source):
 
     sets: list[Source] = Field(default_factory=list, max_length=256)
     chat: bool = Field(True, description="Send a text prompt as one user message. `false` sends the raw text.")
-    per_step: int = Field(4, ge=1, le=10_000, description="Tasks, and so groups, in one step.")
+    per_step: int = Field(
+        4,
+        ge=1,
+        le=10_000,
+        description="The batch size in tasks: how many tasks, and so groups, one training step takes.",
+    )
     shuffle: bool = Field(True, description="Take the tasks in a new seeded order each epoch, not in file order.")
     target_pass_rate: float | None = Field(
-        None, gt=0, lt=1, description="Prefer tasks whose measured pass rate is near this, such as 0.5."
+        None,
+        gt=0,
+        lt=1,
+        description="Prefer tasks whose measured pass rate is near this, such as 0.5. Unset: difficulty plays no part.",
     )
-    pass_reward: float = Field(1.0, description="The least reward that passes, for that and for pass@k.")
+    pass_reward: float = Field(
+        1.0, description="The least reward that counts as a pass, for `tasks.target_pass_rate` and for pass@k."
+    )
     max_prompt_tokens: int | None = Field(
-        None, ge=1, lt=1 << 31, description="Longer prompts are dropped and counted. Unset: the model's context."
+        None,
+        ge=1,
+        lt=1 << 31,
+        description="The most tokens in a prompt. Tasks with more are dropped and counted. Unset: the model's context "
+        "length.",
     )
+
+    def _has_sets(self) -> bool:
+        return bool(self.sets)
 
     @model_validator(mode="after")
     def _whole_sets(self) -> Self:
@@ -93,10 +152,17 @@ class EvalConfig(Source):
 
     sets: list[Source] = Field(default_factory=list, max_length=256)
     every: int | None = Field(
-        None, ge=1, description="Steps between evaluations. The start and the end always get one."
+        None, ge=1, description="Training steps between evaluations. The start and the end of the run always get one."
     )
-    samples: int = Field(1, ge=1, le=MAX_SAMPLES, description="Replies to each task: the k of mean@k and pass@k.")
-    temperature: float = Field(0.0, ge=0, le=MAX_TEMPERATURE, description="0 is greedy.")
+    samples: int = Field(
+        1, ge=1, le=MAX_SAMPLES, description="Replies to each held-out task: the k of mean@k and pass@k."
+    )
+    temperature: float = Field(
+        0.0, ge=0, le=MAX_TEMPERATURE, description="The sampling temperature for held-out tasks. 0 is greedy decoding."
+    )
+
+    def _has_sets(self) -> bool:
+        return bool(self.sets)
 
     @field_validator("temperature")
     @classmethod
@@ -114,23 +180,40 @@ class EvalConfig(Source):
 
 
 class FunctionConfig(Section):
-    """A list, applied in order. [Rewards](rewards.md#filters-and-shaping) has the details."""
+    """A list of functions, applied in order. [Rewards](rewards.md#filters-and-shaping) has the details."""
 
-    fn: str = Field(description="A built-in, `file.py:function` or `package.module:function`.")
-    args: dict[str, JsonValue] = Field(
-        default_factory=dict, description="Keywords for a class or a factory, or else for each call."
+    fn: FunctionReference = Field(
+        description="The function: a built-in's name, `file.py:function` or `package.module:function`."
     )
+    args: dict[str, JsonValue] = Field(
+        default_factory=dict,
+        description="Keyword arguments for `fn`. A class or a factory gets them once, and a plain function on each "
+        "call.",
+    )
+
+    @field_validator("args", mode="before")
+    @classmethod
+    def _find_reward_model(cls, args: Any, info: ValidationInfo) -> Any:
+        """Resolve the `path` of the built-in `reward_model` as `model.path` is resolved."""
+        if info.data.get("fn") == "reward_model" and isinstance(args, dict) and "path" in args:
+            return args | {"path": validate_folder_or_name(args["path"], info)}
+        return args
 
     @property
     def label(self) -> str:
+        """What messages and metrics call the function."""
         return self.fn.rpartition(":")[2]
 
 
 class RewardConfig(FunctionConfig):
-    """A list. A sample's reward is the weighted sum over the [functions](rewards.md) that apply to it."""
+    """A list of [reward functions](rewards.md). An episode's reward is the weighted sum of those that apply to it."""
 
-    weight: float = Field(1.0, ge=-1e6, le=1e6, description="Its factor in the sum.")
-    name: str | None = Field(None, min_length=1, description="Its name in metrics. Unset: the function's name.")
+    weight: float = Field(
+        1.0, ge=-1e6, le=1e6, description="The weight of this function's reward in the sum of rewards."
+    )
+    name: str | None = Field(
+        None, min_length=1, description="This reward's name in metrics. Unset: the function's name."
+    )
 
     @property
     def label(self) -> str:

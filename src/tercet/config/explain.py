@@ -11,6 +11,7 @@ from tercet.config.base import Section, section_of
 from tercet.config.schema import Config
 from tercet.errors import did_you_mean
 
+_MAX_PROBLEMS = 10
 _TRUNCATED = (
     " Tercet samples from the whole distribution: after cutting it down, the sampler's probabilities"
     " would not be the ones that the trainer scores. Lower `rollout.temperature` instead."
@@ -24,9 +25,11 @@ _HINTS = {
 
 
 def explain(error: ValidationError) -> str:
+    """One line for each of the first problems."""
+    unknown_keys = [problem for problem in error.errors() if problem["type"] == "extra_forbidden"]
     # A mistyped key also shows up as a missing one; the typo is the cause.
-    problems = [problem for problem in error.errors() if problem["type"] == "extra_forbidden"] or error.errors()
-    return "\n".join(_describe(problem) for problem in problems[:10])
+    problems = unknown_keys or error.errors()
+    return "\n".join(_describe(problem) for problem in problems[:_MAX_PROBLEMS])
 
 
 def _describe(problem: ErrorDetails) -> str:
@@ -45,20 +48,27 @@ def _describe(problem: ErrorDetails) -> str:
             return f"'{key}' should be {expected}, not {given}.{hint}"
         case "value_error":
             return f"'{key}': {problem['ctx']['error']}." if key else f"{problem['ctx']['error']}."
-    return f"'{key}' is {given}: {problem['msg'][0].lower()}{problem['msg'][1:]}."
+    message = problem["msg"]
+    return f"'{key}' is {given}: {message[0].lower()}{message[1:]}."
 
 
 def _suggest_key(location: tuple[int | str, ...]) -> str:
-    *parents, name = (str(part) for part in location if isinstance(part, str))
+    """Advice for an unknown key: the same name in another section, a known mistake, or a neighbour like it."""
+    *parents, name = (part for part in location if isinstance(part, str))
     known = list(_keys(Config))
-    siblings = [path[-1] for path in known if list(path[:-1]) == parents]
     elsewhere = [".".join(path) for path in known if path[-1] == name]
-    if elsewhere and (name not in _HINTS or parents[:1] == ["serve"]):
+    has_hint = name in _HINTS
+    is_under_serve = parents[:1] == ["serve"]  # where `top_p` and `top_k` do exist
+    if elsewhere and (is_under_serve or not has_hint):
         return f" Did you mean '{elsewhere[0]}'?"
-    return _HINTS.get(name) or did_you_mean(name, siblings) or f" The keys here are: {', '.join(siblings)}."
+    if has_hint:
+        return _HINTS[name]
+    siblings = [path[-1] for path in known if list(path[:-1]) == parents]
+    return did_you_mean(name, siblings) or f" The keys here are: {', '.join(siblings)}."
 
 
 def _keys(section: type[Section], parents: tuple[str, ...] = ()) -> Iterator[tuple[str, ...]]:
+    """Every key in a section and in those below it, each as the names that lead to it."""
     for name, field in section.model_fields.items():
         yield (*parents, name)
         if inner := section_of(field):

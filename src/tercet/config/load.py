@@ -1,7 +1,6 @@
 """From a YAML file and `key=value` overrides to a Config with absolute paths."""
 
-import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -9,9 +8,9 @@ import yaml
 from pydantic import ValidationError
 
 from tercet import run_folder
-from tercet.config.algorithm import PARTS
 from tercet.config.base import Section
 from tercet.config.explain import explain
+from tercet.config.paths import BaseFolders, OverrideText
 from tercet.config.schema import BufferOnlyConfig, Config
 from tercet.errors import TercetError
 from tercet.textfiles import read_text
@@ -20,7 +19,9 @@ MAX_BYTES = 1 << 20
 MAX_VALUES = 10_000
 MAX_DEPTH = 32
 
-Kind = TypeVar("Kind", bound=Section)
+_FUNCTION_LISTS = ("rewards", "filters", "shaping")
+
+SectionT = TypeVar("SectionT", bound=Section)
 
 
 class _Loader(yaml.SafeLoader):
@@ -36,13 +37,26 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
+class _OverrideLoader(_Loader):
+    """Marks its strings, so that a path in an override can start at the working folder."""
+
+    def construct_override_text(self, node: yaml.ScalarNode) -> OverrideText:
+        return OverrideText(self.construct_scalar(node))
+
+
+_OverrideLoader.add_constructor("tag:yaml.org,2002:str", _OverrideLoader.construct_override_text)
+
+
 def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
-    """Paths in the file are relative to it; paths in overrides are relative to the working folder."""
+    """Read a run's config, and apply `key=value` overrides to it.
+
+    Paths in the file are relative to the file, and paths in overrides to the working folder.
+    """
     return _validate(Config, _read(path, overrides), path)
 
 
 def load_buffer_config(path: Path, overrides: Sequence[str] = ()) -> Config | BufferOnlyConfig:
-    """A file with no keys but `run_dir` and `buffer` describes a buffer without a run."""
+    """Read the buffer's config. A file with no keys but `run_dir` and `buffer` describes a buffer without a run."""
     data = _read(path, overrides)
     if data.keys() <= BufferOnlyConfig.model_fields.keys():
         return _validate(BufferOnlyConfig, data, path)
@@ -51,11 +65,11 @@ def load_buffer_config(path: Path, overrides: Sequence[str] = ()) -> Config | Bu
 
 def load_saved_config(run_dir: Path, overrides: Sequence[str] = ()) -> Config | BufferOnlyConfig:
     """The settings that a run last started with, wherever its folder is now."""
-    if not (run_dir / run_folder.RESOLVED_CONFIG).is_file():
+    path = run_dir / run_folder.RESOLVED_CONFIG
+    if not path.is_file():
         raise TercetError(f"{run_dir} is not a run folder: it has no {run_folder.RESOLVED_CONFIG}.")
-    return load_buffer_config(run_dir / run_folder.RESOLVED_CONFIG, overrides).model_copy(
-        update={"run_dir": run_dir.absolute()}
-    )
+    config = load_buffer_config(path, overrides)
+    return config.model_copy(update={"run_dir": run_dir.absolute()})
 
 
 def save_config(config: Config | BufferOnlyConfig) -> None:
@@ -65,27 +79,40 @@ def save_config(config: Config | BufferOnlyConfig) -> None:
 
 
 def _read(path: Path, overrides: Sequence[str]) -> dict[str, Any]:
-    data = _parse(read_text(path, what="The config", max_bytes=MAX_BYTES), source=str(path))
+    """The file's settings with the overrides applied, not yet validated."""
+    text = read_text(path, what="The config", max_bytes=MAX_BYTES)
+    data = _parse(text, _Loader, source=str(path))
     if not isinstance(data, dict):
         raise TercetError(f"{path} should hold `key: value` settings. `tercet init DIR` writes an example.")
-    _anchor_paths(data, path.absolute().parent)
-    for override in filter(None, overrides):  # a script's optional argument may be empty
-        _apply(data, override)
-    _anchor_paths(data, Path.cwd(), fallback=path.absolute().parent)
+    _expand_function_names(data)
+    for override in overrides:
+        if override:  # a script's optional argument may be empty
+            _apply_override(data, override)
+            _expand_function_names(data)
     return data
 
 
-def _validate(kind: type[Kind], data: dict[str, Any], path: Path) -> Kind:
+def _expand_function_names(data: dict[str, Any]) -> None:
+    """Turn `rewards: [math]` into `rewards: [{fn: math}]`, so that an override can add `rewards.0.weight`."""
+    for key in _FUNCTION_LISTS:
+        functions = data.get(key)
+        if isinstance(functions, list):
+            data[key] = [{"fn": function} if isinstance(function, str) else function for function in functions]
+
+
+def _validate(schema: type[SectionT], data: dict[str, Any], path: Path) -> SectionT:
+    folders = BaseFolders(of_config=path.absolute().parent, working=Path.cwd())
     try:
-        return kind.model_validate(data)
+        return schema.model_validate(data, context=folders)
     except ValidationError as error:
         raise TercetError(f"{path}: {explain(error)}") from None
 
 
-def _parse(text: str, source: str) -> Any:
+def _parse(text: str, loader: type[_Loader], source: str) -> Any:
+    """Parse YAML within the limits on size and depth. `source` names the text in errors."""
     try:
-        _check_size(yaml.compose(text, _Loader), source)
-        return yaml.load(text, _Loader)
+        _check_size(yaml.compose(text, loader), source)
+        return yaml.load(text, loader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         hint = " It holds no-break spaces, as text copied from a web page does." if "\xa0" in text else ""
@@ -97,7 +124,7 @@ def _parse(text: str, source: str) -> Any:
 
 
 def _check_size(root: yaml.Node | None, source: str) -> None:
-    """Aliases let a small file stand for a huge or endless value, so count what it expands to."""
+    """Refuse a document that expands to too much. Aliases let a small file stand for a huge or endless value."""
     pending = [(root, 0)]
     for _ in range(MAX_VALUES):
         if not pending:
@@ -112,11 +139,12 @@ def _check_size(root: yaml.Node | None, source: str) -> None:
     raise TercetError(f"{source} holds more than {MAX_VALUES:,} values.")
 
 
-def _apply(data: dict[str, Any], override: str) -> None:
+def _apply_override(data: dict[str, Any], override: str) -> None:
+    """Set the dotted key of `key=value` in the settings, and make any section that is missing on the way."""
     key, equals, text = override.partition("=")
     if not equals or not key:
         raise TercetError(f"The override '{override}' should be key=value, such as optimizer.lr=1e-5.")
-    if key in ("steps", "epochs"):
+    if key in ("steps", "epochs"):  # either replaces the other
         data.pop("steps", None)
         data.pop("epochs", None)
     node: Any = data
@@ -125,60 +153,12 @@ def _apply(data: dict[str, Any], override: str) -> None:
         for part in parents:
             if isinstance(node, dict) and node.get(part) is None:
                 node[part] = {}
-            node = node[int(part) if isinstance(node, list) else part]
-        node[int(leaf) if isinstance(node, list) else leaf] = _parse(text, source=f"The override '{override}'")
+            node = node[_subscript(node, part)]
+        node[_subscript(node, leaf)] = _parse(text, _OverrideLoader, source=f"The override '{override}'")
     except (IndexError, TypeError, ValueError):
         raise TercetError(f"The override '{override}' names no setting. List items count from 0.") from None
 
 
-def _anchor_paths(data: dict[str, Any], base: Path, fallback: Path | None = None) -> None:
-    """Make paths absolute in place. An input that is missing under `base` is looked for under `fallback`."""
-
-    def output(value: str) -> str:
-        return os.path.normpath(base / os.path.expanduser(value))  # noqa: PTH111 (Path raises for an unknown ~user)
-
-    def file(value: str) -> str:
-        if fallback and not Path(output(value)).exists() and (fallback / value).exists():
-            return os.path.normpath(fallback / value)
-        return output(value)
-
-    def model(value: str) -> str:
-        return file(value) if value.startswith((".", "/", "~")) or Path(file(value)).is_dir() else value
-
-    def code(value: str) -> str:
-        where, colon, name = value.rpartition(":")
-        return f"{file(where)}:{name}" if colon and where.endswith(".py") else value
-
-    def update(node: Any, key: str, anchor: Callable[[str], str]) -> None:
-        if isinstance(node, dict) and isinstance(node.get(key), str) and node[key]:
-            node[key] = anchor(node[key])
-
-    update(data, "run_dir", output)
-    update(data.get("model"), "path", model)
-    update(data.get("algorithm"), "teacher", model)
-    for part in PARTS:
-        update(data.get("algorithm"), part, code)
-    for section in (data.get("tasks"), data.get("eval")):
-        sets = section.get("sets") if isinstance(section, dict) else None
-        for source in (section, *(sets if isinstance(sets, list) else ())):
-            update(source, "path", file)
-            update(source, "dataset", model)
-            update(source, "map", code)
-    if isinstance(rollout := data.get("rollout"), dict):
-        update(rollout, "workflow", code)
-        update(rollout.get("vllm"), "python", file)
-        arguments = rollout.get("workflow_args")
-        for key, value in arguments.items() if isinstance(arguments, dict) else ():
-            update(arguments, key, code)
-            if isinstance(value, list):
-                value[:] = [code(each) if isinstance(each, str) else each for each in value]
-    update(data.get("buffer"), "source", file)
-    update(data.get("serve"), "tls_cert", file)
-    update(data.get("serve"), "tls_key", file)
-    for key in ("rewards", "filters", "shaping"):
-        if isinstance(functions := data.get(key), list):
-            functions[:] = [{"fn": function} if isinstance(function, str) else function for function in functions]
-            for function in functions:
-                update(function, "fn", code)
-                if isinstance(function, dict) and function.get("fn") == "reward_model":
-                    update(function.get("args"), "path", model)
+def _subscript(node: Any, part: str) -> int | str:
+    """A part of a dotted key as a list's index or a mapping's key."""
+    return int(part) if isinstance(node, list) else part

@@ -5,40 +5,46 @@ from typing import Literal, Self
 from pydantic import Field, JsonValue, model_validator
 
 from tercet.config.base import Device, Section
+from tercet.config.paths import FolderOrHubName
 
 
 class LoraConfig(Section):
     """Optional: train [an adapter](lora.md) and leave the model frozen. `lora: {}` takes the defaults."""
 
-    rank: int = Field(16, ge=1, le=4096, description="Its rank.")
-    alpha: int = Field(32, ge=1, description="Its output is scaled by `alpha / rank`.")
+    rank: int = Field(16, ge=1, le=4096, description="The rank of the LoRA adapter's matrices.")
+    alpha: int = Field(32, ge=1, description="LoRA's alpha: the adapter's output is scaled by `alpha / rank`.")
     targets: list[str] = Field(
         default_factory=list,
-        description="Layers, such as `q_proj`, `lm_head` or `experts`. "
-        "Empty: the language model's linear layers and experts, but not its output layer.",
+        description="The layers that get an adapter, such as `q_proj`, `lm_head` or `experts`. Empty: the language "
+        "model's linear layers and experts, but not its output layer.",
     )
 
 
 class ModelConfig(Section):
     """The model to train: any Hugging Face decoder."""
 
-    path: str = Field(
-        min_length=1,
-        description="A name on the Hugging Face Hub, or a folder: a model's, or "
-        "[an adapter's](lora.md#starting-from-an-adapter).",
+    path: FolderOrHubName = Field(
+        description="The model to start from: a name on the Hugging Face Hub, a model's folder, or [an adapter's "
+        "folder](lora.md#starting-from-an-adapter).",
     )
     dtype: Literal["auto", "float32", "bfloat16"] = Field(
         "auto",
-        description="`float32`, `bfloat16`, or `auto` for bfloat16 where the hardware has it. "
-        "The optimiser's weights are always float32.",
+        description="The precision that the model computes in: `float32`, `bfloat16`, or `auto` for bfloat16 where "
+        "the hardware has it. The optimiser's weights are always float32.",
     )
-    device: Device = Field("auto", description="`cpu`, `cuda`, `cuda:N`, `mps`, or `auto` for the best one present.")
+    device: Device = Field(
+        "auto",
+        description="The device that the model runs on: `cpu`, `cuda`, `cuda:N`, `mps`, or `auto` for the best one "
+        "present.",
+    )
     trust_remote_code: bool = Field(False, description="Run the Python code that comes with the model.")
     chat_template_kwargs: dict[str, JsonValue] = Field(
-        default_factory=dict, description="Passed to the chat template, such as `{enable_thinking: false}` for Qwen3."
+        default_factory=dict,
+        description="Keyword arguments for the chat template, such as `{enable_thinking: false}` for Qwen3.",
     )
     quantize: Literal["nf4"] | None = Field(
-        None, description="`nf4` keeps the frozen model [in four bits](lora.md#qlora). It needs `lora`."
+        None,
+        description="`nf4` keeps the frozen model [in four bits](lora.md#qlora), as QLoRA does. It needs `model.lora`.",
     )
     lora: LoraConfig | None = None
 

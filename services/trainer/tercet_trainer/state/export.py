@@ -11,7 +11,7 @@ import torch
 from tercet import run_folder
 from tercet.chat.renderer import Chat
 from tercet.config import Config
-from tercet.config.schema import TrainerConfig
+from tercet.config.training import TrainerConfig
 from tercet.models import CausalLM, lora
 from tercet.models.loading import load_model
 from tercet.records.experience import Batch
