@@ -16,7 +16,7 @@ from tercet.config import Config, load_config
 from tercet.data.tasks import TaskReader
 from tercet.models.loading import choose_dtype, load_model
 from tercet.records.experience import TRAIN_TABLE, Batch, Experience, Group
-from tercet.rewards.scoring import Sample, Scorer, TrainerState
+from tercet.rewards.scoring import EpisodeOutput, Scorer, TrainerState
 from tercet_buffer.run.metrics import summarize
 from tercet_buffer.run.plans import hyperparameters
 from tercet_buffer.run.tasksets import TaskSets
@@ -65,7 +65,9 @@ class Direct:
 
         groups = []
         for prompt, row, request in work:
-            samples = [Sample(self.chat.decode(r.tokens), r.tokens, r.finish_reason or "") for r in request.replies]
+            samples = [
+                EpisodeOutput(self.chat.decode(r.tokens), r.tokens, r.finish_reason or "") for r in request.replies
+            ]
             rewards = asyncio.run(self._scorer.score(prompt, row, samples, TrainerState())).totals
             start = len(request.prompt)
             experiences = [

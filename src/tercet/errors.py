@@ -19,7 +19,7 @@ OUT_OF_MEMORY = f"Out of memory. {TO_SAVE_MEMORY} `tercet check` estimates what 
 
 
 class TercetError(Exception):
-    """The message names the cause and, where there is one, the fix."""
+    """An error that the user can act on. Its message names the cause and, where there is one, the fix."""
 
 
 class LocalError(TercetError):
@@ -31,23 +31,30 @@ class ReplacedError(LocalError):
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """torch words it differently for each device."""
+    """Whether the host or a device ran out of memory. torch words that differently for each device."""
     text = str(error).lower()
     phrases = ("out of memory", "can't allocate memory", "cublas_status_alloc_failed")
     return isinstance(error, MemoryError) or any(phrase in text for phrase in phrases)
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
-    """A sentence to append to a message, or nothing if no choice is close."""
+    """A sentence that suggests the closest of the choices, to append to a message. Empty if none is close."""
     by_folded = {choice.casefold(): choice for choice in choices}
     close = difflib.get_close_matches(word.casefold(), by_folded)
-    close.sort(key=lambda choice: sorted(choice) != sorted(word.casefold()))  # swapped letters first
-    return f" Did you mean '{by_folded[close[0]]}'?" if close else ""
+    if not close:
+        return ""
+    letters = sorted(word.casefold())
+    with_swapped_letters = [choice for choice in close if sorted(choice) == letters]
+    best = (with_swapped_letters or close)[0]
+    return f" Did you mean '{by_folded[best]}'?"
 
 
 def similar_file(path: Path) -> str:
+    """A sentence that suggests a file beside a missing one. Empty if none has a similar name."""
     return did_you_mean(path.name, (other.name for other in path.parent.glob("*")))
 
 
 def first_line(error: BaseException) -> str:
-    return next(iter(str(error).strip().splitlines()), type(error).__name__)
+    """The first line of an error's message, or the name of its type if it has none."""
+    lines = str(error).strip().splitlines()
+    return lines[0] if lines else type(error).__name__

@@ -24,21 +24,26 @@ LOGS = "logs"
 
 DELTA = ".delta"  # ends the name of a version that is stored as its difference from the one before
 
+_LOCK_POLL_S = 0.05
+
 
 def snapshot_name(kind: str, step: int, epoch: int) -> str:
-    """The epoch keeps a trainer that has been replaced from writing where its successor does."""
+    """The path of a version or a checkpoint in the run folder. `kind` is `VERSIONS` or `CHECKPOINTS`.
+
+    The epoch keeps a trainer that has been replaced from writing where its successor does.
+    """
     return f"{kind}/step-{step:06d}.epoch-{epoch}"
 
 
 def replace_text(path: Path, text: str) -> None:
-    """A reader sees the old text or the new, never a part."""
+    """Write a file atomically: a reader sees the old text or the new, never a part."""
     temporary = path.with_name(f".{path.name}.{os.getpid()}.tmp")
     temporary.write_text(text, encoding="utf-8")
     temporary.replace(path)
 
 
 def lock(run_dir: Path, name: str, patience_s: float = 2) -> IO[bytes]:
-    """Holds until the file is closed or every process that has it dies."""
+    """Take a named lock on a run folder. It holds until the returned file is closed, or all who have it die."""
     try:
         run_dir.mkdir(parents=True, exist_ok=True)
         file = (run_dir / f".{name}.lock").open("ab")
@@ -55,4 +60,4 @@ def lock(run_dir: Path, name: str, patience_s: float = 2) -> IO[bytes]:
                 raise TercetError(
                     f"Another run is already using {run_dir}. Stop it, or choose another `run_dir`."
                 ) from None
-            time.sleep(0.05)
+            time.sleep(_LOCK_POLL_S)

@@ -18,10 +18,11 @@ USER_ERRORS = (Exception, SystemExit)
 
 _PACKAGE = str(Path(__file__).parent)
 _MAX_FAILURE_CHARS = 4000
+_MAX_FAILURE_FRAMES = 5
 
 
 def load_function(reference: str, key: str) -> Callable[..., Any]:
-    """`reference` is `file.py:function` or `package.module:function`; `key` is its place in the config."""
+    """Import `file.py:function` or `package.module:function`. Errors name `key`, its place in the config."""
     where, _, name = reference.rpartition(":")
     if not where or not name:
         raise TercetError(f"{key} should be file.py:function or package.module:function, not '{reference}'.")
@@ -39,13 +40,10 @@ def load_function(reference: str, key: str) -> Callable[..., Any]:
 
 
 def _import_file(path: Path) -> ModuleType:
+    """Import a file as a module, once."""
     if str(path.parent) not in sys.path:
         sys.path.insert(0, str(path.parent))  # as when it is run as a script, so that its siblings import
-    # Its own name lets a sibling import the same module; that name may be taken, as with math.py.
-    name = path.stem
-    taken = name in sys.modules and getattr(sys.modules[name], "__file__", None) != str(path)
-    if taken or name in sys.stdlib_module_names:
-        name = f"{name}_{xxhash.xxh32_hexdigest(bytes(path))}"
+    name = _module_name(path)
     if name not in sys.modules:
         spec = importlib.util.spec_from_file_location(name, path)
         assert spec and spec.loader
@@ -58,12 +56,23 @@ def _import_file(path: Path) -> ModuleType:
     return sys.modules[name]
 
 
+def _module_name(path: Path) -> str:
+    """The file's own name, by which a sibling gets the same module. If that is taken, as for math.py, another."""
+    name = path.stem
+    is_another_module = name in sys.modules and getattr(sys.modules[name], "__file__", None) != str(path)
+    if is_another_module or name in sys.stdlib_module_names:
+        return f"{name}_{xxhash.xxh32_hexdigest(bytes(path))}"
+    return name
+
+
 def describe_failure(error: BaseException) -> str:
-    """The user's own frames and error, without ours."""
+    """A short traceback of the user's code, without Tercet's own frames."""
     frames = [
         frame
         for frame in traceback.extract_tb(error.__traceback__)
         if not frame.filename.startswith((_PACKAGE, "<frozen")) and frame.name != "import_module"
     ]
-    text = "".join(traceback.format_list(frames[-5:]) + traceback.format_exception_only(error)).rstrip()
-    return text[:_MAX_FAILURE_CHARS].encode(errors="backslashreplace").decode().replace("\0", "\\0")
+    lines = traceback.format_list(frames[-_MAX_FAILURE_FRAMES:]) + traceback.format_exception_only(error)
+    text = "".join(lines).rstrip()[:_MAX_FAILURE_CHARS]
+    # The text is stored, and neither msgpack nor SQL takes every character: lone surrogates and NULs are escaped.
+    return text.encode(errors="backslashreplace").decode().replace("\0", "\\0")

@@ -6,8 +6,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from tercet.config.data import Source
+from tercet.data.rows import gold_answer
 from tercet.data.sets import TaskSet
-from tercet.data.tasks import TaskReader, gold_answer
+from tercet.data.tasks import TaskReader
 from tercet.errors import TercetError
 
 ROWS = [{"question": 'café\u2028two, or "2";\nsay', "answer": "007"}, {"question": "b", "answer": "2"}]

@@ -10,16 +10,16 @@ import transformers
 
 from support.models import tiny_model, tiny_tokenizer
 from tercet.errors import TercetError
-from tercet.rewards.scoring import Sample, Scorer, TrainerState
+from tercet.rewards.scoring import EpisodeOutput, Scorer, TrainerState
 
 VERL_ROW = {"data_source": "sums", "reward_model": {"ground_truth": "4"}, "extra_info": {"bonus": 0.5}}
 
 
 def score(project, texts, row=None, prompt="q", training=True, **sections):
     project.set(**sections)
-    samples = [Sample(text, list(text.encode()), "length" if len(text) > 5 else "stop") for text in texts]
+    outputs = [EpisodeOutput(text, list(text.encode()), "length" if len(text) > 5 else "stop") for text in texts]
     return asyncio.run(
-        Scorer(project.config()).score(prompt, row or {"answer": "4"}, samples, TrainerState(), training=training)
+        Scorer(project.config()).score(prompt, row or {"answer": "4"}, outputs, TrainerState(), training=training)
     )
 
 

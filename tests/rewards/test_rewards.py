@@ -4,16 +4,16 @@ import pytest
 
 from tercet.errors import TercetError
 from tercet.rewards.math import math_reward
-from tercet.rewards.scoring import Sample, Scorer, TrainerState
+from tercet.rewards.scoring import EpisodeOutput, Scorer, TrainerState
 from tercet.usercode import load_function
 
-SAMPLES = [Sample("one", [5, 1], "stop"), Sample("two", [6, 7], "length")]
+OUTPUTS = [EpisodeOutput("one", [5, 1], "stop"), EpisodeOutput("two", [6, 7], "length")]
 
 
 def score(project, code, *overrides, prompt="q", row=None):
     project.write("rewards.py", code)
     scorer = Scorer(project.config(*overrides))
-    return asyncio.run(scorer.score(prompt, row or {"question": "q", "answer": "1"}, SAMPLES, TrainerState(3, 10)))
+    return asyncio.run(scorer.score(prompt, row or {"question": "q", "answer": "1"}, OUTPUTS, TrainerState(3, 10)))
 
 
 def last_call(project):
@@ -108,7 +108,7 @@ def test_a_reward_that_cannot_be_imported_is_explained(project, monkeypatch, ref
 def test_math_reads_the_configured_answer_column(project):
     project.write("rewards.py", "")
     scorer = Scorer(project.config("rewards=[math]"))
-    replies = [Sample("It is 4.", [], "stop"), Sample("It is 9.", [], "stop")]
+    replies = [EpisodeOutput("It is 4.", [], "stop"), EpisodeOutput("It is 9.", [], "stop")]
     row = {"gold": 4, "answer": 9}
     assert asyncio.run(scorer.score("q", row, replies, TrainerState(), answer_column="gold")).totals == [1, 0]
 

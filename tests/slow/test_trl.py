@@ -12,7 +12,7 @@ from tercet.chat import demonstrations
 from tercet.chat.renderer import Chat
 from tercet.data.tasks import TaskReader
 from tercet.records.experience import Group
-from tercet.rewards.scoring import Sample, Scorer, TrainerState
+from tercet.rewards.scoring import EpisodeOutput, Scorer, TrainerState
 from tercet.usercode import load_function
 from tercet_trainer.learner import Learner
 
@@ -39,7 +39,7 @@ def test_a_reward_is_called_with_what_grpo_trainer_passes(project, model_folder,
     theirs = reward.seen
 
     texts = [each if isinstance(each, str) else each[0]["content"] for each in theirs["completions"]]
-    samples = [Sample(text, ids, "length") for text, ids in zip(texts, theirs["completion_ids"], strict=True)]
+    samples = [EpisodeOutput(text, ids, "length") for text, ids in zip(texts, theirs["completion_ids"], strict=True)]
     asyncio.run(Scorer(project.config()).score(prompt, row, samples, TrainerState()))
     ours = reward.seen
 
@@ -52,7 +52,7 @@ def test_trls_own_rewards_give_the_same_here(project):
     from trl import rewards
 
     texts = [r"<think>a</think> \boxed{4}", "so so so so so 5", r"<think>b</think> \boxed{5}"]
-    samples, row = [Sample(text, list(text.encode()), "stop") for text in texts], {"solution": "$4$"}
+    samples, row = [EpisodeOutput(text, list(text.encode()), "stop") for text in texts], {"solution": "$4$"}
     factories = {
         "get_repetition_penalty_reward": {},
         "get_soft_overlong_punishment": {"max_completion_len": 30, "soft_punish_cache": 10},

@@ -15,6 +15,8 @@ from tercet.errors import TercetError, first_line
 
 
 class Chat:
+    """A model's tokenizer and chat template, applied as the config asks."""
+
     def __init__(self, config: Config, source: str | Path) -> None:
         self._config = config
         try:
@@ -29,7 +31,7 @@ class Chat:
 
     @classmethod
     def of_run(cls, config: Config) -> "Chat":
-        """With the tokenizer that the trainer saved. An explore-only run has no trainer, and uses the model's."""
+        """Load the tokenizer that a run's trainer saved. An explore-only run has no trainer, and uses the model's."""
         saved = config.run_dir / run_folder.TOKENIZER
         return cls(config, saved if saved.is_dir() else config.model.path)
 
@@ -39,26 +41,31 @@ class Chat:
         return bool(self._config.tasks.chat and self.tokenizer.chat_template)
 
     def shares_tokens_with(self, other: "Chat") -> bool:
+        """Whether every token of this tokenizer has the same id in the other."""
         return bool(self.tokenizer.get_vocab().items() <= other.tokenizer.get_vocab().items())
 
     def encode(self, prompt: Prompt, system: str | None = None) -> list[int]:
+        """The ids of a prompt, ready for the model to reply to."""
         if isinstance(prompt, str) and not self.wraps_text:
             return self.encode_raw(f"{system}\n\n{prompt}" if system else prompt)
         return self.encode_rendered(self.render(as_messages(prompt, system)))
 
     def encode_rendered(self, text: str) -> list[int]:
-        """The template writes its own special tokens, BOS among them."""
+        """The ids of text from the chat template, which writes its own special tokens, BOS among them."""
         return list(self.tokenizer.encode(text, add_special_tokens=False))
 
     def decode(self, tokens: Sequence[int], *, special: bool = False) -> str:
+        """The text of some ids. Special tokens are left out unless `special` is set."""
         # As an array, since transformers checks the type of each item of a list, which takes as long as the decoding.
         return str(self.tokenizer.decode(np.array(tokens, np.int32), skip_special_tokens=not special))
 
     def encode_raw(self, text: str) -> list[int]:
+        """The ids of plain text, with the tokenizer's special tokens unless the text starts with BOS already."""
         has_bos = bool(self.tokenizer.bos_token) and text.startswith(self.tokenizer.bos_token)
         return list(self.tokenizer.encode(text, add_special_tokens=not has_bos))
 
     def render(self, messages: list[dict[str, Any]], **given: Any) -> str:
+        """Apply the chat template, with `given` as further options. A last message of the assistant's is left open."""
         if not self.tokenizer.chat_template:
             raise TercetError("The prompt is a list of messages, but the model has no chat template.")
         try:

@@ -8,14 +8,15 @@ from typing import TYPE_CHECKING
 
 from tercet.cli.progress import printable
 from tercet.config import Config
+from tercet.data.rows import Row, gold_answer, lookup
 from tercet.data.sets import TaskSet
-from tercet.data.tasks import Prompt, Row, TaskReader, gold_answer, lookup
+from tercet.data.tasks import Prompt, TaskReader
 from tercet.errors import TercetError
 from tercet.launch.preflight import check_models_and_code, located, rows_of
 from tercet.models.source import model_limits
 from tercet.net import security
 from tercet.records.experience import Experience
-from tercet.rewards.scoring import Sample, Scorer, Scores, TrainerState
+from tercet.rewards.scoring import EpisodeOutput, Scorer, Scores, TrainerState
 from tercet_buffer.run.tasksets import TaskSets
 
 if TYPE_CHECKING:
@@ -170,7 +171,7 @@ class _Checker:
                 )
         return warnings
 
-    def _score(self, prompt: Prompt, row: Row, reply: Sample, column: str | None) -> Scores:
+    def _score(self, prompt: Prompt, row: Row, reply: EpisodeOutput, column: str | None) -> Scores:
         return asyncio.run(
             self._scorer.score(prompt, row, [reply, self._as_reply("")], TrainerState(), answer_column=column)
         )
@@ -182,9 +183,9 @@ class _Checker:
             self._chat, *reader.demonstrations(row), reader.source.system, lookup(row, "tools")
         )
 
-    def _as_reply(self, text: str) -> Sample:
+    def _as_reply(self, text: str) -> EpisodeOutput:
         end = self._chat.tokenizer.eos_token_id
-        return Sample(text, self._chat.encode_rendered(text) + ([] if end is None else [end]), "stop")
+        return EpisodeOutput(text, self._chat.encode_rendered(text) + ([] if end is None else [end]), "stop")
 
     def _show(self, title: str, tokens: list[int], mask: int) -> None:
         _say(f"  {title}: {len(tokens)} tokens, mask {mask}")

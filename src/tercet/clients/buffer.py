@@ -25,6 +25,10 @@ Writable = Experience | Group | Iterable[Experience | Group]
 
 _POLICIES = {"fifo": pb.POLICY_FIFO, "replay": pb.POLICY_REPLAY, "priority": pb.POLICY_PRIORITY}
 _RECONNECT_S = 30.0
+_RETRY_PAUSE_S = 0.1
+_RENEWALS_A_HOLD = 3  # so that a hold outlasts a renewal that is lost
+_DEFAULT_RENEWAL_S = 10  # if `hold_s` is 0, which leaves the time to the buffer
+# A write is split into requests of at most about this size.
 _REQUEST_BYTES = 8 << 20
 _REQUEST_GROUPS = 1000
 
@@ -34,12 +38,15 @@ class EndOfDataError(TercetError):
 
 
 class _Connection:
+    """A channel to the buffer's table service, whose failures become Python's own exceptions."""
+
     def __init__(self, address: str) -> None:
-        self.address, self.channel = address, rpc.blocking_channel(address)
+        self.address = address
+        self.channel = rpc.blocking_channel(address)
         self.stub = TableServiceStub(self.channel)
 
     def call(self, method: Callable[..., T], request: Any, blocks_s: float = 0) -> T:
-        """Every call is safe to repeat, so a restart of the buffer is ridden out."""
+        """Make a call that may block for `blocks_s`. Each is safe to repeat, so it rides out a buffer's restart."""
         deadline = time.monotonic() + blocks_s + _RECONNECT_S
         while True:
             try:
@@ -54,11 +61,11 @@ class _Connection:
                     raise TimeoutError(details) from None
                 if code not in rpc.TRANSIENT or time.monotonic() > deadline:
                     raise ConnectionError(f"The buffer at {self.address} did not answer: {details}") from None
-                time.sleep(0.1)
+                time.sleep(_RETRY_PAUSE_S)
 
 
 def _waits(timeout_s: float, longest_s: float = 30.0) -> Iterator[float]:
-    """A long wait as several short ones. There is always at least one."""
+    """Split a long wait into short ones, and yield their lengths. There is always at least one."""
     deadline = time.monotonic() + timeout_s
     yield min(timeout_s, longest_s)
     while (left := deadline - time.monotonic()) > 0:
@@ -69,14 +76,15 @@ class BufferWriter:
     """Writes to one table. As a context manager it holds the table, which keeps readers from seeing its end."""
 
     def __init__(self, address: str, table: str, *, hold_s: float = 30.0) -> None:
-        """A hold is renewed in the background, and expires `hold_s` after this process dies."""
-        self._connection, self._table = _Connection(address), table
+        """Connect to a buffer. A hold is renewed in the background, and expires `hold_s` after this process dies."""
+        self._connection = _Connection(address)
+        self._table = table
         self._hold = pb.AcquireRequest(table=table, writer=uuid.uuid4().hex, ttl_s=hold_s)
         self._released = threading.Event()
         self._renewer: threading.Thread | None = None
 
     def acquire(self) -> int:
-        """Returns how many writers hold the table."""
+        """Hold the table, so that its readers wait for more data. Returns how many writers hold it."""
         holders = self._connection.call(self._connection.stub.Acquire, self._hold).holders
         if not self._renewer:
             self._released.clear()
@@ -85,7 +93,7 @@ class BufferWriter:
         return holders
 
     def release(self) -> int:
-        """Returns how many writers still hold the table."""
+        """Give up the hold on the table. Returns how many writers still hold it."""
         if self._renewer:
             self._released.set()
             self._renewer.join()
@@ -94,26 +102,29 @@ class BufferWriter:
         return self._connection.call(self._connection.stub.Release, request).holders
 
     def write(self, data: Writable, *, timeout_s: float = 600.0) -> int:
-        """Returns, once they are on disk, how many groups were new. A lone experience is a group of one.
+        """Store groups, and return how many were new once they are on disk. A lone experience is a group of one.
 
         Raises ValueError for malformed data, and TimeoutError if the table stays full. Many groups go in several
         requests, and those before a failure stay stored; writing a Group again does not store it twice.
         """
+        items = [data] if isinstance(data, Experience | Group) else data
+        stored = 0
         payloads: list[bytes] = []
-        stored = size = 0
-        for item in [data] if isinstance(data, Experience | Group) else data:
-            if not isinstance(item, Experience | Group):
-                raise TypeError(f"write() takes Experience and Group objects, not a {type(item).__name__}")
-            group = item if isinstance(item, Group) else Group([item])
-            payloads.append(wire.encode_group(dataclasses.replace(group, table=self._table)))
-            if len(payloads[-1]) > wire.MAX_GROUP_BYTES:
-                raise ValueError(f"a group has {len(payloads[-1]):,} bytes; the limit is {wire.MAX_GROUP_BYTES:,}")
-            size += len(payloads[-1])
+        size = 0
+        for item in items:
+            payload = self._encode(item)
+            payloads.append(payload)
+            size += len(payload)
             if size >= _REQUEST_BYTES or len(payloads) == _REQUEST_GROUPS:
-                stored, payloads, size = stored + self._send(payloads, timeout_s), [], 0
-        return stored + (self._send(payloads, timeout_s) if payloads else 0)
+                stored += self._send(payloads, timeout_s)
+                payloads = []
+                size = 0
+        if payloads:
+            stored += self._send(payloads, timeout_s)
+        return stored
 
     def close(self) -> None:
+        """Release the table if it is held, and disconnect."""
         try:
             if self._renewer:
                 self.release()
@@ -127,6 +138,15 @@ class BufferWriter:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _encode(self, item: Experience | Group) -> bytes:
+        if not isinstance(item, Experience | Group):
+            raise TypeError(f"write() takes Experience and Group objects, not a {type(item).__name__}")
+        group = item if isinstance(item, Group) else Group([item])
+        payload = wire.encode_group(dataclasses.replace(group, table=self._table))
+        if len(payload) > wire.MAX_GROUP_BYTES:
+            raise ValueError(f"a group has {len(payload):,} bytes; the limit is {wire.MAX_GROUP_BYTES:,}")
+        return payload
+
     def _send(self, payloads: list[bytes], timeout_s: float) -> int:
         for wait_s in _waits(timeout_s):
             with contextlib.suppress(TimeoutError):
@@ -135,7 +155,8 @@ class BufferWriter:
         raise TimeoutError(f"The table '{self._table}' stayed full for {timeout_s:g} s.")
 
     def _renew(self) -> None:
-        while not self._released.wait(self._hold.ttl_s / 3 or 10):
+        interval_s = self._hold.ttl_s / _RENEWALS_A_HOLD or _DEFAULT_RENEWAL_S
+        while not self._released.wait(interval_s):
             with contextlib.suppress(ConnectionError):  # the next write reports it
                 self._connection.call(self._connection.stub.Acquire, self._hold)
 
@@ -153,7 +174,7 @@ class BufferReader:
         policy: Literal["fifo", "replay", "priority"] = "fifo",
         max_uses: int | None = None,
     ) -> None:
-        """`tables` is one name, or names with their shares of a batch."""
+        """Connect to a buffer. `tables` is one name, or names with their shares of a batch."""
         if policy not in _POLICIES:
             raise ValueError(f"policy should be one of {', '.join(_POLICIES)}, not {policy!r}")
         self._connection = _Connection(address)
@@ -172,7 +193,7 @@ class BufferReader:
         raise TimeoutError(f"No full batch came in {timeout_s:g} s.")
 
     def acknowledge(self, batch: Batch) -> None:
-        """Be done with this batch and all before it."""
+        """Tell the buffer that this batch and all before it are done with, so that they are not sent again."""
         request = pb.AcknowledgeRequest(reader=self._name, number=batch.number)
         self._connection.call(self._connection.stub.Acknowledge, request)
 
@@ -180,7 +201,8 @@ class BufferReader:
         """Batches until the end of the data. Each is acknowledged when the loop comes back for the next."""
         with contextlib.suppress(EndOfDataError):
             while True:
-                yield (batch := self.read())
+                batch = self.read()
+                yield batch
                 self.acknowledge(batch)
 
     def close(self) -> None:
@@ -193,18 +215,24 @@ class BufferReader:
         self.close()
 
     def _fetch(self, size: int | None, wait_s: float) -> Batch | None:
-        """Does not move on, so a batch that its caller never got is fetched again."""
-        request = self._request(
-            number=self._next_number, size=self._batch_size if size is None else size, timeout_s=wait_s
-        )
-        parts = self._connection.call(lambda *a, **k: list(self._connection.stub.Read(*a, **k)), request, wait_s)
-        if parts[0].outcome == pb.OUTCOME_END_OF_DATA:
+        """Get the next batch, or None if the wait runs out. Until `_take` is called, the same one comes again."""
+        if size is None:
+            size = self._batch_size
+        request = self._request(number=self._next_number, size=size, timeout_s=wait_s)
+        parts = self._connection.call(self._read_parts, request, wait_s)
+        first = parts[0]
+        if first.outcome == pb.OUTCOME_END_OF_DATA:
             raise EndOfDataError("The data has ended.")
-        if parts[0].outcome == pb.OUTCOME_TIMED_OUT:
+        if first.outcome == pb.OUTCOME_TIMED_OUT:
             return None
-        return Batch(parts[0].number, [wire.decode_group(payload) for part in parts for payload in part.groups])
+        return Batch(first.number, [wire.decode_group(payload) for part in parts for payload in part.groups])
+
+    def _read_parts(self, request: pb.ReadRequest, **options: Any) -> list[pb.ReadResponse]:
+        """Read a batch's stream to its end, so that a failure half way through repeats the whole call."""
+        return list(self._connection.stub.Read(request, **options))
 
     def _take(self, batch: Batch) -> Batch:
+        """Move on past a batch that has reached the caller."""
         self._next_number = batch.number + 1
         return batch
 
@@ -213,7 +241,8 @@ class AsyncBufferWriter:
     """BufferWriter, for asyncio."""
 
     def __init__(self, address: str, table: str, *, hold_s: float = 30.0) -> None:
-        self._writer, self._thread = BufferWriter(address, table, hold_s=hold_s), SerialThread("writer")
+        self._writer = BufferWriter(address, table, hold_s=hold_s)
+        self._thread = SerialThread("writer")
 
     async def acquire(self) -> int:
         return await self._thread(self._writer.acquire)
@@ -263,7 +292,8 @@ class AsyncBufferReader:
     async def __aiter__(self) -> AsyncIterator[Batch]:
         with contextlib.suppress(EndOfDataError):
             while True:
-                yield (batch := await self.read())
+                batch = await self.read()
+                yield batch
                 await self.acknowledge(batch)
 
     async def close(self) -> None:

@@ -3,7 +3,7 @@
 import asyncio
 import time
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import openai
@@ -12,41 +12,49 @@ from tercet.net import security
 
 __all__ = ["AsyncClient", "Client"]
 
-Json = dict[str, Any]
-Name = str | int | None
+Label = str | int | None  # the id of a task or of a run, if it has one
 
 _POLL_S = 0.2
 # OpenAI's back-off then lasts about half a minute, which rides out a restart of the explorer.
 _RETRIES = 8
+_NOT_READY = (openai.APIConnectionError, openai.InternalServerError)
 
 
 class Client(openai.OpenAI):
     """An OpenAI client for `tercet serve`. Refusals raise OpenAI's exceptions, such as `openai.NotFoundError`."""
 
     def __init__(self, base_url: str, *, token: str | None = None, **options: Any) -> None:
-        """`base_url` may end in /v1 or not. `token` defaults to TERCET_TOKEN. `options` are OpenAI's."""
+        """Connect to `base_url`, with or without /v1. `token` defaults to TERCET_TOKEN. `options` are OpenAI's."""
         super().__init__(**_settings(base_url, token, options))
 
-    def feedback(self, reward: float, msg_ids: str | Iterable[str], task_id: Name = None, run_id: Name = None) -> Json:
+    def feedback(
+        self, reward: float, msg_ids: str | Iterable[str], task_id: Label = None, run_id: Label = None
+    ) -> dict[str, Any]:
         """Reward the episode made of these completions. Once this returns, no crash can lose it."""
         return self.post("/feedback", cast_to=dict[str, Any], body=_feedback(reward, msg_ids, task_id, run_id))
 
-    def commit(self) -> Json:
+    def commit(self) -> dict[str, Any]:
         """Make a batch of all rewarded episodes that are in none."""
         return self.post("/commit", cast_to=dict[str, Any], body={"commit_id": uuid.uuid4().hex})
 
-    def metrics(self) -> Json:
+    def metrics(self) -> dict[str, Any]:
+        """The server's current metrics, each engine's weight version among them."""
         return self.get("/metrics", cast_to=dict[str, Any])
 
     def wait_for_version(self, version: int = 0, *, timeout_s: float = 600.0) -> None:
-        """Until every engine has at least this version. With 0: until the server is ready."""
-        for errors in _attempts(version, timeout_s):
+        """Wait until every engine has at least this version of the weights. With 0: until the server is ready."""
+        deadline = time.monotonic() + timeout_s
+        last_error = None
+        while time.monotonic() < deadline:
             try:
-                if _oldest_version(self.with_options(max_retries=0, timeout=timeout_s).metrics()) >= version:
+                metrics = self.with_options(max_retries=0, timeout=timeout_s).metrics()
+                if _oldest_version(metrics) >= version:
                     return
-            except (openai.APIConnectionError, openai.InternalServerError) as error:
-                errors.append(error)
+                last_error = None
+            except _NOT_READY as error:
+                last_error = error
             time.sleep(_POLL_S)
+        raise _timed_out(version, timeout_s, last_error)
 
 
 class AsyncClient(openai.AsyncOpenAI):
@@ -56,47 +64,50 @@ class AsyncClient(openai.AsyncOpenAI):
         super().__init__(**_settings(base_url, token, options))
 
     async def feedback(
-        self, reward: float, msg_ids: str | Iterable[str], task_id: Name = None, run_id: Name = None
-    ) -> Json:
+        self, reward: float, msg_ids: str | Iterable[str], task_id: Label = None, run_id: Label = None
+    ) -> dict[str, Any]:
         return await self.post("/feedback", cast_to=dict[str, Any], body=_feedback(reward, msg_ids, task_id, run_id))
 
-    async def commit(self) -> Json:
+    async def commit(self) -> dict[str, Any]:
         return await self.post("/commit", cast_to=dict[str, Any], body={"commit_id": uuid.uuid4().hex})
 
-    async def metrics(self) -> Json:
+    async def metrics(self) -> dict[str, Any]:
         return await self.get("/metrics", cast_to=dict[str, Any])
 
     async def wait_for_version(self, version: int = 0, *, timeout_s: float = 600.0) -> None:
-        for errors in _attempts(version, timeout_s):
+        deadline = time.monotonic() + timeout_s
+        last_error = None
+        while time.monotonic() < deadline:
             try:
-                if _oldest_version(await self.with_options(max_retries=0, timeout=timeout_s).metrics()) >= version:
+                metrics = await self.with_options(max_retries=0, timeout=timeout_s).metrics()
+                if _oldest_version(metrics) >= version:
                     return
-            except (openai.APIConnectionError, openai.InternalServerError) as error:
-                errors.append(error)
+                last_error = None
+            except _NOT_READY as error:
+                last_error = error
             await asyncio.sleep(_POLL_S)
+        raise _timed_out(version, timeout_s, last_error)
 
 
-def _settings(base_url: str, token: str | None, options: Json) -> Json:
+def _settings(base_url: str, token: str | None, options: dict[str, Any]) -> dict[str, Any]:
+    """The arguments for OpenAI's client."""
     root = str(base_url).rstrip("/").removesuffix("/v1")
     # Always a key, or OpenAI's client would send this server the user's OPENAI_API_KEY.
     key = token or options.get("api_key") or security.token() or "none"
     return {"max_retries": _RETRIES} | options | {"base_url": f"{root}/v1", "api_key": key}
 
 
-def _feedback(reward: float, msg_ids: str | Iterable[str], task_id: Name, run_id: Name) -> Json:
+def _feedback(reward: float, msg_ids: str | Iterable[str], task_id: Label, run_id: Label) -> dict[str, Any]:
+    """The body of a request to /feedback."""
     ids = [msg_ids] if isinstance(msg_ids, str) else list(msg_ids)
     names = {key: str(name) for key, name in (("task_id", task_id), ("run_id", run_id)) if name is not None}
     return {"reward": float(reward), "msg_ids": ids, **names}
 
 
-def _attempts(version: int, timeout_s: float) -> Iterator[list[Exception]]:
-    """Each comes with a list for its error."""
-    deadline, errors = time.monotonic() + timeout_s, list[Exception]()
-    while time.monotonic() < deadline:
-        yield (errors := [])
-    cause = f" The last attempt failed: {errors[0].__cause__ or errors[0]}" if errors else ""
-    raise TimeoutError(f"The server's engines did not all reach version {version} in {timeout_s:g} s.{cause}")
+def _timed_out(version: int, timeout_s: float, last_error: Exception | None) -> TimeoutError:
+    cause = f" The last attempt failed: {last_error.__cause__ or last_error}" if last_error else ""
+    return TimeoutError(f"The server's engines did not all reach version {version} in {timeout_s:g} s.{cause}")
 
 
-def _oldest_version(metrics: Json) -> int:
+def _oldest_version(metrics: dict[str, Any]) -> int:
     return min(int(value) for key, value in metrics.items() if key.endswith("/model_version"))

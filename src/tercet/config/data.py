@@ -89,7 +89,7 @@ class Source(Section):
         if self.name:
             return self.name
         parts = [part for part in Path(self.origin).parts if "*" not in part and "?" not in part]
-        return parts[-1].partition(".")[0]
+        return parts[-1].partition(".")[0] if parts else self.origin
 
     def under(self, *parents: "Source") -> "Source":
         """A copy in which each inherited key that is unset comes from the first of `parents` that sets it."""

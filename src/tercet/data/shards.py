@@ -9,34 +9,37 @@ from typing import Any
 import xxhash
 from pydantic_core import from_json
 
+from tercet.data.rows import Row
 from tercet.errors import TercetError, first_line
 from tercet.textfiles import read_text
 
 MAX_FILE_BYTES = 4 << 30
 MAX_ROW_CHARS = 8 << 20
 _FINGERPRINTED_ROWS = 1000
-
-Row = dict[str, Any]
+_MAX_CAUSE_CHARS = 500
 
 
 @dataclass
 class Shard:
+    """The rows of one file or data set."""
+
     size: int
-    row: Callable[[int], Row]
-    locate: Callable[[int], str]
+    row: Callable[[int], Row]  # by index
+    locate: Callable[[int], str]  # where a row is, for messages
     fingerprint: str
     columns: dict[str, set[type]] = field(default_factory=dict)  # with the types seen in each, where they can differ
 
 
 def read_json(path: Path, what: str) -> Shard:
-    """JSON lines or one JSON document, whatever the file is called."""
+    """Read JSON lines or one JSON document, whatever the file is called."""
     text = read_text(path, what=what, max_bytes=MAX_FILE_BYTES)
     # Not splitlines(), which also splits at characters that JSON allows inside a string.
     stripped = [line.strip().lstrip("\ufeff") for line in text.split("\n")]
     numbers = [number for number, line in enumerate(stripped, start=1) if line]
     lines = [line for line in stripped if line]
     fingerprint = xxhash.xxh3_128_hexdigest("".join(lines).encode())
-    if lines and (rows := _as_document(path, text, lines)) is not None:
+    if lines and _is_one_document(path, lines):
+        rows = _read_document(path, text)
         return Shard(
             len(rows), rows.__getitem__, lambda index: f"{path}, item {index + 1}", fingerprint, _columns(rows)
         )
@@ -48,7 +51,8 @@ def read_json(path: Path, what: str) -> Shard:
         try:
             if len(lines[index]) > MAX_ROW_CHARS:
                 raise ValueError(f"the line is longer than {MAX_ROW_CHARS:,} characters")
-            if not isinstance(found := from_json(lines[index]), dict):
+            found = from_json(lines[index])
+            if not isinstance(found, dict):
                 raise ValueError(f"found {lines[index]:.40}")
         except ValueError as error:
             problem = _explain(error).replace("line 1 ", "")
@@ -58,11 +62,17 @@ def read_json(path: Path, what: str) -> Shard:
     return Shard(len(lines), row, locate, fingerprint, _columns(map(row, range(len(lines)))))
 
 
-def _as_document(path: Path, text: str, lines: Sequence[str]) -> list[Row] | None:
-    """None if the file is JSON lines."""
-    spans_lines = len(lines) > 1 and lines[0].startswith("{") and not lines[0].endswith("}") and lines[-1] == "}"
-    if not (lines[0].startswith("[") or spans_lines or (len(lines) == 1 and ".json" in path.suffixes)):
-        return None
+def _is_one_document(path: Path, lines: Sequence[str]) -> bool:
+    """Whether a file is a single JSON value, rather than JSON lines."""
+    first, last = lines[0], lines[-1]
+    if first.startswith("["):
+        return True
+    if len(lines) == 1:
+        return ".json" in path.suffixes
+    return first.startswith("{") and not first.endswith("}") and last == "}"
+
+
+def _read_document(path: Path, text: str) -> list[Row]:
     try:
         document = from_json(text)
     except ValueError as error:
@@ -73,40 +83,54 @@ def _as_document(path: Path, text: str, lines: Sequence[str]) -> list[Row] | Non
     return rows
 
 
-def _rows_of(document: Row) -> list[Any]:
-    """Rows under one key, columns as pandas or datasets write them, or one row."""
+def _rows_of(document: dict[str, Any]) -> list[Any]:
+    """The rows in a JSON object, in whichever of the usual layouts it has. Failing those, it is one row."""
     values = list(document.values())
-    tables = [each for each in values if isinstance(each, list) and each and isinstance(each[0], dict)]
+    if not values:
+        return [document]
+    first = values[0]
+
+    # {"data": [row, row]}, unless these are the messages of one row
+    tables = [value for value in values if isinstance(value, list) and value and isinstance(value[0], dict)]
     if len(tables) == 1 and "role" not in tables[0][0]:
         return tables[0]
-    if values and all(isinstance(each, list) and len(each) == len(values[0]) for each in values) and not tables:
-        return [dict(zip(document, row, strict=True)) for row in zip(*values, strict=True)]
-    if values and all(isinstance(each, dict) and each.keys() == values[0].keys() for each in values):
-        if all(key.isdigit() for key in values[0]):
-            return [{name: column[key] for name, column in document.items()} for key in values[0]]
+
+    # {"column": [cell, cell]}, as `datasets` writes it
+    if not tables and all(isinstance(value, list) and len(value) == len(first) for value in values):
+        return [dict(zip(document, cells, strict=True)) for cells in zip(*values, strict=True)]
+
+    if all(isinstance(value, dict) and value.keys() == first.keys() for value in values):
+        # {"column": {"0": cell, "1": cell}}, as pandas writes it
+        if all(key.isdigit() for key in first):
+            return [{name: column[key] for name, column in document.items()} for key in first]
+        # {"id": row, "other id": row}
         return values
     return [document]
 
 
 def _explain(error: ValueError) -> str:
-    if "recursion" in str(error):
+    """The JSON parser's error, in plainer words where it needs them."""
+    message = str(error)
+    if "recursion" in message:
         return "it is nested too deeply"
-    return (
-        "it holds half of a \\u surrogate pair"
-        if "surrogate" in str(error) or "hex escape" in str(error)
-        else str(error)
-    )
+    if "surrogate" in message or "hex escape" in message:
+        return "it holds half of a \\u surrogate pair"
+    return message
 
 
 def _columns(rows: Iterable[Row]) -> dict[str, set[type]]:
+    """Each column that any row has, with the types of its values."""
+    # Most rows have the same names and types, so each such layout is looked at once.
+    layouts = dict.fromkeys((tuple(row), tuple(map(type, row.values()))) for row in rows)
     columns: dict[str, set[type]] = {}
-    for names, kinds in dict.fromkeys((tuple(row), tuple(map(type, row.values()))) for row in rows):
-        for name, kind in zip(names, kinds, strict=True):
-            columns.setdefault(name, set()).add(kind)
+    for names, types in layouts:
+        for name, value_type in zip(names, types, strict=True):
+            columns.setdefault(name, set()).add(value_type)
     return columns
 
 
 def read_arrow(path: Path, what: str) -> Shard:
+    """Read a Parquet or Arrow file. `what` names it in errors."""
     import pyarrow.parquet
 
     try:
@@ -120,6 +144,7 @@ def read_arrow(path: Path, what: str) -> Shard:
 
 
 def read_dataset(name: str, subset: str | None, split: str, key: str) -> Shard:
+    """Read one split of a Hugging Face data set, from the Hub or a folder. `key` is "tasks" or "eval"."""
     import datasets
 
     datasets.disable_progress_bars()
@@ -130,12 +155,14 @@ def read_dataset(name: str, subset: str | None, split: str, key: str) -> Shard:
         else:
             rows = datasets.load_dataset(name, subset, split=split)
     except Exception as error:  # from any of the Hub, the network and a dozen readers
-        problem = f"it has no split {error}" if isinstance(error, KeyError) else " ".join(str(error).split())[:500]
+        one_line = " ".join(str(error).split())[:_MAX_CAUSE_CHARS]
+        problem = f"it has no split {error}" if isinstance(error, KeyError) else one_line
         raise TercetError(f"{key}.dataset: '{name}' cannot be loaded: {problem}") from None
     return _indexed(name, len(rows), rows.__getitem__)
 
 
 def read_reasoning_gym(name: str, settings: dict[str, Any], key: str) -> Shard:
+    """Rows from one of reasoning-gym's generators. `key` is "tasks" or "eval"."""
     try:
         import reasoning_gym
 
@@ -149,7 +176,10 @@ def read_reasoning_gym(name: str, settings: dict[str, Any], key: str) -> Shard:
 
 
 def _indexed(name: str, size: int, row: Callable[[int], Row]) -> Shard:
-    """Its fingerprint is of rows spread over the table, which a library's own may not keep from version to version."""
+    """A shard over a library's table.
+
+    Its fingerprint is of rows spread over the table, since the library's own may change from version to version.
+    """
     spread = [row(index) for index in range(0, size, max(1, size // _FINGERPRINTED_ROWS))]
     fingerprint = xxhash.xxh3_128_hexdigest(json.dumps([size, spread], default=str).encode())
     return Shard(size, row, lambda index: f"{name}, row {index + 1}", fingerprint)

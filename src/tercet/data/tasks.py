@@ -11,50 +11,40 @@ from pydantic_core import from_json
 
 from tercet.config import Config
 from tercet.config.data import Source
-from tercet.data.delimited import fold
+from tercet.data.rows import Row, gold_answer, lookup
 from tercet.errors import TercetError, did_you_mean
 from tercet.usercode import USER_ERRORS, describe_failure, load_function
 
-ANSWER_COLUMNS = ("answer", "reward_model.ground_truth", "solution")
-
-Row = dict[str, Any]
-Messages = list[dict[str, Any]]
+Message = dict[str, Any]  # in OpenAI's form
+Messages = list[Message]
 Prompt = str | Messages
 
 
-def lookup(row: Mapping[str, Any], name: str) -> Any:
-    """A column by its name in any case, or a field inside one as `column.field`. None if there is none."""
-    if row.get(name) is not None:
-        return row[name]
-    if similar := [value for key, value in row.items() if value is not None and fold(str(key)) == fold(name)]:
-        return similar[0]
-    column, dot, rest = name.partition(".")
-    return lookup(inner, rest) if dot and isinstance(inner := lookup(row, column), Mapping) else None
-
-
-def gold_answer(row: Row, column: str | None) -> Any:
-    found = (lookup(row, name) for name in ([column] if column else ANSWER_COLUMNS))
-    return next((value for value in found if value is not None), None)
-
-
 def as_messages(prompt: Prompt, system: str | None = None) -> Messages:
+    """A prompt as a new list of messages. `system` goes first, unless the prompt has a system message of its own."""
     messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
-    if system and not (messages and isinstance(messages[0], dict) and messages[0].get("role") == "system"):
+    has_system = messages and isinstance(messages[0], dict) and messages[0].get("role") == "system"
+    if system and not has_system:
         messages.insert(0, {"role": "system", "content": system})
     return messages
 
 
 def text_template(text: str, key: str) -> Callable[[Mapping[str, Any]], str]:
-    """Jinja rather than str.format, whose single braces would take the \\boxed{answer} in a prompt for a column."""
+    """Compile a template into a function from a row to text. `key` names the template in errors.
+
+    It is Jinja rather than str.format, whose single braces would take the \\boxed{answer} in a prompt for a column.
+    """
     environment = SandboxedEnvironment(undefined=jinja2.StrictUndefined, keep_trailing_newline=True)
     try:
-        template, names = environment.from_string(text), jinja2.meta.find_undeclared_variables(environment.parse(text))
+        template = environment.from_string(text)
+        names = jinja2.meta.find_undeclared_variables(environment.parse(text))
     except jinja2.TemplateError as error:
         raise TercetError(f"{key} is not a Jinja template: {error}.") from None
 
     def render(row: Mapping[str, Any]) -> str:
+        values = {name: lookup(row, name) for name in names}
         try:
-            return template.render({name: value for name in names if (value := lookup(row, name)) is not None})
+            return template.render({name: value for name, value in values.items() if value is not None})
         except (jinja2.TemplateError, TypeError, ValueError, ArithmeticError) as error:
             raise TercetError(f"{key}: {error}. The columns are: {', '.join(map(str, row))}.") from None
 
@@ -62,20 +52,26 @@ def text_template(text: str, key: str) -> Callable[[Mapping[str, Any]], str]:
 
 
 class _AnyCase(dict[str, Any]):
+    """A row for the user's `map`, in which `row[name]` finds a column as `lookup` does."""
+
     def __missing__(self, name: str) -> Any:
-        if not isinstance(name, str) or (value := lookup(self, name)) is None:
+        value = lookup(self, name) if isinstance(name, str) else None
+        if value is None:
             raise KeyError(name)
         return value
 
 
 class TaskReader:
-    """Applies a source's `map` and `template`. Creating one imports the user's code."""
+    """Turns a source's rows into prompts, through its `map` and `template`. Creating one imports the user's code."""
 
     def __init__(self, config: Config, source: Source) -> None:
-        self.source, self._column = source, source.prompt or ("question" if source.reasoning_gym else "prompt")
+        self.source = source
+        default_column = "question" if source.reasoning_gym else "prompt"
+        self._column = source.prompt or default_column
         self._map = load_function(source.map, "tasks.map") if source.map else None
         self._template = text_template(source.template, "tasks.template") if source.template else None
-        self._needs_answer = bool(source.answer) or any(each.fn in ("math", "exact_match") for each in config.rewards)
+        checks_answers = any(reward.fn in ("math", "exact_match") for reward in config.rewards)
+        self._needs_answer = bool(source.answer) or checks_answers
         self._needs_prompt = config.rollout.workflow in ("single_turn", "tools") or bool(source.prompt)
         self._in_pairs = config.algorithm.advantage == "preference"
 
@@ -94,14 +90,15 @@ class TaskReader:
         if self._in_pairs:
             pair = {role: _text_or_messages(row, role, "for `dpo`") for role in ("chosen", "rejected")}
             return self._prompt(row, required=False), pair
-        replies = [self.source.answer] if self.source.answer else ["completion", "response", "answer"]
-        column = next((name for name in replies if lookup(row, name) is not None), None)
-        if column and (lookup(row, "messages") is None or lookup(row, self._column) is not None):
-            reply = _text_or_messages(row, column, "tasks.answer")
+        reply_columns = [self.source.answer] if self.source.answer else ["completion", "response", "answer"]
+        reply_column = _first_present(row, reply_columns)
+        is_conversation = lookup(row, "messages") is not None and lookup(row, self._column) is None
+        if reply_column and not is_conversation:
+            reply = _text_or_messages(row, reply_column, "tasks.answer")
             return self._prompt(row, required=True), {"demonstration": reply}
-        if whole := next((name for name in ("messages", "text") if lookup(row, name) is not None), None):
-            return "", {"demonstration": _text_or_messages(row, whole, "tasks.answer")}
-        raise _missing(row, replies[0], "tasks.answer; or `messages`, or `text`")
+        if whole_column := _first_present(row, ["messages", "text"]):
+            return "", {"demonstration": _text_or_messages(row, whole_column, "tasks.answer")}
+        raise _missing(row, reply_columns[0], "tasks.answer; or `messages`, or `text`")
 
     def _mapped(self, row: Row) -> Row:
         if not self._map:
@@ -115,18 +112,26 @@ class TaskReader:
         return row | dict(added)
 
     def _prompt(self, row: Row, *, required: bool) -> Prompt:
-        if lookup(row, self._column) is None and (self._template or not required):
-            return self._template(row) if self._template else ""
+        """The prompt's column, through the template. Of a conversation, the template rewords the last user message."""
+        if lookup(row, self._column) is None:
+            if self._template:
+                return self._template(row)
+            if not required:
+                return ""
         prompt = _text_or_messages(row, self._column, "tasks.prompt")
         if not self._template:
             return prompt
         if isinstance(prompt, str):
             return self._template(row | {"prompt": prompt})
-        last = max(
-            (place for place, message in enumerate(prompt) if message["role"] == "user"), default=len(prompt) - 1
-        )
-        worded = self._template(row | dict.fromkeys(("prompt", self._column), prompt[last]["content"]))
-        return [*prompt[:last], prompt[last] | {"content": worded}, *prompt[last + 1 :]]
+        from_user = [place for place, message in enumerate(prompt) if message["role"] == "user"]
+        last = from_user[-1] if from_user else len(prompt) - 1
+        content = prompt[last]["content"]
+        reworded = self._template(row | {"prompt": content, self._column: content})
+        return [*prompt[:last], prompt[last] | {"content": reworded}, *prompt[last + 1 :]]
+
+
+def _first_present(row: Row, columns: list[str]) -> str | None:
+    return next((column for column in columns if lookup(row, column) is not None), None)
 
 
 def _missing(row: Row, name: str, key: str) -> TercetError:
@@ -137,22 +142,30 @@ def _missing(row: Row, name: str, key: str) -> TercetError:
 
 
 def _text_or_messages(row: Row, column: str, key: str) -> Prompt:
-    if (value := lookup(row, column)) is None:
+    """A column's value as a prompt or a reply. `key` is the setting that names the column, for errors."""
+    value = lookup(row, column)
+    if value is None:
         raise _missing(row, column, key)
     if type(value) in (int, float):
         return str(value)
     if isinstance(value, str) and value.startswith("[{"):  # messages in a spreadsheet's cell
         with suppress(ValueError):
-            value = parsed if _is_messages(parsed := from_json(value)) else value
+            parsed = from_json(value)
+            if _is_messages(parsed):
+                value = parsed
     if isinstance(value, str) and value.strip():
         return value
     if _is_messages(value):
         # Arrow gives every message every other's fields, as None, and templates take a field's presence as a sign.
-        return [{name: each for name, each in message.items() if each is not None} for message in value]
+        return [{name: field for name, field in message.items() if field is not None} for message in value]
     raise TercetError(f"'{column}' should be text or a list of {{role, content}} messages, not {value!r:.80}.")
 
 
 def _is_messages(value: Any) -> bool:
-    if not (isinstance(value, list) and value and all(isinstance(each, dict) for each in value)):
+    return isinstance(value, list) and len(value) > 0 and all(_is_message(item) for item in value)
+
+
+def _is_message(value: Any) -> bool:
+    if not isinstance(value, dict) or not value.get("role"):
         return False
-    return all(each.get("role") and (each.get("content") is not None or each.get("tool_calls")) for each in value)
+    return value.get("content") is not None or bool(value.get("tool_calls"))

@@ -9,8 +9,9 @@ from contextlib import contextmanager
 from tercet import vllm_setup
 from tercet.config import Config
 from tercet.config.algorithm import PARTS
+from tercet.data.rows import Row
 from tercet.data.sets import TaskSet
-from tercet.data.tasks import Row, TaskReader
+from tercet.data.tasks import TaskReader
 from tercet.errors import TercetError
 from tercet.launch.processes import Processes
 from tercet.models.source import check_model, check_start

@@ -1,3 +1,5 @@
+"""Loading a model, LoRA, and the attention that sampling and training share."""
+
 from typing import Any
 
 # Decoders share no base class that types what we call on them.

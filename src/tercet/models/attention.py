@@ -49,7 +49,10 @@ def hidden_states(model: CausalLM, tokens: Tensor, positions: Tensor, attend: At
 
 
 def run_layers(model: CausalLM, tokens: Tensor, positions: Tensor, attend: Callable[..., Tensor]) -> Tensor:
-    """As `hidden_states`, but `attend` gets each attention module, and last the options that the module gave."""
+    """Run the model's layers as `hidden_states` does, with an `attend` that needs no layer descriptions.
+
+    It is called with the attention module, the query, the key, the value, and the options that the module gave.
+    """
     output = model.base_model(
         input_ids=tokens[None], position_ids=positions[None], use_cache=False, tercet_attend=attend
     )
@@ -74,7 +77,7 @@ def distinct_layers(model: CausalLM) -> list[AttentionLayer]:
 def _attention(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **options: Any
 ) -> tuple[Tensor, None]:
-    """What transformers calls, with [1, heads, tokens, dim]."""
+    """Pass one layer's attention on to the pass's `attend`. transformers calls it with [1, heads, tokens, dim]."""
     if attention_mask is not None:
         raise NotImplementedError("its attention uses a mask of its own")
     by_token = [tensor[0].transpose(0, 1) for tensor in (query, key, value)]

@@ -18,8 +18,12 @@ from tercet.models.trees import lay_out, positions_of, sort_key
 
 log = logging.getLogger(__name__)
 
-_UNDESCRIBED_OPTIONS = ("position_bias", "head_mask")
+_UNDESCRIBED_OPTIONS = ("position_bias", "head_mask")  # of attention, which `AttentionLayer` has no field for
 _LOGIT_SCALES = ("logits_scaling", "logit_scale", "lm_head_multiplier")
+_TRIAL_TOKENS = 4  # in the trial's prompt, and in each of its two endings
+# The relative error in the trial's logits that rounding can explain.
+_FLOAT32_TOLERANCE = 1e-3
+_HALF_TOLERANCE = 0.05
 
 
 def use_fast_path(model: CausalLM) -> bool:
@@ -42,7 +46,7 @@ def foresees_plain_path(model: CausalLM) -> bool:
 
 
 def _obstacle_in_config(model: CausalLM) -> str | None:
-    """What a short trial would not reveal."""
+    """Why a model's config rules out the fast path, or None. A short trial would not reveal these causes."""
     config = layer_configs(model)[0]
     kinds = set(getattr(config, "layer_types", None) or ())
     if other := kinds - {"full_attention", "sliding_attention"}:
@@ -59,19 +63,20 @@ def _obstacle_in_config(model: CausalLM) -> str | None:
 
 
 def _rope_types(config: Any) -> set[str | None]:
-    """A model has one set of rotary settings, or one for each kind of layer."""
+    """The kinds of rotary encoding in a config, which has one set of settings or one for each kind of layer."""
     settings = getattr(config, "rope_parameters", None) or {}
     return {part.get("rope_type") for part in (settings, *settings.values()) if isinstance(part, dict)}
 
 
 @torch.no_grad()
 def _obstacle_in_practice(model: CausalLM) -> str | None:
-    """Score a reply behind a decoy, both ways. This finds scaled logits, and tokens that mix outside attention.
+    """Why a trial rules out the fast path, or None. It finds scaled logits, and tokens that mix outside attention.
 
-    If all is well, each attention module is left with its description, as `tercet_layer`.
+    The trial scores two endings of one prompt, both apart and as a prefix tree. If all is well, each attention module
+    is left with its description, as `tercet_layer`.
     """
-    ids = np.random.default_rng(0).integers(vocab_size(model), size=12)
-    prompt, endings = ids[:4], (ids[4:8], ids[8:])
+    ids = np.random.default_rng(0).integers(vocab_size(model), size=3 * _TRIAL_TOKENS)
+    prompt, *endings = np.split(ids, 3)
     sequences = sorted((np.concatenate([prompt, ending]) for ending in endings), key=sort_key)
     device, tree = model.device, lay_out(sequences)
     expected = model(input_ids=upload(np.stack(sequences), device), use_cache=False).logits.float()
@@ -80,10 +85,12 @@ def _obstacle_in_practice(model: CausalLM) -> str | None:
         model.set_attn_implementation(IMPLEMENTATION)
         hidden = run_layers(model, upload(tree.tokens, device), upload(positions_of(tree.segments), device), survey)
         found = model.get_output_embeddings()(hidden[upload(np.stack(tree.places), device)]).float()
-        error = relative_error([found[-1, 4:]], [expected[-1, 4:]])
+        # In the tree, the last ending lies behind the other one, which it must not see.
+        error = relative_error([found[-1, _TRIAL_TOKENS:]], [expected[-1, _TRIAL_TOKENS:]])
     except Exception as problem:  # unknown model code can fail in any way, and the plain path still serves it
         return first_line(problem)
-    if not error < (1e-3 if model.dtype == torch.float32 else 0.05):
+    tolerance = _FLOAT32_TOLERANCE if model.dtype == torch.float32 else _HALF_TOLERANCE
+    if not error < tolerance:  # true for NaN too
         return "packing changes its logits"
     if not survey.layers:
         return "its attention cannot be replaced"
@@ -103,10 +110,10 @@ def _windows_agree(model: CausalLM, layers: list[AttentionLayer]) -> bool:
     """Whether the layers name the windows that the config gives their masks. A trial is too short to reach one."""
     configs = layer_configs(model)
     kinds = getattr(configs[0], "layer_types", None) or ["sliding_attention"] * len(configs)
-    expected = [
-        (getattr(config, "sliding_window", None) or None) if kind == "sliding_attention" else None
-        for config, kind in zip(configs, kinds, strict=False)
-    ]
+    expected: list[int | None] = []
+    for config, kind in zip(configs, kinds, strict=False):
+        window = getattr(config, "sliding_window", None) if kind == "sliding_attention" else None
+        expected.append(window or None)
     found = [layer.window for layer in layers]
     return found == expected or not any(found + expected)
 
@@ -144,7 +151,7 @@ class _Survey:
         return self._attend(layer, query, key, value)
 
     def _cache_of(self, key: Tensor) -> int:
-        """A layer that is handed an earlier layer's very keys shares that one's cache."""
+        """The number of a layer's KV cache. One that is handed an earlier layer's very keys shares that layer's."""
         for number, earlier in enumerate(self._keys):
             if earlier.data_ptr() == key.data_ptr():
                 return number

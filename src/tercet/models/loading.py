@@ -18,17 +18,21 @@ _ALL_THREADS = torch.get_num_threads()
 
 
 def choose_device(config: Config) -> torch.device:
+    """The device that `model.device` names; for `auto`, the best one present. Raises if there is no such device."""
     name = config.model.device
     present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
     if name == "auto":
-        name = "cpu" if config.deterministic else next(kind for kind, there in present.items() if there)
+        best = next(kind for kind, is_present in present.items() if is_present)
+        name = "cpu" if config.deterministic else best
     device = torch.device(name)
-    if not present[device.type] or (device.index or 0) >= max(1, torch.cuda.device_count()):
+    is_past_last_gpu = bool(device.index and device.index >= torch.cuda.device_count())
+    if not present[device.type] or is_past_last_gpu:
         raise TercetError(f"model.device is '{name}', but PyTorch finds no such device.")
     return device
 
 
 def choose_dtype(config: Config) -> torch.dtype:
+    """The type that `model.dtype` names; for `auto`, bfloat16 where the device has it."""
     name = config.model.dtype
     if name == "auto":
         name = "bfloat16" if not config.deterministic and has_bfloat16(choose_device(config)) else "float32"
@@ -36,23 +40,30 @@ def choose_dtype(config: Config) -> torch.dtype:
 
 
 def has_bfloat16(device: torch.device) -> bool:
-    """In hardware. Emulated bfloat16 works everywhere, at a fraction of float32's speed."""
+    """Whether a device has bfloat16 in hardware. Emulated, it works everywhere, at a fraction of float32's speed."""
     if device.type == "cuda":
         return bool(torch.cuda.is_bf16_supported(including_emulation=False))
     if device.type == "mps":
         return bool(torch.backends.mps.is_macos_or_newer(14, 0))
-    # A recent addition to torch; without it, float32.
-    features: Mapping[str, object] = getattr(torch.cpu, "get_capabilities", dict)()
+    if not hasattr(torch.cpu, "get_capabilities"):  # a recent addition to torch
+        return False
+    features: Mapping[str, object] = torch.cpu.get_capabilities()
     return any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
 
 
 def share_threads(config: Config, role: Literal["trainer", "explorer"]) -> None:
-    """Busy threads that outnumber the cores slow a step several times over, so services that overlap split them."""
+    """Set the number of torch's threads to this process's share of the cores.
+
+    Busy threads that outnumber the cores slow a step several times over, so services that overlap split them.
+    """
     if config.deterministic:
         torch.set_num_threads(1)
     elif "OMP_NUM_THREADS" not in os.environ:
-        engines, ranks = config.rollout.explorers * config.rollout.engines, int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-        sharers = (2 if config.overlaps else 1) * (engines if role == "explorer" else ranks)
+        engines = config.rollout.explorers * config.rollout.engines
+        ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        sharers = engines if role == "explorer" else ranks
+        if config.overlaps:  # the other service takes half
+            sharers *= 2
         torch.get_num_threads()  # a thread's first call takes over the count of whichever thread set one last
         torch.set_num_threads(max(1, _ALL_THREADS // sharers))
 
@@ -89,13 +100,14 @@ def _load_weights(
     if quantize and choose_dtype(config) == torch.bfloat16:
         dtype = torch.bfloat16  # an export in float32 must quantize the same numbers that the run did
     try:
+        options = quantization.loading_options(device) if quantize else {}
         with reading:
             model: CausalLM = transformers.AutoModelForCausalLM.from_pretrained(
                 source,
                 dtype=dtype,
                 trust_remote_code=config.model.trust_remote_code,
                 use_kernels=False,  # or transformers would fetch code from the Hub
-                **(quantization.loading_options(device) if quantize else {}),
+                **options,
             )
     except (OSError, ValueError, ImportError) as error:
         raise TercetError(f"The model {source} cannot be loaded as a decoder: {first_line(error)}") from None
@@ -106,6 +118,7 @@ def _load_weights(
 
 
 def layers_of(model: CausalLM) -> list[torch.nn.Module]:
+    """A model's decoder layers, as transformers marks them. Empty for a model that marks none."""
     from transformers.modeling_layers import GradientCheckpointingLayer
 
     return [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]

@@ -23,9 +23,12 @@ def forward_at(model: CausalLM, positions: Tensor | None, **inputs: Any) -> tupl
     def narrow(head: Any, arguments: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         nonlocal is_narrowed
         is_narrowed = True
-        return arguments[0][:, wanted], *arguments[1:]
+        hidden, *others = arguments  # [rows, tokens, hidden]
+        return hidden[:, wanted], *others
 
     with model.get_output_embeddings().register_forward_pre_hook(narrow):
         output = model(**inputs)
-    # A model may use its output layer's weight without calling the layer.
-    return output.logits if is_narrowed else output.logits[:, wanted], output
+    if is_narrowed:
+        return output.logits, output
+    # The model has used its output layer's weight without calling the layer.
+    return output.logits[:, wanted], output

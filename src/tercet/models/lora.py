@@ -44,7 +44,8 @@ def add_adapter(model: CausalLM, settings: LoraConfig, *, as_peft_does: bool = F
         targets = lora_targets.choose(model, settings.targets)
     wrapper = _inject(model, settings.rank, settings.alpha, targets)
     layers = _layers(model)
-    if not all(name in layers and layers[name].r[_NAME] >= old.rank for name, old in inherited.items()):
+    holds_inherited = all(name in layers and layers[name].r[_NAME] >= old.rank for name, old in inherited.items())
+    if not holds_inherited:
         wrapper = _widen(wrapper, settings, inherited)
         layers = _layers(model)
     for name, old in inherited.items():
@@ -53,7 +54,7 @@ def add_adapter(model: CausalLM, settings: LoraConfig, *, as_peft_does: bool = F
 
 
 def load_adapter(model: CausalLM, folder: Path) -> CausalLM:
-    """As `add_adapter`, with a stored adapter. It replaces one that the model was loaded with."""
+    """Put a stored adapter on a model, in place of any that it was loaded with. Returns peft's wrapper."""
     _take_off_start(model)
     with _peft() as peft:
         return peft.PeftModel.from_pretrained(model, folder, torch_device=str(model.device)).eval()
@@ -63,7 +64,8 @@ def start_from(model: CausalLM, folder: Path, *, merged: bool) -> None:
     """Make a base model the one that an adapter's folder stands for, by merging the adapter or by attaching it."""
     try:
         wrapper = load_adapter(model, folder)
-        layers, stored = len(_layers(model)), len(adapter_weight_names(folder)) // 2
+        layers = len(_layers(model))
+        stored = len(adapter_weight_names(folder)) // 2  # a layer has two matrices
         if layers != stored:  # peft would leave out the rest in silence
             raise ValueError(f"it has weights for {stored} layers, and the model has {layers} of these names.")
     except (OSError, ValueError, RuntimeError) as error:
@@ -75,6 +77,7 @@ def start_from(model: CausalLM, folder: Path, *, merged: bool) -> None:
 
 
 def replace_adapter(wrapper: CausalLM, folder: Path) -> None:
+    """Copy a stored adapter's weights into the one that a model has, which must be of the same shape."""
     with _peft() as peft:
         peft.set_peft_model_state_dict(wrapper, peft.load_peft_weights(str(folder), device=str(wrapper.device)))
 
@@ -82,7 +85,8 @@ def replace_adapter(wrapper: CausalLM, folder: Path) -> None:
 @torch.no_grad()
 def merge(wrapper: CausalLM) -> CausalLM:
     """Fold an adapter into its model, and return that. A quantized model becomes a plain one."""
-    model, layers = wrapper.get_base_model(), _layers(wrapper.get_base_model())
+    model = wrapper.get_base_model()
+    layers = _layers(model)
     wrapper.unload()
     quantization.dequantize(model)
     for name, layer in layers.items():
@@ -104,6 +108,7 @@ def save(wrapper: CausalLM, folder: Path) -> None:
 
 @contextmanager
 def _peft() -> Iterator[Any]:
+    """Import peft, and silence its needless warnings inside the block."""
     quantization.import_bitsandbytes()  # before peft does
     import peft
 
@@ -113,6 +118,7 @@ def _peft() -> Iterator[Any]:
 
 
 def _inject(model: CausalLM, rank: int, alpha: float, targets: dict[str, Any]) -> CausalLM:
+    """Have peft add a new adapter to the layers that `targets` names, and return its wrapper."""
     with _peft() as peft:
         settings = peft.LoraConfig(task_type="CAUSAL_LM", r=rank, lora_alpha=alpha, **targets)
         try:
@@ -127,18 +133,21 @@ def _layers(model: CausalLM) -> dict[str, Any]:
     for path, layer in model.named_modules():
         if hasattr(layer, "lora_A"):
             name = path.replace(".base_layer", "")
-            layers[f"{name}.{layer.parameter_name}" if _is_for_bare_weight(layer) else name] = layer
+            if _is_for_bare_weight(layer):
+                name = f"{name}.{layer.parameter_name}"
+            layers[name] = layer
     return layers
 
 
 def _is_for_bare_weight(layer: Any) -> bool:
+    """Whether one of peft's layers adapts a parameter, such as a stack of experts, rather than a module."""
     return hasattr(layer, "parameter_name")
 
 
 def _untie(model: CausalLM, module: Any) -> None:
     """Give a module a weight of its own, if it shares one. An adapter changes only one use of a tied weight."""
-    ends = (model.get_input_embeddings(), model.get_output_embeddings())
-    if module in ends and ends[0].weight is ends[1].weight:
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    if module in (embedding, head) and embedding.weight is head.weight:
         module.weight = shards.copy_of(module.weight)
         model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
         model.all_tied_weights_keys = {}
@@ -160,8 +169,12 @@ class _Factors:
         else:
             down, up = layer.lora_A[_NAME].weight, layer.lora_B[_NAME].weight
         rank, experts = layer.r[_NAME], getattr(layer, "num_experts", 1)
-        views = down.detach().view(experts, rank, -1), up.detach().view(-1, rank, experts)
-        return cls(*views, layer.scaling[_NAME], _is_for_bare_weight(layer))
+        return cls(
+            down=down.detach().view(experts, rank, -1),
+            up=up.detach().view(-1, rank, experts),
+            scale=layer.scaling[_NAME],
+            is_for_bare_weight=_is_for_bare_weight(layer),
+        )
 
     @property
     def rank(self) -> int:
@@ -195,7 +208,8 @@ def _widen(wrapper: CausalLM, settings: LoraConfig, inherited: dict[str, _Factor
         rank,
     )
     targets = {"target_modules": modules, "target_parameters": weights or None}
-    wrapper = _inject(wrapper.unload(), rank, settings.alpha * rank / settings.rank, targets)
+    alpha = settings.alpha * rank / settings.rank  # which keeps the scale, alpha / rank
+    wrapper = _inject(wrapper.unload(), rank, alpha, targets)
     # peft has shortened the names, and would take some of the short ones for experts when it loads the adapter.
     wrapper.peft_config[_NAME].target_modules = set(modules)
     return wrapper

@@ -19,24 +19,27 @@ _NOTE_FORMAT = 1
 
 def choose(model: CausalLM, names: list[str]) -> dict[str, Any]:
     """peft's settings for `model.lora.targets`: the language model's weights of these names, or all its matrices."""
-    towers = _towers(model)
-    in_tower = re.compile(rf"({'|'.join(map(re.escape, towers))})(\..*)?") if towers else None
-    modules = {name: module for name, module in model.named_modules() if not (in_tower and in_tower.fullmatch(name))}
+    modules = dict(model.named_modules())
+    in_a_tower = None  # a pattern for the names of their modules
+    if towers := _towers(model):
+        in_a_tower = rf"({'|'.join(map(re.escape, towers))})(\..*)?"
+        modules = {name: module for name, module in modules.items() if not re.fullmatch(in_a_tower, name)}
     bare = _bare_weights(modules)
+    target_modules: list[str] | str
     if names:
         target_modules, target_parameters = _named(model, names, modules, bare)
     else:
-        target_modules = []
+        target_modules = _ALL_LINEAR
         target_parameters = sorted({_last_two(name) for name, is_stack in bare.items() if is_stack})
     return {
-        "target_modules": target_modules if names else _ALL_LINEAR,
+        "target_modules": target_modules,
         "target_parameters": target_parameters or None,
-        "exclude_modules": in_tower and in_tower.pattern,
+        "exclude_modules": in_a_tower,
     }
 
 
 def choose_as_peft_does(names: list[str]) -> dict[str, Any]:
-    """The same by peft's own rules, which adapt vision towers too and leave out most models' experts."""
+    """peft's settings for `model.lora.targets` by its own rules, which adapt vision towers and few experts."""
     return {"target_modules": names or _ALL_LINEAR}
 
 
@@ -48,7 +51,7 @@ def note_rules(run_dir: Path) -> None:
 
 
 def follows_peft(run_dir: Path) -> bool:
-    """Whether a run has stored an adapter without that record. It must keep peft's rules to fit its checkpoints."""
+    """Whether a run stored an adapter before `note_rules`. It must keep peft's rules to fit its checkpoints."""
     stored = [
         *run_dir.glob(f"{run_folder.CHECKPOINTS}/*"),
         *run_dir.glob(f"{run_folder.VERSIONS}/*/adapter_config.json"),
@@ -114,6 +117,7 @@ def _is_wrappable(module: Any) -> bool:
 
 
 def _is_called(path: str, name: str) -> bool:
+    """Whether a dotted path ends with a name, which is how peft matches its targets."""
     return path == name or path.endswith(f".{name}")
 
 

@@ -22,6 +22,10 @@ _CUDA_CONTEXT = 1e9  # for each process
 _ENGINES_SHARE = 1 / 3  # of what the weights leave on a GPU that engines share with the trainer
 _LEAST_SHARE = 0.1  # of the free memory, for a service that the plan leaves nothing
 _HOST_SHARE = 0.1  # of the machine's memory, for all KV caches together
+_HOST_SHARE_FOR_A_CONTEXT = 1 / 4  # what they may grow to, if one whole context needs it
+# Divisors of an engine's budget on a GPU: the logits of a decoding pass may take a quarter, and a prefill a tenth.
+_LOGITS_DIVISOR = 4
+_PREFILL_DIVISOR = 10
 
 # Past these sizes, a device gains no more speed.
 _GPU_ROWS, CPU_ROWS = 1024, 128
@@ -36,12 +40,15 @@ _MOST_SLOTS = 1 << 22
 _MOST_ROWS = 4096  # whatever the config says, since tables are sized for all rows, in use or not
 _BYTES_A_LOGIT = 40  # in a decoding pass that sorts them for `top_p`
 _BYTES_A_TABLE_ENTRY = 4
+_FLOAT32_BYTES = 4
 _TRAINED_BYTES = 16  # a float32 weight, its gradient and Adam's two moments
 UNLIMITED_CONTEXT = 1 << 30
 
 
 @dataclass(frozen=True)
 class EngineSizes:
+    """How much work one engine takes at a time."""
+
     rows: int  # replies that are decoded at once
     slots: int  # tokens that the KV cache holds
     prefill: int  # prompt tokens in one pass
@@ -51,26 +58,34 @@ class EngineSizes:
 def engine_sizes(config: Config, shape: Shape, device: torch.device) -> EngineSizes:
     """Sizes for an engine whose weights are already on the device."""
     width = choose_dtype(config).itemsize
-    on_gpu = device.type == "cuda"
     context = shape.context or UNLIMITED_CONTEXT
-    token_bytes = max(1, shape.cached * width)
-    row_bytes = shape.vocabulary * _BYTES_A_LOGIT
-    prefill_bytes = shape.kept_a_layer * width
-    budget = _gpu_budget_of_engine(config, device) if on_gpu else _host_budget_of_engine(config, context * token_bytes)
+    token_bytes = max(1, shape.cached * width)  # in the KV cache
 
-    rows = config.rollout.max_sequences
-    if rows == "auto":
-        rows = _between(_LEAST_ROWS, budget / 4 / row_bytes, _GPU_ROWS) if on_gpu else CPU_ROWS
-    rows = min(rows, _MOST_ROWS)
-    prefill = _between(_LEAST_TOKENS, budget / 10 / prefill_bytes, _GPU_PREFILL) if on_gpu else CPU_PREFILL
-    if on_gpu:  # the KV cache gets what a pass and the table of slots leave, but at least half
+    if device.type == "cuda":
+        budget = _gpu_budget_of_engine(config, device)
+        row_bytes = shape.vocabulary * _BYTES_A_LOGIT
+        prefill_bytes = shape.kept_a_layer * width
+        rows = _rows(config, auto=_between(_LEAST_ROWS, budget / _LOGITS_DIVISOR / row_bytes, _GPU_ROWS))
+        prefill = _between(_LEAST_TOKENS, budget / _PREFILL_DIVISOR / prefill_bytes, _GPU_PREFILL)
+        # The KV cache gets what a pass and the table of slots leave, but at least half.
         table_width = min(context, budget / token_bytes)
         table_bytes = rows * table_width * _BYTES_A_TABLE_ENTRY
         bytes_left = budget - rows * row_bytes - prefill * prefill_bytes - table_bytes
-        budget = max(budget / 2, bytes_left)
-    useful_slots = min(budget / token_bytes, rows * context)
+        cache_bytes = max(budget / 2, bytes_left)
+    else:
+        rows = _rows(config, auto=CPU_ROWS)
+        prefill = CPU_PREFILL
+        cache_bytes = _host_budget_of_engine(config, context * token_bytes)
+
+    useful_slots = min(cache_bytes / token_bytes, rows * context)
     slots = _between(_LEAST_SLOTS, useful_slots, _MOST_SLOTS)
     return EngineSizes(rows, slots, prefill, longest=min(context, slots))
+
+
+def _rows(config: Config, auto: int) -> int:
+    """`rollout.max_sequences` as a number, given what `auto` stands for."""
+    wanted = config.rollout.max_sequences
+    return min(auto if wanted == "auto" else wanted, _MOST_ROWS)
 
 
 def micro_batch_tokens(config: Config, shape: Shape, device: torch.device, *, is_compiled: bool = False) -> int:
@@ -87,7 +102,7 @@ def micro_batch_tokens(config: Config, shape: Shape, device: torch.device, *, is
 
 
 def activation_bytes(config: Config, shape: Shape, *, is_compiled: bool = False) -> int:
-    """What one token of a micro-batch keeps for the backward pass."""
+    """The bytes that one token of a micro-batch keeps for the backward pass."""
     kept = shape.kept_when_compiled if is_compiled else shape.kept_a_layer
     numbers = shape.layers * kept
     if config.optimizer.gradient_checkpointing:
@@ -96,14 +111,16 @@ def activation_bytes(config: Config, shape: Shape, *, is_compiled: bool = False)
 
 
 def model_bytes(config: Config, shape: Shape) -> float:
-    """The weights of a model that computes but is not trained."""
+    """The bytes of the weights of a model that computes but is not trained."""
     unquantized = shape.parameters - shape.quantized
     return unquantized * choose_dtype(config).itemsize + shape.quantized * quantization.BYTES_A_WEIGHT
 
 
 def rank_weight_bytes(config: Config, shape: Shape) -> float:
     """What one rank of the trainer holds on its device between steps: weights, optimiser and frozen models."""
-    width, algorithm, ranks = choose_dtype(config).itemsize, config.algorithm, rank_count(config)
+    width = choose_dtype(config).itemsize
+    algorithm = config.algorithm
+    ranks = rank_count(config)
     sharded = shape.trained * _TRAINED_BYTES
     if config.model.lora:
         sharded += (shape.parameters - shape.quantized) * width
@@ -112,8 +129,8 @@ def rank_weight_bytes(config: Config, shape: Shape) -> float:
     if algorithm.teacher:
         sharded += shape_of(config, algorithm.teacher).parameters * width
     whole = shape.quantized * quantization.BYTES_A_WEIGHT
-    trained_width = 4 if config.model.lora else width
-    if ranks == 1 and (trained_width < 4 or config.optimizer.offload):
+    trained_width = _FLOAT32_BYTES if config.model.lora else width
+    if ranks == 1 and (trained_width < _FLOAT32_BYTES or config.optimizer.offload):
         whole += shape.trained * trained_width  # the copy that computes
     return whole + sharded / ranks - offloaded_bytes(config, shape)
 
@@ -122,7 +139,8 @@ def offloaded_bytes(config: Config, shape: Shape) -> float:
     """What `optimizer.offload` moves from one rank's device to its host."""
     if not config.optimizer.offload:
         return 0
-    moved, ranks = shape.trained * _TRAINED_BYTES, rank_count(config)
+    moved = shape.trained * _TRAINED_BYTES
+    ranks = rank_count(config)
     if config.model.lora and ranks > 1:  # FSDP keeps all of a model's shards in one place
         moved += (shape.parameters - shape.quantized) * choose_dtype(config).itemsize
     return moved / ranks
@@ -134,6 +152,7 @@ def rank_count(config: Config) -> int:
 
 
 def free_bytes(device: torch.device) -> int:
+    """The memory that is free now on a GPU, or else on the host."""
     if device.type == "cuda":
         torch.cuda.empty_cache()
         return torch.cuda.mem_get_info(device)[0]
@@ -149,7 +168,7 @@ def release_cached(device: torch.device) -> None:
 
 
 @dataclass(frozen=True)
-class _Plan:
+class _GpuPlan:
     """Who uses one GPU, and the bytes that their weights leave."""
 
     ranks: int
@@ -157,18 +176,16 @@ class _Plan:
     spare: float
 
 
-def _plan_for(config: Config, device: torch.device) -> _Plan:
-    def count_here(names: list[str], processes: int) -> int:
-        here = {f"cuda:{device.index or 0}", *(() if device.index else ("auto", "cuda"))}
-        return sum(names[number % len(names)] in here for number in range(processes))
-
-    rollout, count = config.rollout, config.trainer.count
-    by_rank = [f"cuda:{rank}" for rank in range(count)] if count > 1 else [config.model.device]
-    ranks = count_here(config.trainer.devices or by_rank, count) if config.trains else 0
-    samples = config.samples_tasks or config.mode == "serve"
+def _plan_for(config: Config, device: torch.device) -> _GpuPlan:
+    rollout, trainer = config.rollout, config.trainer
+    ranks = 0
+    if config.trains:
+        by_default = [f"cuda:{rank}" for rank in range(trainer.count)] if trainer.count > 1 else [config.model.device]
+        ranks = _count_on(device, trainer.devices or by_default, trainer.count)
+    samples = config.samples_tasks or config.is_serving
     engines = 0
     if samples and rollout.engine == "torch":
-        engines = count_here(rollout.devices or [config.model.device], rollout.engines) * rollout.explorers
+        engines = _count_on(device, rollout.devices or [config.model.device], rollout.engines) * rollout.explorers
 
     shape = shape_of(config, config.model.path)
     total = torch.cuda.get_device_properties(device).total_memory
@@ -178,12 +195,19 @@ def _plan_for(config: Config, device: torch.device) -> _Plan:
         spare -= ranks * rank_weight_bytes(config, shape)
     if samples and rollout.engine == "vllm" and not (rollout.vllm.devices or rollout.vllm.sleep):
         spare -= total * rollout.vllm.fraction
-    return _Plan(ranks, engines, spare)
+    return _GpuPlan(ranks, engines, spare)
+
+
+def _count_on(gpu: torch.device, devices: list[str], users: int) -> int:
+    """How many of some ranks or engines land on one GPU, when they take the `devices` in turn."""
+    names = {f"cuda:{gpu.index}"} if gpu.index else {"cuda:0", "cuda", "auto"}
+    return sum(devices[number % len(devices)] in names for number in range(users))
 
 
 def _gpu_budget_of_rank(config: Config, device: torch.device) -> float:
     """The bytes that one rank of the trainer may use for a micro-batch."""
-    plan, free = _plan_for(config, device), free_bytes(device) * _USABLE
+    plan = _plan_for(config, device)
+    free = free_bytes(device) * _USABLE
     trainers_share = 1 - _ENGINES_SHARE if plan.engines else 1
     planned = plan.spare * trainers_share / max(1, plan.ranks)
     return min(free, max(planned, free * _LEAST_SHARE))
@@ -191,17 +215,19 @@ def _gpu_budget_of_rank(config: Config, device: torch.device) -> float:
 
 def _gpu_budget_of_engine(config: Config, device: torch.device) -> float:
     """The bytes that one engine may use for its KV cache and its passes."""
-    plan, free = _plan_for(config, device), free_bytes(device) * _USABLE
-    share = (_ENGINES_SHARE if plan.ranks else 1) / max(1, plan.engines)
+    plan = _plan_for(config, device)
+    free = free_bytes(device) * _USABLE
+    engines_share = _ENGINES_SHARE if plan.ranks else 1
+    share = engines_share / max(1, plan.engines)
     # Another program on the card makes the plan too generous, and the other services still need their part.
     most = free if share == 1 else free / 2
     return min(most, max(plan.spare * share, free * _LEAST_SHARE))
 
 
 def _host_budget_of_engine(config: Config, context_bytes: int) -> float:
-    """A share of the memory, or more if one whole context needs it. A page costs nothing until it is used."""
+    """The bytes of the host that one engine may use for its KV cache. A page costs nothing until it is used."""
     memory = host_bytes() / (config.rollout.engines * config.rollout.explorers)
-    budget = max(memory * _HOST_SHARE, min(context_bytes, memory / 4))
+    budget = max(memory * _HOST_SHARE, min(context_bytes, memory * _HOST_SHARE_FOR_A_CONTEXT))
     return budget if config.deterministic else min(budget, free_bytes(torch.device("cpu")) / 2)
 
 

@@ -20,7 +20,8 @@ def import_bitsandbytes() -> None:
     """Import bitsandbytes if it is installed. On some CPUs, a plain import would fetch code from the Hub."""
     if "bitsandbytes" in sys.modules or not importlib.util.find_spec("bitsandbytes"):
         return
-    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)  # it would ask for what we hide
+    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)  # it would ask for `kernels`
+    # bitsandbytes fetches through the `kernels` package, so that is hidden while it is imported.
     kernels = importlib.import_module("kernels")
     sys.modules["kernels"] = None  # type: ignore[assignment]
     try:

@@ -18,8 +18,10 @@ from tercet.models.source import base_and_adapter
 
 @dataclass(frozen=True)
 class Shape:
-    parameters: int
-    trained: int
+    """What a model's need for memory depends on. Sizes count numbers, not bytes, unless they say so."""
+
+    parameters: int  # without those of an adapter
+    trained: int  # those that get a gradient, an adapter's included
     quantized: int  # those of the parameters that take four bits
     linear: int  # those in linear layers that are not quantized
     largest_weight: int
@@ -58,6 +60,7 @@ def shape_of(config: Config, path: str) -> Shape:
 
 
 def _without_weights(config: Config, path: str) -> Any:
+    """Build a model on the meta device, from its config alone."""
     trust = config.model.trust_remote_code
     try:
         with torch.device("meta"):
@@ -78,13 +81,14 @@ def measure(model: Any) -> Shape:
     """The shape of a model that has been built, with or without weights."""
     vocabulary, hidden = model.get_input_embeddings().weight.shape
     layers = layer_configs(model)
-    widths = max(getattr(layer, "intermediate_size", None) or 4 * hidden for layer in layers)
-    inner = max(widths) if isinstance(widths, list) else widths
+    inner = _widest_mlp(layers, hidden)
     own = [weight for name, weight in model.named_parameters() if "lora_" not in name]
     parameters = sum(map(quantization.weight_count, own))
     blocks = [sum(map(quantization.weight_count, block.parameters())) for block in blocks_of(model)]
     linear = [layer for name, layer in model.named_modules() if type(layer) is torch.nn.Linear and "lora_" not in name]
     adapter_inputs = sum(weight.shape[1] for name, weight in model.named_parameters() if ".lora_A." in name)
+    outside_blocks = max(0, parameters - sum(blocks))
+    two_largest_blocks = sum(sorted(blocks)[-2:])
     is_eager = model.config._attn_implementation == "eager"
     return Shape(
         parameters=parameters,
@@ -92,7 +96,7 @@ def measure(model: Any) -> Shape:
         trained=sum(weight.numel() for weight in model.parameters() if weight.requires_grad),
         linear=sum(layer.weight.numel() for layer in linear),
         largest_weight=max(map(quantization.weight_count, own)),
-        gathered=max(0, parameters - sum(blocks)) + sum(sorted(blocks)[-2:]),
+        gathered=outside_blocks + two_largest_blocks,
         stored_width=model.dtype.itemsize,
         is_plain=foresees_plain_path(model),
         stored_scores=getattr(layers[0], "num_attention_heads", 0) if is_eager else 0,
@@ -105,6 +109,12 @@ def measure(model: Any) -> Shape:
         vocabulary=vocabulary,
         context=getattr(layers[0], "max_position_embeddings", None),
     )
+
+
+def _widest_mlp(layers: list[Any], hidden: int) -> int:
+    """The largest `intermediate_size` of these layers' configs. One that names none has the usual 4 * hidden."""
+    widest: int | list[int] = max(getattr(layer, "intermediate_size", None) or 4 * hidden for layer in layers)
+    return max(widest) if isinstance(widest, list) else widest  # some configs list a size for each layer
 
 
 def _cached_numbers(model: Any, hidden: int) -> int:

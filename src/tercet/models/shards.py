@@ -5,6 +5,7 @@ Here each weight is cut down as it is assigned. What stays in the model is a sta
 and type that takes no memory. So the model can be given an adapter, but cannot compute until FSDP has taken it over.
 """
 
+import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -29,12 +30,14 @@ class Share:
 
     def rows(self, length: int) -> slice:
         """This rank's rows, as FSDP divides them. The last ranks may get fewer, or none."""
-        size = -(-length // self.count)
+        size = math.ceil(length / self.count)
         return slice(self.rank * size, (self.rank + 1) * size)
 
 
 @dataclass(frozen=True)
 class _Shard:
+    """What one rank really has of a weight."""
+
     rows: slice
     values: Tensor
 
@@ -45,9 +48,11 @@ def keeping_only(share: Share, device: torch.device) -> Iterator[None]:
 
     def cut_down(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
         is_loaded = getattr(parameter, "_is_hf_initialized", False) and not parameter.is_meta
-        if not is_loaded or hasattr(parameter, _SHARD) or not parameter.is_floating_point() or parameter.ndim == 0:
+        has_rows = parameter.is_floating_point() and parameter.ndim > 0
+        if not is_loaded or not has_rows or hasattr(parameter, _SHARD):
             return
-        whole, rows = parameter.detach(), share.rows(len(parameter))
+        whole = parameter.detach()
+        rows = share.rows(len(parameter))
         setattr(parameter, _SHARD, _Shard(rows, whole[rows].to(share.device, copy=True)))
         # transformers ties two stored weights only if they are equal, which it can still tell from their sums.
         parameter.data = whole.sum().to(device).expand(whole.shape)
@@ -73,7 +78,8 @@ def one_weight_at_a_time() -> Iterator[None]:
 def fill_in(module: nn.Module) -> None:
     """Give a module's stand-ins memory, with this rank's rows in place. The other rows hold nothing of use."""
     for parameter in module.parameters():
-        if shard := vars(parameter).pop(_SHARD, None):
+        shard = vars(parameter).pop(_SHARD, None)
+        if shard:
             whole = torch.empty(parameter.shape, dtype=parameter.dtype, device=parameter.device)
             whole[shard.rows] = shard.values
             parameter.data = whole
@@ -82,14 +88,17 @@ def fill_in(module: nn.Module) -> None:
 def add_to(parameter: nn.Parameter, change: Tensor) -> None:
     """Add a tensor of a weight's whole shape to the weight, or to the rows that this rank has of it."""
     shard: _Shard | None = getattr(parameter, _SHARD, None)
-    values, rows = (shard.values, shard.rows) if shard else (parameter.data, slice(None))
-    values.add_(change[rows].to(values.device))
+    if shard:
+        shard.values.add_(change[shard.rows].to(shard.values.device))
+    else:
+        parameter.data.add_(change.to(parameter.device))
 
 
 def copy_of(parameter: nn.Parameter) -> nn.Parameter:
     """A weight or a stand-in that has the same values, in memory of its own."""
     shard: _Shard | None = getattr(parameter, _SHARD, None)
-    copy = nn.Parameter(parameter.data if shard else parameter.data.clone(), parameter.requires_grad)
-    if shard:
-        setattr(copy, _SHARD, _Shard(shard.rows, shard.values.clone()))
+    if not shard:
+        return nn.Parameter(parameter.data.clone(), parameter.requires_grad)
+    copy = nn.Parameter(parameter.data, parameter.requires_grad)
+    setattr(copy, _SHARD, _Shard(shard.rows, shard.values.clone()))
     return copy

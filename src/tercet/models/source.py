@@ -31,7 +31,9 @@ def base_and_adapter(path: str, key: str = "model.path") -> tuple[str, Path | No
     base = _read_object(folder / _ADAPTER_CONFIG, key).get("base_model_name_or_path")
     if not base or not isinstance(base, str):
         raise TercetError(f"{key}: {folder / _ADAPTER_CONFIG} names no model in `base_model_name_or_path`.")
-    return str(Path(base).absolute()) if Path(base).is_dir() else base, folder
+    if Path(base).is_dir():
+        base = str(Path(base).absolute())
+    return base, folder
 
 
 def adapter_weight_names(folder: Path, key: str = "model.path") -> list[str]:
@@ -58,6 +60,7 @@ def check_start(config: Config) -> None:
 
 
 def check_model(config: ModelConfig, key: str = "model.path") -> None:
+    """Check that a path names a decoder, or a plain LoRA adapter of one. `key` is its place in the config."""
     description = _description(config, key)
     if is_adapter(Path(config.path)):
         _check_adapter(Path(config.path), key)
@@ -72,6 +75,8 @@ def check_model(config: ModelConfig, key: str = "model.path") -> None:
 
 @dataclass(frozen=True)
 class Limits:
+    """What a model can take, where its config.json says so."""
+
     vocab_size: int | None = None
     context: int | None = None
 
@@ -83,6 +88,7 @@ def model_limits(config: ModelConfig) -> Limits:
 
 
 def _check_adapter(folder: Path, key: str) -> None:
+    """Refuse an adapter that is anything more than plain LoRA."""
     settings = _read_object(folder / _ADAPTER_CONFIG, key)
     extras = [name for name in _ADAPTER_EXTRAS if settings.get(name)]
     if settings.get("peft_type") != "LORA":
@@ -113,12 +119,14 @@ def _read_object(file: Path, key: str) -> dict[str, Any]:
 
 
 def _built_in(model_type: str | None) -> bool:
+    """Whether transformers has its own code for a type of model."""
     from transformers import CONFIG_MAPPING  # slow, and rarely needed
 
     return model_type in CONFIG_MAPPING
 
 
 def _config_file(name: str, key: str) -> Path:
+    """The config.json of a folder or of a model on the Hub, which is downloaded if it is not cached."""
     folder = Path(name)
     if folder.is_absolute():
         if not folder.is_dir():
@@ -137,6 +145,7 @@ def _config_file(name: str, key: str) -> Path:
 
 
 def _known_models() -> list[str]:
+    """Names to suggest: the models in the Hub's cache and in the working folder."""
     cached = Path(huggingface_hub.constants.HF_HUB_CACHE).glob("models--*/snapshots")
     names = [path.parent.name.removeprefix("models--").replace("--", "/") for path in cached]
     return names + [path.parent.name for path in Path.cwd().glob("*/config.json")]

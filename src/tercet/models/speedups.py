@@ -14,10 +14,11 @@ from tercet.models.loading import layers_of
 
 log = logging.getLogger(__name__)
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
 
 # One compiled variant of a layer for each window, adapter switch and gradient mode, in up to three models.
 _MAX_VARIANTS = 64
+_LEAST_NORM = 1e-12  # keeps a tensor of zeros from being divided by
 
 
 def passes_check(name: str, error_of: Callable[[], float], tolerance: float) -> bool:
@@ -40,10 +41,11 @@ def warn_switched_off(name: str, cause: str) -> None:
 
 def relative_error(found: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
     """The largest relative distance between a tensor and its counterpart; NaN if any is not finite."""
-    errors = [
-        torch.dist(ours.detach().float(), theirs.detach().float()) / theirs.detach().float().norm().clamp(min=1e-12)
-        for ours, theirs in zip(found, expected, strict=True)
-    ]
+    errors = []
+    for ours, theirs in zip(found, expected, strict=True):
+        reference = theirs.detach().float()
+        distance = torch.dist(ours.detach().float(), reference)
+        errors.append(distance / reference.norm().clamp(min=_LEAST_NORM))
     return torch.stack(errors).max().item()
 
 
@@ -66,9 +68,10 @@ class Compiler:
         torch._dynamo.config.recompile_limit = _MAX_VARIANTS
         torch.fx.experimental._config.use_duck_shape = False  # sizes that happen to be equal need not stay so
 
-    def wrap(self, function: Function, otherwise: Function | None = None) -> Function:
+    def wrap(self, function: FunctionT, otherwise: FunctionT | None = None) -> FunctionT:
         """The function, compiled while the switch is on. When off, it or `otherwise` runs as it is."""
         compiled = torch.compile(function, dynamic=True, backend=self._backend)
+        plain = otherwise or function
 
         def call(*arguments: Any, **keywords: Any) -> Any:
             if self.is_on:
@@ -77,9 +80,9 @@ class Compiler:
                 except torch._dynamo.exc.TorchDynamoException as error:  # a new shape can fail long after the check
                     self.is_on = False
                     warn_switched_off(self.name, first_line(error))
-            return (otherwise or function)(*arguments, **keywords)
+            return plain(*arguments, **keywords)
 
-        return cast(Function, call)
+        return cast(FunctionT, call)
 
     def wrap_layers(self, model: CausalLM, *, with_attention: bool = False) -> None:
         """Compile a model layer by layer. Equal layers share their code, so this costs as much as one does."""
@@ -89,7 +92,7 @@ class Compiler:
             layer.forward = self.wrap(layer.forward)
 
     def check(self, trial: Callable[[], Sequence[Tensor]], tolerance: float) -> None:
-        """Switch on if `trial` gives the same compiled as it does plain."""
+        """Switch compiling on if `trial` gives the same results compiled as it does plain."""
 
         def error_of() -> float:
             expected = trial()
@@ -97,7 +100,8 @@ class Compiler:
             return relative_error(trial(), expected)
 
         has_passed = passes_check(self.name, error_of, tolerance)
-        self.is_on = self.is_on and has_passed
+        if not has_passed:
+            self.is_on = False
 
 
 def compiler_for(device: torch.device, name: str) -> Compiler | None:

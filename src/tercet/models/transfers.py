@@ -29,6 +29,7 @@ class Download:
         return self._done is None or bool(self._done.query())
 
     def wait(self) -> list[NDArray[Any]]:
+        """Block until the copies have arrived, and return them."""
         if self._done:
             self._done.synchronize()
         return [copy.numpy() for copy in self._copies]

@@ -25,6 +25,8 @@ class Segment:
 
 @dataclass(frozen=True)
 class Tree:
+    """Some sequences as one row of tokens, in which every common prefix occurs once."""
+
     tokens: Ints  # in depth-first order
     segments: list[Segment]
     places: list[Ints]  # for each sequence, in the order given: where its tokens are in `tokens`
@@ -39,7 +41,7 @@ def lay_out(sequences: Sequence[Ints]) -> Tree:
     segments: list[Segment] = []
     places: dict[int, Ints] = {}
     previous: Ints = np.empty(0, np.int64)
-    path: Ints = np.empty(0, np.int64)
+    path: Ints = np.empty(0, np.int64)  # the places of the latest sequence's tokens
     size = 0
     for index in sorted(range(len(sequences)), key=lambda index: sort_key(sequences[index])):
         sequence = sequences[index]

@@ -61,11 +61,18 @@ class Experience:
         self.mask = _vector(mask, np.uint8, "mask")
         if len(self.mask) != len(self.tokens):
             raise ValueError(f"arrays of unequal length: {len(self.tokens)} tokens and a mask of {len(self.mask)}")
-        self.logprobs = None if logprobs is None else _spread(_vector(logprobs, np.float32, "logprobs"), self.mask)
-        self.reward, self.rewards = None if reward is None else float(reward), rewards or {}
-        self.version, self.temperature = version, temperature
-        self.role, self.finish_reason = role, finish_reason
-        self.episode, self.turn, self.info = episode, turn, info or {}
+        self.logprobs = None
+        if logprobs is not None:
+            self.logprobs = _one_per_token(_vector(logprobs, np.float32, "logprobs"), self.mask)
+        self.reward = None if reward is None else float(reward)
+        self.rewards = rewards or {}
+        self.version = version
+        self.temperature = temperature
+        self.role = role
+        self.finish_reason = finish_reason
+        self.episode = episode
+        self.turn = turn
+        self.info = info or {}
 
     @property
     def prompt_length(self) -> int:
@@ -93,7 +100,10 @@ class Group:
 
     def episodes(self) -> list[int]:
         """Each experience's episode. Those without a number get negative ones, all different."""
-        return [-1 - place if each.episode is None else each.episode for place, each in enumerate(self.experiences)]
+        return [
+            -1 - place if experience.episode is None else experience.episode
+            for place, experience in enumerate(self.experiences)
+        ]
 
     def episode_rewards(self) -> dict[int, float]:
         """The reward of each scored episode. An episode with several experiences has its last one's."""
@@ -103,6 +113,8 @@ class Group:
 
 @dataclass(eq=False)
 class Batch:
+    """The groups of one training step, or of one read from the buffer."""
+
     number: int
     groups: list[Group]
     # As they were when the batch was recorded, so that a replay repeats the step even if the config has changed.
@@ -110,40 +122,49 @@ class Batch:
 
 
 def join_turns(turns: Iterable[Experience]) -> list[Experience]:
-    """One episode's turns, oldest first, as few sequences as possible. Changes them in place.
+    """Join one episode's turns, oldest first, into as few sequences as possible. Changes them in place.
 
     A turn whose prompt starts with all of an earlier turn's ids takes that turn in, and any other starts anew.
     Either way each sampled token has a loss exactly once, in the context that it was sampled in.
     """
     joined: list[Experience] = []
     for turn in turns:
-        if earlier := next((each for each in reversed(joined) if _continues(turn, each)), None):
+        earlier = next((candidate for candidate in reversed(joined) if _continues(turn, candidate)), None)
+        if earlier:
             joined.remove(earlier)
-            turn.mask[: len(earlier.mask)] = earlier.mask
-            if turn.logprobs is not None:
-                turn.logprobs[: len(earlier.mask)] = earlier.logprobs
-            if turn.version is not None and earlier.version is not None:
-                turn.version = min(turn.version, earlier.version)
-            if "msg_ids" in turn.info:
-                turn.info["msg_ids"][:0] = earlier.info["msg_ids"]
+            _take_in(turn, earlier)
         joined.append(turn)
     for number, turn in enumerate(joined):
         turn.turn = number
     return joined
 
 
+def _take_in(later: Experience, earlier: Experience) -> None:
+    """Give a turn the mask, the log-probabilities and the version of the earlier turn that it starts with."""
+    length = len(earlier.mask)
+    later.mask[:length] = earlier.mask
+    if later.logprobs is not None:
+        later.logprobs[:length] = earlier.logprobs
+    if later.version is not None and earlier.version is not None:
+        later.version = min(later.version, earlier.version)
+    if "msg_ids" in later.info:
+        later.info["msg_ids"][:0] = earlier.info["msg_ids"]
+
+
 def _continues(later: Experience, earlier: Experience) -> bool:
+    """Whether a turn's prompt starts with all of an earlier turn, and both were sampled at one temperature."""
     length = len(earlier.tokens)
     fits = later.temperature == earlier.temperature and length <= later.prompt_length
     return fits and np.array_equal(later.tokens[:length], earlier.tokens)
 
 
 def _vector(values: Any, dtype: type[np.generic], name: str) -> NDArray[Any]:
+    """A list, array or tensor as a flat array of `dtype`. Raises if a whole number would change on the way."""
     if type(values) is np.ndarray and values.dtype == dtype and values.ndim == 1:
         return values
     # A tensor goes by way of a list, which works on any device, in any precision, and without importing torch.
     given = np.asarray(values.tolist() if hasattr(values, "detach") else values)
-    if given.ndim != 1 or given.dtype.kind not in "biuf":
+    if given.ndim != 1 or given.dtype.kind not in "biuf":  # bool, int, unsigned or float
         raise ValueError(f"{name} should be a flat sequence of numbers")
     with np.errstate(invalid="ignore", over="ignore"):
         converted = given.astype(dtype)
@@ -152,10 +173,12 @@ def _vector(values: Any, dtype: type[np.generic], name: str) -> NDArray[Any]:
     return converted
 
 
-def _spread(logprobs: NDArray[np.float32], mask: NDArray[np.uint8]) -> NDArray[np.float32]:
+def _one_per_token(logprobs: NDArray[np.float32], mask: NDArray[np.uint8]) -> NDArray[np.float32]:
+    """Log-probabilities for every token. If they were given only for those with a loss, the others get 0."""
     if len(logprobs) == len(mask):
         return logprobs
-    if len(logprobs) != (with_loss := np.count_nonzero(mask)):
+    with_loss = np.count_nonzero(mask)
+    if len(logprobs) != with_loss:
         raise ValueError(f"there are {len(logprobs)} logprobs for {len(mask)} tokens, of which {with_loss} have a loss")
     spread = np.zeros(len(mask), np.float32)
     spread[mask != 0] = logprobs

@@ -8,7 +8,7 @@ from tercet import run_folder
 
 
 def read_lines(run_dir: Path, offset: int = 0) -> tuple[list[dict[str, Any]], int]:
-    """The whole lines from a byte on, and the byte after them."""
+    """Read the whole lines from byte `offset` on. Returns them, and the offset to go on from."""
     try:
         with (run_dir / run_folder.METRICS).open("rb") as file:
             file.seek(offset)

@@ -17,8 +17,11 @@ FORMAT = 1
 MAX_GROUP_BYTES = 64 << 20
 MAX_EXPERIENCES = 4096
 MAX_NUMBER = 1e30  # so that sums and variances stay finite
+_MAX_ARRAY_ITEMS = 1 << 20
+_MAX_MAP_ITEMS = 1 << 16
+_ITEM_BYTES = 4  # of a token id, and of a log-probability
 
-Name = Annotated[str, Field(min_length=1, max_length=200, pattern=r"^[^\x00]*$")]
+Identifier = Annotated[str, Field(min_length=1, max_length=200, pattern=r"^[^\x00]*$")]
 Count = Annotated[int, Field(ge=0, lt=1 << 31)]
 Number = Annotated[float, Field(ge=-MAX_NUMBER, le=MAX_NUMBER)]
 
@@ -32,40 +35,41 @@ class _Record(BaseModel):
     model_config = ConfigDict(strict=True, allow_inf_nan=False)
 
 
-class _Sampling(_Record):
+class _SamplingRecord(_Record):
     temperature: float = Field(1.0, ge=0, le=MAX_NUMBER)
 
 
-class _Experience(_Record):
+class _ExperienceRecord(_Record):
     tokens: bytes
     mask: bytes
     logprobs: bytes | None = None
     reward: Number | None = None
     rewards: dict[str, Number | None] = {}
     version: Count | None = None
-    sampling: _Sampling = _Sampling()
+    sampling: _SamplingRecord = _SamplingRecord()
     role: Literal["chosen", "rejected", "demonstration"] | None = None
-    finish_reason: Name | None = None
+    finish_reason: Identifier | None = None
     episode: Count | None = None
     turn: Count = 0
     info: dict[str, JsonValue] = {}
 
 
-class _Group(_Record):
-    table: Name
-    id: Name
+class _GroupRecord(_Record):
+    table: Identifier
+    id: Identifier
     task_id: int | str | None = None
-    experiences: list[_Experience] = Field(min_length=1, max_length=MAX_EXPERIENCES)
+    experiences: list[_ExperienceRecord] = Field(min_length=1, max_length=MAX_EXPERIENCES)
     metrics: dict[str, Number] = {}
     error: str | None = None
     baseline: Number | None = None
     baseline_scale: float = Field(1.0, ge=1e-6, le=MAX_NUMBER)
-    filtered: Name | None = None
+    filtered: Identifier | None = None
     prefilled_tokens: int = Field(0, ge=0)
     cached_tokens: int = Field(0, ge=0)
 
 
 def pack(message: dict[str, Any]) -> bytes:
+    """A map as msgpack, with the format's number added."""
     return msgpack.packb({"format": FORMAT, **message}, default=_as_plain)
 
 
@@ -76,15 +80,17 @@ def _as_plain(value: Any) -> Any:
 
 
 def unpack(payload: bytes) -> dict[str, Any]:
+    """The map that `pack` was given. Raises MalformedError for anything else, or for another format."""
     if len(payload) > MAX_GROUP_BYTES:
         raise MalformedError(f"the message has {len(payload):,} bytes; the limit is {MAX_GROUP_BYTES:,}")
     try:
-        message = msgpack.unpackb(payload, max_array_len=1 << 20, max_map_len=1 << 16)
+        message = msgpack.unpackb(payload, max_array_len=_MAX_ARRAY_ITEMS, max_map_len=_MAX_MAP_ITEMS)
     except (ValueError, TypeError, OverflowError, msgpack.UnpackException) as error:
         raise MalformedError(f"not msgpack: {first_line(error)}") from None
     if not isinstance(message, dict):
         raise MalformedError("the message is not a map")
-    if type(number := message.pop("format", None)) is not int:
+    number = message.pop("format", None)
+    if type(number) is not int:
         raise MalformedError("the message has no format number")
     if number != FORMAT:
         raise MalformedError(f"format {number} is not the format {FORMAT} that this release reads")
@@ -92,6 +98,7 @@ def unpack(payload: bytes) -> dict[str, Any]:
 
 
 def encode_group(group: Group) -> bytes:
+    """A group as msgpack. Optional fields that it does not use are left out."""
     experiences = [_encode_experience(experience) for experience in group.experiences]
     fields = vars(group) | {"experiences": experiences}
     if group.baseline is None:
@@ -114,7 +121,7 @@ def _encode_experience(experience: Experience) -> dict[str, Any]:
 
 
 def experience_of(completion: Completion, position: int) -> Experience:
-    """One choice of a recorded completion."""
+    """The prompt of a recorded completion, with its reply at `position`, as an experience."""
     choice, prompt_length = completion.choices[position], len(completion.prompt_tokens)
     tokens = np.concatenate([np.asarray(completion.prompt_tokens, np.int32), np.asarray(choice.tokens, np.int32)])
     mask, logprobs = np.zeros(len(tokens), np.uint8), np.zeros(len(tokens), np.float32)
@@ -138,20 +145,22 @@ def count_prompt_tokens(group: Group, completions: Iterable[Completion]) -> None
 
 
 def decode_group(payload: bytes, vocab_size: int | None = None) -> Group:
+    """Read a group, and check all of it. Raises MalformedError, also for a token id from `vocab_size` up."""
     try:
-        group = _Group.model_validate(unpack(payload))
+        group = _GroupRecord.model_validate(unpack(payload))
     except ValidationError as error:
         problem = error.errors()[0]
         raise MalformedError(f"{'.'.join(map(str, problem['loc'])):.200}: {problem['msg']}") from None
     experiences = [_decode_experience(record) for record in group.experiences]
     _check_values(group.experiences, vocab_size)
-    if len({experience.role for experience in experiences} & {"chosen", "rejected"}) == 1:
+    roles = {experience.role for experience in experiences}
+    if ("chosen" in roles) != ("rejected" in roles):
         raise MalformedError("a preference group needs both a chosen and a rejected experience")
     fields: dict[str, Any] = vars(group) | {"experiences": experiences}
     return Group(**fields)
 
 
-def _check_values(records: list[_Experience], vocab_size: int | None) -> None:
+def _check_values(records: list[_ExperienceRecord], vocab_size: int | None) -> None:
     """Check the ids and log-probabilities of a whole group at once, which is faster than one by one."""
     tokens = np.frombuffer(b"".join(record.tokens for record in records), "<i4")
     if tokens.view("<u4").max() >= min(vocab_size or math.inf, 1 << 31):  # a negative id is a huge unsigned one
@@ -162,19 +171,22 @@ def _check_values(records: list[_Experience], vocab_size: int | None) -> None:
         raise MalformedError("logprobs holds a number that is not finite")
 
 
-def _decode_experience(record: _Experience) -> Experience:
+def _decode_experience(record: _ExperienceRecord) -> Experience:
     mask = np.frombuffer(record.mask, "u1")
     tokens = _array(record.tokens, "<i4", "tokens", len(mask))
     logprobs = None if record.logprobs is None else _array(record.logprobs, "<f4", "logprobs", len(mask))
     if not len(mask):
         raise MalformedError("an experience has no tokens")
-    if record.mask[0] or record.mask.translate(None, b"\0\1"):
+    other_bytes = record.mask.translate(None, delete=b"\0\1")
+    if record.mask[0] or other_bytes:
         raise MalformedError("the mask should hold 0 and 1, and start with 0: nothing predicts the first token")
     fields: dict[str, Any] = vars(record) | {"tokens": tokens, "mask": mask, "logprobs": logprobs}
-    return Experience(temperature=fields.pop("sampling").temperature, **fields)
+    del fields["sampling"]
+    return Experience(temperature=record.sampling.temperature, **fields)
 
 
 def _array(data: bytes, dtype: str, name: str, length: int) -> NDArray[Any]:
-    if len(data) != 4 * length:
-        raise MalformedError(f"arrays of unequal length: {name} has {len(data) / 4:g} items and mask has {length}")
+    if len(data) != _ITEM_BYTES * length:
+        items = len(data) / _ITEM_BYTES
+        raise MalformedError(f"arrays of unequal length: {name} has {items:g} items and mask has {length}")
     return np.frombuffer(data, dtype)

@@ -7,17 +7,18 @@ from dataclasses import dataclass
 from typing import Any
 
 from tercet.config.data import FunctionConfig
-from tercet.data.tasks import lookup
+from tercet.data.rows import lookup
 from tercet.errors import TercetError, did_you_mean
 from tercet.usercode import USER_ERRORS, describe_failure, load_function
 
+# Parameters that mark a function which is called once for a group, and one which is called for each reply.
 _BY_GROUP = {"completions", "completion_ids", "prompts", "rewards", "finish_reasons", "solution_strs"}
-_BY_SAMPLE = {"solution_str", "response"}
+_BY_REPLY = {"solution_str", "response"}
 
 
 @dataclass(frozen=True)
-class Replies:
-    """One group, as every form's arguments."""
+class GroupArguments:
+    """What a function of any form can be told about one group."""
 
     keywords: dict[str, Any]  # what TRL would pass
     on_request: dict[str, Any]  # more, for a function that names them
@@ -26,8 +27,11 @@ class Replies:
     row: Mapping[str, Any]
 
 
-class Function:
-    """Creating one imports the user's code, and calls it if it is a class or a factory."""
+class GroupFunction:
+    """A reward, filter or shaping function of the config, which is called in the same way whatever its form.
+
+    Creating one imports the user's code, and calls it if it is a class or a factory.
+    """
 
     def __init__(self, config: FunctionConfig, key: str, built_in: Mapping[str, str]) -> None:
         if ":" not in config.fn and config.fn not in built_in:
@@ -35,76 +39,115 @@ class Function:
                 f"{key}: '{config.fn}' is not built in.{did_you_mean(config.fn, built_in)} "
                 "Name your own as file.py:function or package.module:function."
             )
-        self.label, self._is_built_in, self._bound = config.label, config.fn in built_in, dict(config.args)
+        self.label = config.label
+        self._is_built_in = config.fn in built_in
+        self._args = dict(config.args)  # for each call
         self._function = load_function(built_in.get(config.fn, config.fn), key)
         self._names, self._takes_all = _parameters(self._function)
-        is_reward = self._names & (_BY_GROUP | _BY_SAMPLE) or (self._takes_all and not config.args)
-        if inspect.isclass(self._function) or not is_reward:
-            try:
-                self._function, self._bound = self._function(**config.args), {}
-                if not callable(self._function):
-                    raise TypeError("it takes no `completions`, `solution_str` or `response`, and returns no function")
-            except USER_ERRORS as error:
-                raise TercetError(f"{key}: '{self.label}' cannot be set up:\n{describe_failure(error)}") from None
+        if self._is_factory():
+            self._function = self._call_factory(key)
+            self._args = {}
             self._names, self._takes_all = _parameters(self._function)
 
-    async def __call__(self, replies: Replies) -> Any:
-        """What it returns for the group; for a function of one sample, a list of what it returns for each."""
-        source, info, count = lookup(replies.row, "data_source"), lookup(replies.row, "extra_info"), len(replies.texts)
+    async def __call__(self, group: GroupArguments) -> Any:
+        """What the function returns for the group. For a function of one reply, a list of what it returns for each."""
         if "solution_strs" in self._names:
-            lists = {"data_sources": source, "ground_truths": replies.gold, "extra_infos": info}
-            return await self._call(
-                {name: [each] * count for name, each in lists.items()} | {"solution_strs": replies.texts}
-            )
+            return await self._call_as_verl_batch(group)
         if "solution_str" in self._names:
-            shared = {"data_source": source, "ground_truth": replies.gold, "extra_info": info or {}}
-            calls = [shared | {"solution_str": text} for text in replies.texts]
-        elif "response" in self._names and "completions" not in self._names:
-            shared = {"truth": replies.gold, "prompt": replies.keywords["prompts"][0]}
-            calls = [shared | {"response": text} for text in replies.texts]
-        else:
-            return await self._call(replies.keywords | self._asked_for(replies))
-        results = await asyncio.gather(*map(self._call_catching, calls))
-        if failure := next((each for each in results if isinstance(each, BaseException)), None):
-            raise failure
-        return [
-            _from_parts(each, "solution_str" in self._names) if isinstance(each, Mapping) else each for each in results
-        ]
+            return await self._call_as_verl(group)
+        if "response" in self._names and "completions" not in self._names:
+            return await self._call_as_trinity(group)
+        return await self._call(group.keywords | self._asked_for(group))
 
-    def _asked_for(self, replies: Replies) -> dict[str, Any]:
-        """Whatever it names that TRL would not pass: our own keywords, and columns whose names are in another case."""
-        count, extra = len(replies.texts), {}
-        for name in self._names - replies.keywords.keys():
-            if name in replies.on_request:
-                extra[name] = replies.on_request[name]
-            elif (value := lookup(replies.row, name)) is not None:
+    def _is_factory(self) -> bool:
+        """Whether the config names something that makes the function, rather than the function itself."""
+        if inspect.isclass(self._function):
+            return True
+        if self._names & (_BY_GROUP | _BY_REPLY):
+            return False
+        return bool(self._args) or not self._takes_all
+
+    def _call_factory(self, key: str) -> Callable[..., Any]:
+        try:
+            function: object = self._function(**self._args)
+            if not callable(function):
+                raise TypeError("it takes no `completions`, `solution_str` or `response`, and returns no function")
+        except USER_ERRORS as error:
+            raise TercetError(f"{key}: '{self.label}' cannot be set up:\n{describe_failure(error)}") from None
+        return function
+
+    async def _call_as_verl_batch(self, group: GroupArguments) -> Any:
+        count = len(group.texts)
+        keywords = {
+            "data_sources": [lookup(group.row, "data_source")] * count,
+            "ground_truths": [group.gold] * count,
+            "extra_infos": [lookup(group.row, "extra_info")] * count,
+            "solution_strs": group.texts,
+        }
+        return await self._call(keywords)
+
+    async def _call_as_verl(self, group: GroupArguments) -> list[Any]:
+        shared = {
+            "data_source": lookup(group.row, "data_source"),
+            "ground_truth": group.gold,
+            "extra_info": lookup(group.row, "extra_info") or {},
+        }
+        return await self._call_together([shared | {"solution_str": text} for text in group.texts])
+
+    async def _call_as_trinity(self, group: GroupArguments) -> list[Any]:
+        shared = {"truth": group.gold, "prompt": group.keywords["prompts"][0]}
+        results = await self._call_together([shared | {"response": text} for text in group.texts])
+        return [_with_summed_score(result) for result in results]
+
+    def _asked_for(self, group: GroupArguments) -> dict[str, Any]:
+        """The arguments that the function names and TRL would not pass: our own, and columns in another case."""
+        count = len(group.texts)
+        extra = {}
+        for name in self._names - group.keywords.keys():
+            if name in group.on_request:
+                extra[name] = group.on_request[name]
+            elif (value := lookup(group.row, name)) is not None:
                 extra[name] = [value] * count
-        if "answer" in self._names and (self._is_built_in or "answer" not in replies.keywords | extra):
-            extra["answer"] = [replies.gold] * count
+        has_answer_column = "answer" in group.keywords or "answer" in extra
+        if "answer" in self._names and (self._is_built_in or not has_answer_column):
+            extra["answer"] = [group.gold] * count
         return extra
 
     async def _call(self, keywords: dict[str, Any]) -> Any:
+        """Call the function with those of the keywords that it takes."""
         accepted = {name: value for name, value in keywords.items() if self._takes_all or name in self._names}
-        result = self._function(**accepted | self._bound)
+        result = self._function(**accepted | self._args)
         return await result if inspect.isawaitable(result) else result
 
+    async def _call_together(self, calls: list[dict[str, Any]]) -> list[Any]:
+        """Make several calls concurrently. Once all have ended, raise the first failure if there is one."""
+        results = await asyncio.gather(*(self._call_catching(keywords) for keywords in calls))
+        for result in results:
+            if isinstance(result, BaseException):
+                raise result
+        return results
+
     async def _call_catching(self, keywords: dict[str, Any]) -> Any:
-        """In a task of its own, a SystemExit would stop the event loop."""
+        """Call the function, and return any error. Raised in a task of its own, a SystemExit would stop the loop."""
         try:
             return await self._call(keywords)
         except USER_ERRORS as error:
             return error
 
 
-def _from_parts(parts: Mapping[str, Any], has_score: bool) -> Mapping[str, Any]:
-    """verl's dict names its score; Trinity-RFT's values add up to it."""
-    return parts if has_score else {**parts, "score": sum(parts.values())}
+def _with_summed_score(result: Any) -> Any:
+    """Give a dict from a Trinity-RFT function its `score`, which is the sum of its values."""
+    if isinstance(result, Mapping):
+        return {**result, "score": sum(result.values())}
+    return result
 
 
 def _parameters(function: Callable[..., Any]) -> tuple[set[str], bool]:
-    """Their names, and whether any other keyword is taken too."""
+    """The names of a function's parameters, and whether it takes any other keyword too."""
     try:
         parameters: Iterable[inspect.Parameter] = inspect.signature(function).parameters.values()
     except ValueError:  # a function written in C may have no signature
         return set(), True
-    return {each.name for each in parameters}, any(each.kind is each.VAR_KEYWORD for each in parameters)
+    names = {parameter.name for parameter in parameters}
+    takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
+    return names, takes_all

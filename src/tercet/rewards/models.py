@@ -17,7 +17,8 @@ _JUDGE_PROMPT = (
     "End with a line of the form `Score: N`, where N is from 0 (worst) to {{ max_score }} (best)."
 )
 _SCORE = re.compile(r"(?i)score\W{0,8}?(-?\d+(?:\.\d+)?)")
-_ASKS = 2
+_BARE_NUMBER = re.compile(r"\A\d+(?:\.\d+)?\Z")
+_ASKS = 2  # a judge that gives no score is asked once more
 
 
 class RewardModel:
@@ -40,17 +41,19 @@ class RewardModel:
         self._model.eval().requires_grad_(False)
 
     def __call__(self, prompts: Sequence[Prompt], completions: Sequence[Any]) -> list[float]:
-        model, scores = self._model.to(self._device), []
+        model = self._model.to(self._device)
+        scores = []
         for prompt, completion in zip(prompts, completions, strict=True):
-            if isinstance(prompt, list) and self._tokenizer.chat_template:
-                inputs = self._tokenizer.apply_chat_template(prompt + completion, return_tensors="pt", return_dict=True)
-            else:
-                asked = (
-                    prompt if isinstance(prompt, str) else "".join(f"{each.get('content', '')}\n" for each in prompt)
-                )
-                inputs = self._tokenizer(asked + text_of(completion), return_tensors="pt")
-            scores.append(model(**inputs.to(self._device)).logits[0, self._label].item())
+            inputs = self._encode(prompt, completion).to(self._device)
+            scores.append(model(**inputs).logits[0, self._label].item())
         return scores
+
+    def _encode(self, prompt: Prompt, completion: Any) -> Any:
+        if isinstance(prompt, list):
+            if self._tokenizer.chat_template:
+                return self._tokenizer.apply_chat_template(prompt + completion, return_tensors="pt", return_dict=True)
+            prompt = "".join(f"{message.get('content', '')}\n" for message in prompt)
+        return self._tokenizer(prompt + text_of(completion), return_tensors="pt")
 
 
 class Judge:
@@ -82,13 +85,13 @@ class Judge:
         self, prompts: Sequence[Prompt], completions: Sequence[Any], answer: Sequence[Any], row: Mapping[str, Any]
     ) -> list[float]:
         async with self._connect() as client:
-            asks = (
-                self._ask(client, self._question(prompts[0], text_of(each), answer[0], row)) for each in completions
-            )
-            return await asyncio.gather(*asks)
+            questions = [self._question(prompts[0], text_of(reply), answer[0], row) for reply in completions]
+            return await asyncio.gather(*(self._ask(client, question) for question in questions))
 
     def _question(self, prompt: Prompt, reply: str, gold: Any, row: Mapping[str, Any]) -> str:
-        record = {"conversation": as_messages(prompt), "reply": reply} | ({} if gold is None else {"reference": gold})
+        record = {"conversation": as_messages(prompt), "reply": reply}
+        if gold is not None:
+            record["reference"] = gold
         fields = {"record": json.dumps(record, ensure_ascii=False), "prompt": prompt, "reply": reply, "answer": gold}
         return self._render({**row, **fields, **self._settings})
 
@@ -96,7 +99,7 @@ class Judge:
         for _ in range(_ASKS):
             response = await client.chat.completions.create(messages=as_messages(question), **self._request)
             said = (response.choices[0].message.content or "").strip()
-            scores = _SCORE.findall(said) or re.findall(r"\A\d+(?:\.\d+)?\Z", said)
+            scores = _SCORE.findall(said) or _BARE_NUMBER.findall(said)
             if scores and 0 <= float(scores[-1]) <= self._max_score:
                 return float(scores[-1]) / self._max_score
         raise ValueError(f"the judge gave no score from 0 to {self._max_score:g}; it ended {said[-200:]!r}")

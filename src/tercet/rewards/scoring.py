@@ -7,28 +7,34 @@ import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 from tercet.config import Config
-from tercet.data.tasks import Messages, Prompt, Row, gold_answer
+from tercet.data.rows import Row, gold_answer
+from tercet.data.tasks import Messages, Prompt
 from tercet.rewards import text
-from tercet.rewards.forms import Function, Replies
+from tercet.rewards.forms import GroupArguments, GroupFunction
 from tercet.usercode import USER_ERRORS, describe_failure
 
-_TEXT = "tercet.rewards.text:"
+# The built-ins, by reference, so that only those which a config names are imported.
 REWARDS = {
     "math": "tercet.rewards.math:math_reward",
-    **{name: _TEXT + name for name in ("exact_match", "regex", "countdown", "length_penalty", "reasoning_gym")},
+    "exact_match": "tercet.rewards.text:exact_match",
+    "regex": "tercet.rewards.text:regex",
+    "countdown": "tercet.rewards.text:countdown",
+    "length_penalty": "tercet.rewards.text:length_penalty",
+    "reasoning_gym": "tercet.rewards.text:reasoning_gym",
     "reward_model": "tercet.rewards.models:RewardModel",
     "judge": "tercet.rewards.models:Judge",
 }
-FILTERS = {name: _TEXT + name for name in ("has_signal", "finished")}
-SHAPING = {"clip": _TEXT + "clip"}
-UNSHAPED = "unshaped"
+FILTERS = {"has_signal": "tercet.rewards.text:has_signal", "finished": "tercet.rewards.text:finished"}
+SHAPING = {"clip": "tercet.rewards.text:clip"}
+
+UNSHAPED = "unshaped"  # among the rewards by function: the total before filters and shaping changed it
 _RESERVED_COLUMNS = ("prompt", "completion", "completion_ids")
 # Keeps sums and variances finite in float32.
 MAX_REWARD = 1e15
+_MAX_INTEGER_CHARS = 18  # any such number fits in 64 bits
 
 
 @dataclass(frozen=True)
@@ -44,7 +50,9 @@ class TrainerState:
 
 
 @dataclass(frozen=True)
-class Sample:
+class EpisodeOutput:
+    """What the model wrote in one episode, as reward functions see it. With a single turn, that is one reply."""
+
     text: str
     tokens: list[int]
     finish_reason: str
@@ -54,156 +62,195 @@ class Sample:
 
 @dataclass
 class Scores:
-    """One entry in each list for each sample."""
+    """The result of scoring a group. Each list has one entry for each episode."""
 
     totals: list[float | None]
     by_function: list[dict[str, float | None]]
-    extras: list[dict[str, Any]]
+    extras: list[dict[str, Any]]  # what rewards passed to log_extra
     metrics: dict[str, float] = field(default_factory=dict)
     error: str | None = None
     filtered: str | None = None  # why the group should be dropped
 
 
 class Scorer:
-    """The config's functions. Creating one imports the user's code."""
+    """Applies the config's rewards, filters and shaping to groups. Creating one imports the user's code."""
 
     def __init__(self, config: Config) -> None:
         self._config = config
-        self._rewards = [(Function(each, "rewards", REWARDS), each.weight) for each in config.rewards]
-        self._filters = [Function(each, "filters", FILTERS) for each in config.filters]
-        self._shaping = [Function(each, "shaping", SHAPING) for each in config.shaping]
+        self._rewards = [(GroupFunction(reward, "rewards", REWARDS), reward.weight) for reward in config.rewards]
+        self._filters = [GroupFunction(function, "filters", FILTERS) for function in config.filters]
+        self._shaping = [GroupFunction(function, "shaping", SHAPING) for function in config.shaping]
 
     async def score(
         self,
         prompt: Prompt,
         row: Row,
-        samples: list[Sample],
+        outputs: list[EpisodeOutput],
         state: TrainerState,
         *,
         answer_column: str | None = None,
         training: bool = False,
     ) -> Scores:
-        """If any function fails, the whole group is unscored: a partial sum would pass for a low reward."""
-        count = len(samples)
-        from_workflow = [{} if each.reward is None else {"workflow": each.reward} for each in samples]
-        scores = Scores(
-            [each.reward for each in samples], [dict(each) for each in from_workflow], [{} for _ in samples]
-        )
-        logged: defaultdict[str, list[float]] = defaultdict(list)
-        replies = partial(_replies, prompt, row, answer_column, samples, scores, _hooks(state, scores, logged))
-        failing = ""
+        """Score the episodes of one task. Filters and shaping apply only with `training`.
+
+        If any function fails, the whole group is unscored: a partial sum would pass for a low reward.
+        """
+        group = _GroupScoring(prompt, row, answer_column, outputs, state)
+        scores = group.scores
         try:
             for function, weight in self._rewards:
-                failing = f"reward '{function.label}'"
-                for index, result in enumerate(_one_each(await function(replies()), count)):
-                    scores.by_function[index][function.label] = value = _from_result(result, function.label, logged)
-                    if value is not None:
-                        scores.totals[index] = (scores.totals[index] or 0.0) + weight * value
-            for function in self._filters if training else ():
-                failing = f"filter '{function.label}'"
-                _apply_filter(scores, await function(replies()))
+                await group.add_reward(function, weight)
             if training:
-                self._apply_algorithm(scores, samples)
-            for function in self._shaping if training else ():
-                failing = f"shaping '{function.label}'"
-                _reshape(scores, [as_score(each) for each in _one_each(await function(replies()), count)])
+                for function in self._filters:
+                    await group.apply_filter(function)
+                self._apply_algorithm(scores, outputs)
+                for function in self._shaping:
+                    await group.apply_shaping(function)
         except USER_ERRORS as error:
-            scores.error = f"The {failing} failed:\n{describe_failure(error)}"
-            scores.totals, scores.filtered = [None] * count, None
+            scores.error = f"The {group.last_called} failed:\n{describe_failure(error)}"
+            scores.totals = [None] * len(outputs)
+            scores.filtered = None
             return scores
-        scores.metrics = {name: statistics.fmean(values) for name, values in logged.items()}
+        scores.metrics = {name: statistics.fmean(values) for name, values in group.logged.items()}
         return scores
 
-    def _apply_algorithm(self, scores: Scores, samples: list[Sample]) -> None:
-        """DAPO's two steps. The filter comes first, or any difference in length would count as signal."""
-        algorithm, limit = self._config.algorithm, self._config.rollout.max_new_tokens
-        if algorithm.dynamic_sampling and not text.has_signal(scores.totals):
-            scores.filtered = scores.filtered or "no_signal"
+    def _apply_algorithm(self, scores: Scores, outputs: list[EpisodeOutput]) -> None:
+        """Apply DAPO's filter, then its penalty. The other way round, any difference in length would be signal."""
+        algorithm = self._config.algorithm
+        if algorithm.dynamic_sampling and not scores.filtered and not text.has_signal(scores.totals):
+            scores.filtered = "no_signal"
         if algorithm.overlong:
-            penalties = text.length_penalty(limit, limit * (1 - algorithm.overlong))([each.tokens for each in samples])
-            _reshape(scores, [(total or 0) + each for total, each in zip(scores.totals, penalties, strict=True)])
+            limit = self._config.rollout.max_new_tokens
+            penalize = text.length_penalty(max_tokens=limit, free_tokens=limit * (1 - algorithm.overlong))
+            penalties = penalize([output.tokens for output in outputs])
+            _reshape(scores, [(total or 0) + penalty for total, penalty in zip(scores.totals, penalties, strict=True)])
 
 
-def _hooks(state: TrainerState, scores: Scores, logged: defaultdict[str, list[float]]) -> dict[str, Any]:
-    def log_metric(name: str, value: float) -> None:
+class _GroupScoring:
+    """One group's scores, while one function after another adds to them or changes them."""
+
+    def __init__(
+        self, prompt: Prompt, row: Row, answer_column: str | None, outputs: list[EpisodeOutput], state: TrainerState
+    ) -> None:
+        self._prompt = prompt
+        self._row = row
+        self._answer_column = answer_column
+        self._outputs = outputs
+        self._state = state
+        self.scores = Scores(
+            totals=[output.reward for output in outputs],
+            by_function=[{} if output.reward is None else {"workflow": output.reward} for output in outputs],
+            extras=[{} for _ in outputs],
+        )
+        self.logged: defaultdict[str, list[float]] = defaultdict(list)  # the values of each metric
+        self.last_called = ""  # such as "reward 'math'", for the message if it fails
+
+    async def add_reward(self, function: GroupFunction, weight: float) -> None:
+        results = _one_per_episode(await self._call("reward", function), len(self._outputs))
+        for index, result in enumerate(results):
+            reward = self._reward_in(result, function.label)
+            self.scores.by_function[index][function.label] = reward
+            if reward is not None:
+                self.scores.totals[index] = (self.scores.totals[index] or 0.0) + weight * reward
+
+    async def apply_filter(self, function: GroupFunction) -> None:
+        """Drop the group, or leave some of its episodes unscored, as a filter says."""
+        verdict = await self._call("filter", function)
+        if hasattr(verdict, "tolist"):  # from NumPy or torch
+            verdict = verdict.tolist()
+        scores = self.scores
+        if isinstance(verdict, bool):
+            if not verdict:
+                scores.filtered = "filtered"
+        elif isinstance(verdict, list | tuple) and len(verdict) == len(scores.totals):
+            _reshape(scores, [total if keep else None for total, keep in zip(scores.totals, verdict, strict=True)])
+        else:
+            raise TypeError(
+                f"it should return True or False, for the group or for each completion, not {verdict!r:.80}"
+            )
+
+    async def apply_shaping(self, function: GroupFunction) -> None:
+        results = _one_per_episode(await self._call("shaping", function), len(self._outputs))
+        _reshape(self.scores, [as_score(result) for result in results])
+
+    async def _call(self, role: str, function: GroupFunction) -> Any:
+        self.last_called = f"{role} '{function.label}'"
+        return await function(self._arguments())
+
+    def _arguments(self) -> GroupArguments:
+        """The arguments for one function. Each gets its own, since it may change them."""
+        row, outputs = self._row, self._outputs
+        gold = gold_answer(row, self._answer_column)
+        columns = {name: value for name, value in row.items() if name not in _RESERVED_COLUMNS}
+        if self._answer_column and gold is not None:
+            columns.setdefault("answer", gold)
+        keywords: dict[str, Any] = {name: [value] * len(outputs) for name, value in columns.items()}
+        keywords |= {
+            "trainer_state": self._state,
+            "log_metric": self._log_metric,
+            "log_extra": self._log_extra,
+            "prompts": [copy.deepcopy(self._prompt) for _ in outputs],
+            "completions": [self._as_completion(output) for output in outputs],
+            "completion_ids": [list(output.tokens) for output in outputs],
+        }
+        on_request = {
+            "finish_reasons": [output.finish_reason for output in outputs],
+            "rewards": list(self.scores.totals),
+            "row": row,
+        }
+        return GroupArguments(keywords, on_request, [output.text for output in outputs], gold, row)
+
+    def _as_completion(self, output: EpisodeOutput) -> str | Messages:
+        """An item of TRL's `completions`: text after a text prompt, and messages after a conversation."""
+        if isinstance(self._prompt, str):
+            return output.text
+        return copy.deepcopy(output.messages) or [{"role": "assistant", "content": output.text}]
+
+    def _reward_in(self, result: Any, label: str) -> float | None:
+        """The reward in what a function returned for one episode. Of a dict that is `score`; the rest is logged."""
+        if not isinstance(result, Mapping):
+            return as_score(result)
+        if "score" not in result:
+            raise ValueError(f"it returned a dict with no 'score', only {', '.join(map(str, result)):.200}")
+        for name, value in result.items():
+            if name != "score" and isinstance(value, int | float):
+                self._log_metric(f"{label}/{name}", value)
+        return as_score(result["score"])
+
+    def _log_metric(self, name: str, value: float) -> None:
         if abs(value) <= MAX_REWARD:  # false for NaN too
-            logged[str(name)].append(float(value))
+            self.logged[str(name)].append(float(value))
 
-    def log_extra(column: str, values: Iterable[Any]) -> None:
-        for extra, value in zip(scores.extras, values, strict=False):
+    def _log_extra(self, column: str, values: Iterable[Any]) -> None:
+        for extra, value in zip(self.scores.extras, values, strict=False):
             extra[str(column)] = as_plain_data(value)
 
-    return {"trainer_state": state, "log_metric": log_metric, "log_extra": log_extra}
 
-
-def _replies(
-    prompt: Prompt, row: Row, answer_column: str | None, samples: list[Sample], scores: Scores, hooks: dict[str, Any]
-) -> Replies:
-    """Made anew for each function, which may change what it is given."""
-    columns, gold = (
-        {name: value for name, value in row.items() if name not in _RESERVED_COLUMNS},
-        gold_answer(row, answer_column),
-    )
-    if answer_column and gold is not None:
-        columns.setdefault("answer", gold)
-    keywords = {name: [value] * len(samples) for name, value in columns.items()} | hooks
-    keywords["prompts"] = [copy.deepcopy(prompt) for _ in samples]
-    keywords["completions"] = [
-        each.text
-        if isinstance(prompt, str)
-        else copy.deepcopy(each.messages) or [{"role": "assistant", "content": each.text}]
-        for each in samples
-    ]
-    keywords["completion_ids"] = [list(each.tokens) for each in samples]
-    on_request = {
-        "finish_reasons": [each.finish_reason for each in samples],
-        "rewards": list(scores.totals),
-        "row": row,
-    }
-    return Replies(keywords, on_request, [each.text for each in samples], gold, row)
-
-
-def _one_each(result: Any, count: int) -> list[Any]:
+def _one_per_episode(result: Any, count: int) -> list[Any]:
+    """What a function returned, as a list of `count` items. Raises if it is anything else."""
     if not isinstance(result, Iterable) or isinstance(result, str | dict):
         raise TypeError(f"it should return a list with one number or None for each completion, not {result!r:.80}")
-    if len(values := list(result)) != count:
+    values = list(result)
+    if len(values) != count:
         raise ValueError(f"it returned {len(values)} rewards for {count} completions")
     return values
 
 
-def _from_result(result: Any, label: str, logged: defaultdict[str, list[float]]) -> float | None:
-    """A dict has a `score`, and its other numbers are logged."""
-    if not isinstance(result, Mapping):
-        return as_score(result)
-    if "score" not in result:
-        raise ValueError(f"it returned a dict with no 'score', only {', '.join(map(str, result)):.200}")
-    for name, value in result.items():
-        if name != "score" and isinstance(value, int | float) and abs(value) <= MAX_REWARD:
-            logged[f"{label}/{name}"].append(float(value))
-    return as_score(result["score"])
-
-
-def _apply_filter(scores: Scores, verdict: Any) -> None:
-    verdict = verdict.tolist() if hasattr(verdict, "tolist") else verdict
-    if isinstance(verdict, bool):
-        scores.filtered = scores.filtered or (None if verdict else "filtered")
-    elif isinstance(verdict, list | tuple) and len(verdict) == len(scores.totals):
-        _reshape(scores, [total if keep else None for total, keep in zip(scores.totals, verdict, strict=True)])
-    else:
-        raise TypeError(f"it should return True or False, for the group or for each completion, not {verdict!r:.80}")
-
-
 def _reshape(scores: Scores, totals: list[float | None]) -> None:
-    """What is unscored stays so."""
+    """Replace the totals, and keep the first ones as `UNSHAPED`. An episode that is unscored stays so."""
     for index, (before, after) in enumerate(zip(scores.totals, totals, strict=True)):
         scores.by_function[index].setdefault(UNSHAPED, before)
         scores.totals[index] = None if before is None else after
 
 
 def as_score(value: Any) -> float | None:
+    """A reward from the user's code as a float, or None for no reward. Raises for text and for huge numbers."""
     if isinstance(value, str):
         raise TypeError(f"it returned the text {value!r:.40} in place of a number")
-    if value is None or math.isnan(score := float(value)):  # TRL treats NaN as None
+    if value is None:
+        return None
+    score = float(value)
+    if math.isnan(score):  # TRL treats NaN as None
         return None
     if abs(score) > MAX_REWARD:
         raise ValueError(f"it returned {score}; rewards should be between -{MAX_REWARD:g} and {MAX_REWARD:g}")
@@ -211,6 +258,13 @@ def as_score(value: Any) -> float | None:
 
 
 def as_plain_data(value: Any) -> Any:
-    """What JSON and msgpack can both hold: other objects, NaN and huge integers become text."""
-    encoded = json.dumps(value, default=lambda other: other.tolist() if hasattr(other, "tolist") else str(other))
-    return json.loads(encoded, parse_constant=str, parse_int=lambda digits: int(digits) if len(digits) < 19 else digits)
+    """A copy that JSON and msgpack can both hold. Other objects, NaN and huge integers become text."""
+
+    def encode_object(other: Any) -> Any:
+        return other.tolist() if hasattr(other, "tolist") else str(other)
+
+    def parse_integer(digits: str) -> int | str:
+        return int(digits) if len(digits) <= _MAX_INTEGER_CHARS else digits
+
+    encoded = json.dumps(value, default=encode_object)
+    return json.loads(encoded, parse_constant=str, parse_int=parse_integer)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from fractions import Fraction
 from typing import Any
 
-from tercet.data.tasks import lookup
+from tercet.data.rows import lookup
 
 _OPERATORS: dict[type, Callable[..., Fraction]] = {
     ast.Add: operator.add,
@@ -22,6 +22,7 @@ Rewards = Sequence[float | None]
 
 
 def text_of(completion: Any) -> str:
+    """The text of one item of `completions`: itself, or the content of its last message."""
     return completion if isinstance(completion, str) else str(completion[-1].get("content") or "")
 
 
@@ -34,37 +35,52 @@ def final_answer(text: str) -> str:
 def exact_match(
     completions: Sequence[Any], answer: Sequence[Any], ignore_case: bool = False, pattern: str | None = None
 ) -> list[float | None]:
-    def normal(value: Any) -> str:
-        text = " ".join(str(int(value) if isinstance(value, float) and value.is_integer() else value).split())
+    """1 for a reply whose answer is the gold one, or one of a list of them, else 0; None where there is no gold one."""
+
+    def normalized(value: Any) -> str:
+        if isinstance(value, float) and value.is_integer():
+            value = int(value)
+        text = " ".join(str(value).split())
         return text.casefold() if ignore_case else text
 
     scores: list[float | None] = []
-    for text, gold in zip(map(text_of, completions), answer, strict=True):
-        found = (
-            [match[match.re.groups and 1] for match in re.finditer(pattern, text)] if pattern else [final_answer(text)]
-        )
-        accepted = {normal(each) for each in (gold if isinstance(gold, list) else [gold]) if each not in (None, "")}
-        scores.append(float(bool(found) and normal(found[-1]) in accepted) if accepted else None)
+    for completion, gold in zip(completions, answer, strict=True):
+        text = text_of(completion)
+        candidates = _matches(pattern, text) if pattern else [final_answer(text)]
+        golds = gold if isinstance(gold, list) else [gold]
+        accepted = {normalized(value) for value in golds if value not in (None, "")}
+        is_right = bool(candidates) and normalized(candidates[-1]) in accepted
+        scores.append(float(is_right) if accepted else None)
     return scores
 
 
+def _matches(pattern: str, text: str) -> list[str]:
+    """Of each match: its first group, or all of it if the pattern has no group."""
+    compiled = re.compile(pattern)
+    group = 1 if compiled.groups else 0
+    return [match[group] for match in compiled.finditer(text)]
+
+
 def regex(pattern: str, whole: bool = False) -> Callable[..., list[float]]:
+    """Make a reward that is 1 for a reply in which the pattern is found, else 0. With `whole`, it must match all."""
     compiled = re.compile(pattern, re.DOTALL)
-    matches = compiled.fullmatch if whole else compiled.search
-    return lambda completions: [float(bool(matches(text_of(each).strip()))) for each in completions]
+    find = compiled.fullmatch if whole else compiled.search
+
+    def reward(completions: Sequence[Any]) -> list[float]:
+        return [1.0 if find(text_of(completion).strip()) else 0.0 for completion in completions]
+
+    return reward
 
 
 def countdown(
     completions: Sequence[Any], answer: Sequence[Any], row: Mapping[str, Any], format_score: float = 0.0
 ) -> list[float]:
-    places = [each for each in (row, answer[0], lookup(row, "metadata")) if isinstance(each, Mapping)]
-    if not (task := next((each for each in places if lookup(each, "target") is not None), None)):
-        raise ValueError("countdown needs the columns `target` and `numbers` (or `nums`)")
-    given = lookup(task, "numbers") or lookup(task, "nums")
-    numbers = Counter(int(each) for each in (re.findall(r"\d+", given) if isinstance(given, str) else given))
+    """1 for arithmetic that reaches the target with each number once, `format_score` for other arithmetic, else 0."""
+    target, numbers = _countdown_puzzle([row, answer[0], lookup(row, "metadata")])
     scores = []
     for completion in completions:
-        expression = final_answer(text_of(completion)).rpartition("\n")[2].partition("=")[0].strip()
+        last_line = final_answer(text_of(completion)).rpartition("\n")[2]
+        expression = last_line.partition("=")[0].strip()
         used: list[int] = []
         try:
             if len(expression) > _MAX_EXPRESSION_CHARS:
@@ -73,13 +89,24 @@ def countdown(
         except (SyntaxError, ValueError, ZeroDivisionError):
             scores.append(0.0)
         else:
-            scores.append(
-                1.0 if Counter(used) == numbers and value == Fraction(lookup(task, "target")) else format_score
-            )
+            is_solved = Counter(used) == numbers and value == Fraction(target)
+            scores.append(1.0 if is_solved else format_score)
     return scores
 
 
+def _countdown_puzzle(places: list[Any]) -> tuple[Any, Counter[int]]:
+    """The target and the numbers, from the first of the places that has a target."""
+    for place in places:
+        if isinstance(place, Mapping) and lookup(place, "target") is not None:
+            numbers = lookup(place, "numbers") or lookup(place, "nums")
+            if isinstance(numbers, str):
+                numbers = re.findall(r"\d+", numbers)
+            return lookup(place, "target"), Counter(int(number) for number in numbers)
+    raise ValueError("countdown needs the columns `target` and `numbers` (or `nums`)")
+
+
 def _evaluate(node: ast.expr, used: list[int]) -> Fraction:
+    """The exact value of an expression of whole numbers and + - * /. Its numbers are added to `used`."""
     if isinstance(node, ast.Constant) and type(node.value) is int:
         used.append(node.value)
         return Fraction(node.value)
@@ -89,13 +116,19 @@ def _evaluate(node: ast.expr, used: list[int]) -> Fraction:
 
 
 def length_penalty(max_tokens: float, free_tokens: float = 0) -> Callable[..., list[float]]:
+    """Make a reward that is 0 up to `free_tokens`, and falls linearly to -1 at `max_tokens`."""
     if not 0 <= free_tokens < max_tokens:
         raise ValueError("free_tokens should be from 0 to less than max_tokens")
     span = max_tokens - free_tokens
-    return lambda completion_ids: [min(0.0, max(-1.0, (free_tokens - len(ids)) / span)) for ids in completion_ids]
+
+    def reward(completion_ids: Sequence[Sequence[int]]) -> list[float]:
+        return [min(0.0, max(-1.0, (free_tokens - len(ids)) / span)) for ids in completion_ids]
+
+    return reward
 
 
 def reasoning_gym(completions: Sequence[Any], row: Mapping[str, Any]) -> list[float]:
+    """Score each reply with the checker of the reasoning-gym generator that made the task."""
     import reasoning_gym as gym
 
     score = gym.get_score_answer_fn(row["metadata"]["source_dataset"])
@@ -103,12 +136,15 @@ def reasoning_gym(completions: Sequence[Any], row: Mapping[str, Any]) -> list[fl
 
 
 def has_signal(rewards: Rewards) -> bool:
+    """A filter that keeps a group only if its rewards differ."""
     return len(set(rewards) - {None}) > 1
 
 
 def finished(finish_reasons: Sequence[str]) -> list[bool]:
+    """A filter that keeps the replies which were not cut off at the token limit."""
     return [reason != "length" for reason in finish_reasons]
 
 
 def clip(rewards: Rewards, low: float = -1.0, high: float = 1.0) -> Rewards:
+    """Shaping that holds each reward between `low` and `high`."""
     return [None if reward is None else min(high, max(low, reward)) for reward in rewards]

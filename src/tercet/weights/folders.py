@@ -15,6 +15,7 @@ from tercet.errors import TercetError
 
 MANIFEST = "manifest.json"
 MANIFEST_FORMAT = 1
+_BLOCK_BYTES = 1 << 20
 
 
 class DamagedError(TercetError):
@@ -23,7 +24,7 @@ class DamagedError(TercetError):
 
 @contextmanager
 def writing(folder: Path, *, durable: bool = True) -> Iterator[Path]:
-    """Yields a temporary folder, which is then checksummed, synced if `durable`, and renamed to `folder`."""
+    """Write a folder atomically. Yields a temporary one, which is checksummed, synced if `durable`, and renamed."""
     temporary = begin(folder)
     try:
         yield temporary
@@ -33,14 +34,14 @@ def writing(folder: Path, *, durable: bool = True) -> Iterator[Path]:
 
 
 def begin(folder: Path) -> Path:
-    """The first half of `writing`: make the temporary folder."""
+    """Make the temporary folder in which `folder` is written. This is the first half of `writing`."""
     temporary = folder.with_name(f".{folder.name}.{uuid.uuid4().hex[:8]}.tmp")
     temporary.mkdir(parents=True)
     return temporary
 
 
 def finish(temporary: Path, folder: Path, *, durable: bool = True) -> None:
-    """The second half of `writing`."""
+    """Add the manifest, sync if `durable`, and rename the temporary folder. This is the second half of `writing`."""
     (temporary / MANIFEST).write_text(manifest_for(temporary))
     if durable:
         for path in (*temporary.rglob("*"), temporary):
@@ -68,12 +69,12 @@ def move(source: Path, target: Path) -> None:
 
 
 def copy_files(source: Path, target: Path) -> None:
-    """Into a folder that is being written, and will get a manifest of its own."""
+    """Copy all but the manifest into a folder that is being written, which will get a manifest of its own."""
     shutil.copytree(source, target, ignore=shutil.ignore_patterns(MANIFEST), dirs_exist_ok=True)
 
 
 def checksums(folder: Path) -> dict[str, str]:
-    """Of each file, as its manifest has them."""
+    """The checksum of each of a folder's files, as its manifest has them."""
     try:
         manifest = json.loads((folder / MANIFEST).read_text())
         if manifest["format"] != MANIFEST_FORMAT:
@@ -84,22 +85,24 @@ def checksums(folder: Path) -> dict[str, str]:
 
 
 def checksum_of(folder: Path) -> str:
-    """Of its manifest, and so of all of it. Empty if it has none."""
+    """One checksum for a whole folder, which is that of its manifest. Empty if it has none."""
     return _checksum(folder / MANIFEST) if (folder / MANIFEST).is_file() else ""
 
 
 def sizes(folder: Path) -> dict[str, int]:
+    """The bytes of each file that a folder's manifest names."""
     return {name: (folder / name).stat().st_size for name in checksums(folder)}
 
 
 def checked_name(name: str) -> str:
-    """A file's name that came from another host."""
+    """Return a file's name that came from another host. Raises if it leads outside its folder."""
     if Path(name).is_absolute() or ".." in Path(name).parts:
         raise DamagedError(f"A manifest names {name!r:.200}, which is outside its folder")
     return name
 
 
 def verify(folder: Path, checksum: str = "") -> None:
+    """Raise DamagedError unless every file matches the manifest, and the manifest matches any `checksum`."""
     if not folder.is_dir():
         raise DamagedError(f"{folder} is missing")
     try:
@@ -115,18 +118,19 @@ def verify(folder: Path, checksum: str = "") -> None:
 def prune(run_dir: Path, kind: str, keep: Collection[str], epoch: int) -> None:
     """Delete the versions or checkpoints that are not in `keep`, with what crashed writers left.
 
-    A successor's are left alone.
+    Those of a trainer with a later `epoch` are left alone.
     """
     for folder in (run_dir / kind).glob("*step-*.epoch-*"):
-        writer = folder.name.partition(".epoch-")[2].partition(".")[0]
-        if f"{kind}/{folder.name}" not in keep and writer.isdigit() and int(writer) <= epoch:
+        its_epoch = folder.name.partition(".epoch-")[2].partition(".")[0]
+        is_ours_to_delete = its_epoch.isdigit() and int(its_epoch) <= epoch
+        if is_ours_to_delete and f"{kind}/{folder.name}" not in keep:
             shutil.rmtree(folder, ignore_errors=True)
 
 
 def _checksum(path: Path) -> str:
     digest = xxhash.xxh3_128()
     with path.open("rb", buffering=0) as file:
-        while block := file.read(1 << 20):
+        while block := file.read(_BLOCK_BYTES):
             digest.update(block)
     return digest.hexdigest()
 

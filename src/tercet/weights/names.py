@@ -17,7 +17,7 @@ from tercet.models import CausalLM
 
 Tensors = dict[str, Tensor]
 
-_LAYER = re.compile(r".*?\.\d+\.")
+_LAYER = re.compile(r".*?\.\d+\.")  # a name up to its first number, such as "model.layers.3."
 
 
 def tensors_by_layer(model: CausalLM) -> list[Tensors]:
@@ -49,10 +49,10 @@ class Receiver:
 
     def __init__(self, model: CausalLM) -> None:
         self._model = model
-        self._views: Tensors = {}
+        self._views: Tensors = {}  # into the model's own tensors, by their saved names
         self._scrambled: list[Tensors] = []  # layers with a saved tensor that is no view of theirs
         self._shapes: dict[str, torch.Size] = {}
-        self._is_complete = True
+        self._is_complete = True  # whether the saved form has as many numbers as the model
         for layer in tensors_by_layer(model):
             saved = as_saved(model, layer)
             self._shapes |= {name: tensor.shape for name, tensor in saved.items()}
@@ -67,7 +67,7 @@ class Receiver:
         return self._is_complete and self._shapes == {name: tensor.shape for name, tensor in saved.items()}
 
     def fill(self, saved: Mapping[str, Tensor]) -> None:
-        """Copy them in, and wait until the device has read them all."""
+        """Copy saved tensors into the model, and wait until the device has read them all."""
         for name, view in self._views.items():
             view.copy_(saved[name], non_blocking=view.is_cuda)
         for layer in self._scrambled:
@@ -76,7 +76,11 @@ class Receiver:
             torch.cuda.current_stream(self._model.device).synchronize()
 
     def _unscramble(self, layer: Tensors, saved: Mapping[str, Tensor]) -> None:
-        """Number the layer's elements, save the numbers, and so learn where each saved element belongs."""
+        """Fill a layer whose saved tensors are not views of its own.
+
+        It numbers the layer's elements and converts the numbers as if to save them, which shows where each saved
+        element belongs.
+        """
         device = self._model.device
         sizes = [tensor.numel() for tensor in layer.values()]
         numbers = torch.arange(sum(sizes), device=device).split(sizes)
@@ -92,7 +96,9 @@ class _KeepingViews(TorchFunctionMode):
     """Makes `contiguous` do nothing. transformers calls it on each slice, which would turn a view into a copy."""
 
     def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return args[0] if function is Tensor.contiguous else function(*args, **(kwargs or {}))
+        if function is Tensor.contiguous:
+            return args[0]
+        return function(*args, **(kwargs or {}))
 
 
 def _addresses(tensors: Tensors) -> set[int]:

@@ -26,6 +26,8 @@ class VersionGoneError(TercetError):
 
 
 class Road(Protocol):
+    """One way for a reader to get a published version."""
+
     def has(self, version: Snapshot) -> bool:
         """Whether the version is to be had this way."""
 
@@ -34,7 +36,7 @@ class Road(Protocol):
 
 
 class SharedMemoryRoad:
-    """Gives the trainer's own slot. A lock keeps the trainer out, and a stamp says what it is.
+    """Opens a version in the trainer's own slot. A lock keeps the trainer out, and a stamp says what it holds.
 
     Only the first version that a reader takes is checked against its checksums, since it may have lain there for long.
     The later ones are handed over in the middle of a step, where reading them twice would cost too much.
@@ -51,7 +53,8 @@ class SharedMemoryRoad:
     def open(self, version: Snapshot) -> Iterator[Path]:
         gone = VersionGoneError(f"{version.folder} is no longer in shared memory")
         with ExitStack() as stack:
-            if not (slot := shared_memory.find(self._root, self._run_dir, version.folder)):
+            slot = shared_memory.find(self._root, self._run_dir, version.folder)
+            if not slot:
                 raise gone
             try:
                 stack.enter_context(shared_memory.locked(slot.folder, fcntl.LOCK_SH))
@@ -66,13 +69,16 @@ class SharedMemoryRoad:
 
 
 class FolderRoad:
+    """Opens a version in the run folder, after checking all of its files."""
+
     def __init__(self, run_dir: Path) -> None:
         self._run_dir = run_dir
 
     def has(self, version: Snapshot) -> bool:
         folder = self._run_dir / version.folder
-        # Another host's folder of the same name may be left from another run.
-        return folders.checksum_of(folder) == version.checksum if version.checksum else folder.is_dir()
+        if version.checksum:  # on another host, a folder of the same name may be left from another run
+            return folders.checksum_of(folder) == version.checksum
+        return folder.is_dir()
 
     @contextmanager
     def open(self, version: Snapshot) -> Iterator[Path]:
@@ -132,6 +138,7 @@ class Versions:
             if not chain and base.suffix != _DOWNLOAD:
                 yield base
                 return
+            # What is rebuilt or downloaded is kept, as the base of the next delta.
             whole = _new_folder()
             if chain:
                 with _as_gone():
@@ -142,14 +149,14 @@ class Versions:
         yield whole
 
     def open_published(self, version: Snapshot) -> AbstractContextManager[Path]:
-        """The version's own files, which may be a delta."""
+        """Open the version's own files, which may be a delta, by the first road that has them."""
         road = next((road for road in self._local if road.has(version)), self._remote)
         if not road:
             raise VersionGoneError(f"{self._run_dir / version.folder} is gone")
         return road.open(version)
 
     def tokenizer(self, version: Snapshot) -> Path:
-        """The one that goes with a version."""
+        """A folder with the run's tokenizer: the one here if the version is here too, and otherwise a download."""
         if self.is_here(version) or not self._remote:
             return self._run_dir / run_folder.TOKENIZER
         with self._remote.open(Snapshot(folder=run_folder.TOKENIZER)) as folder:
@@ -168,6 +175,7 @@ class Versions:
         return self._made[version.folder], chain
 
     def _keep(self, version: Snapshot, whole: Path) -> None:
+        """Remember a version's whole folder, and delete the oldest that are remembered."""
         self._made[version.folder] = whole
         for name in list(self._made)[:-_KEPT]:
             shutil.rmtree(self._made.pop(name), ignore_errors=True)
@@ -175,6 +183,7 @@ class Versions:
 
 @contextmanager
 def _as_gone() -> Iterator[None]:
+    """Turn the errors of a missing or damaged folder into VersionGoneError."""
     try:
         yield
     except (folders.DamagedError, FileNotFoundError) as error:

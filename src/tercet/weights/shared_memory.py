@@ -31,23 +31,27 @@ VARIABLE = "TERCET_SHARED_MEMORY"
 STAMP_FORMAT = 1
 
 _DEFAULT_ROOT = Path("/dev/shm")
-_TOKEN = "[0-9a-f]{16}"
+_AREA_NAME = re.compile("tercet-[0-9a-f]{16}")
 _own_areas: list["Area"] = []
 
 
 def root(config: Config) -> Path | None:
     """The folder that areas are in, or None if this process should not use shared memory."""
     if VARIABLE in os.environ:
-        return Path(os.environ[VARIABLE]).absolute() if os.environ[VARIABLE] else None
+        named = os.environ[VARIABLE]
+        return Path(named).absolute() if named else None
     if config.rollout.engine == "vllm" and config.rollout.vllm.urls:
         return None  # a server of the user's own is only known to see the run folder
     return _DEFAULT_ROOT if _DEFAULT_ROOT.is_dir() else None
 
 
 class Slot:
+    """A folder in an area that holds one version at a time, with the files beside it that describe it."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self._stamp, self._needed = folder.with_suffix(".stamp"), folder.with_suffix(".needed")
+        self._stamp = folder.with_suffix(".stamp")
+        self._needed = folder.with_suffix(".needed")
         self._manifest = folder.with_suffix(".manifest")
 
     def version(self) -> str | None:
@@ -73,14 +77,16 @@ class Slot:
         run_folder.replace_text(self._stamp, json.dumps(stamp))
 
     def clear_stamp(self) -> None:
+        """Declare that the slot holds no version, before it is written again."""
         self._stamp.unlink(missing_ok=True)
         self._manifest.unlink(missing_ok=True)
 
     def add_checksums(self) -> None:
+        """Record the checksums of what the slot holds now. This reads all of it."""
         run_folder.replace_text(self._manifest, folders.manifest_for(self.folder))
 
     def manifest(self) -> str:
-        """The checksums that it was published with. If the trainer has not added them yet, those that it has now."""
+        """The slot's checksums as it was published or, if the trainer has not added those yet, as it is now."""
         return self._manifest.read_text() if self._manifest.exists() else folders.manifest_for(self.folder)
 
     def is_damaged(self) -> bool:
@@ -88,12 +94,13 @@ class Slot:
         return self._manifest.exists() and self.manifest() != folders.manifest_for(self.folder)
 
     def release(self) -> None:
-        """Let it be used for another version. Until then, this one can still be read."""
+        """Let the slot be used for another version. Until it is, its present one can still be read."""
         self._needed.unlink(missing_ok=True)
 
 
 def is_slot(folder: Path) -> bool:
-    return bool(re.fullmatch(f"tercet-{_TOKEN}", folder.parent.name))
+    """Whether a version's folder is in shared memory."""
+    return bool(_AREA_NAME.fullmatch(folder.parent.name))
 
 
 @contextmanager
@@ -127,6 +134,7 @@ class Area:
         return _slots_in(self.folder)
 
     def release_all_but(self, needed: Collection[str]) -> None:
+        """Let every slot be used again whose version is not among the `needed`."""
         for slot in self.slots():
             if slot.version() not in needed:
                 slot.release()
@@ -138,7 +146,8 @@ class Area:
 
 def find(root: Path, run_dir: Path, version: str) -> Slot | None:
     """The slot with a version of this run. Lock it, and ask again for its version, before you read it."""
-    area = root / f"tercet-{version.rpartition('.')[2]}"
+    token = version.rpartition(".")[2]
+    area = root / f"tercet-{token}"
     if not _belongs_to(area, run_dir):
         return None
     return next((slot for slot in _slots_in(area) if slot.version() == version), None)
@@ -171,13 +180,13 @@ def sweep(root: Path) -> None:
 
 
 def remove_own() -> None:
-    """Call this when the process ends."""
+    """Remove the areas that this process has made. Call it when the process ends."""
     while _own_areas:
         _own_areas.pop().remove()
 
 
 def _dead_areas(root: Path) -> Iterator[Path]:
-    """Yields each one while it is locked."""
+    """The areas whose trainers have died. Each is locked while it is yielded."""
     for area in root.glob("tercet-*"):
         with suppress(OSError), locked(area, fcntl.LOCK_EX):
             if _is_an_area_of_this_user(area):
@@ -185,8 +194,8 @@ def _dead_areas(root: Path) -> Iterator[Path]:
 
 
 def _is_an_area_of_this_user(area: Path) -> bool:
-    """Anyone can write to /dev/shm, so another user's folder is never trusted."""
-    return bool(re.fullmatch(f"tercet-{_TOKEN}", area.name)) and area.lstat().st_uid == os.geteuid()
+    """Whether a folder is an area, and this user's. Anyone can write to /dev/shm, so no other is trusted."""
+    return bool(_AREA_NAME.fullmatch(area.name)) and area.lstat().st_uid == os.geteuid()
 
 
 def _belongs_to(area: Path, run_dir: Path) -> bool:

@@ -37,7 +37,7 @@ _ALIGNMENT = 64
 
 
 @dataclass(frozen=True)
-class Place:
+class TensorPlace:
     """Where a tensor lies in its file."""
 
     dtype: torch.dtype
@@ -50,14 +50,14 @@ class Place:
 
 
 class Layout:
-    """A file's header, and the places that it names."""
+    """A file's header, and where it says that each tensor lies."""
 
     def __init__(self, header: bytes) -> None:
         self.header = header
         entries = json.loads(header[_LENGTH_BYTES:])
         entries.pop("__metadata__", None)
         self.places = {
-            name: Place(_DTYPES[entry["dtype"]], tuple(entry["shape"]), len(header) + entry["data_offsets"][0])
+            name: TensorPlace(_DTYPES[entry["dtype"]], tuple(entry["shape"]), len(header) + entry["data_offsets"][0])
             for name, entry in entries.items()
         }
         self.size = max(place.end for place in self.places.values())
@@ -73,11 +73,13 @@ class Layout:
             entries[name] = {"dtype": _DTYPE_NAMES[tensor.dtype], "shape": list(tensor.shape), "data_offsets": offsets}
             start += tensor.nbytes
         text = json.dumps(entries, separators=(",", ":")).encode()
-        text += b" " * (-(_LENGTH_BYTES + len(text)) % _ALIGNMENT)
+        padding = -(_LENGTH_BYTES + len(text)) % _ALIGNMENT
+        text += b" " * padding
         return cls(len(text).to_bytes(_LENGTH_BYTES, "little") + text)
 
     @classmethod
     def of_file(cls, file: BinaryIO) -> "Layout":
+        """Read the layout from the start of an open file."""
         length = file.read(_LENGTH_BYTES)
         return cls(length + file.read(int.from_bytes(length, "little")))
 
@@ -140,6 +142,7 @@ class MappedFiles:
         self._files: dict[Path, MappedFile] = {}
 
     def tensors_in(self, folder: Path) -> dict[str, Tensor]:
+        """All tensors in a folder's safetensors files, as views of their mappings."""
         self.forget_deleted()
         tensors: dict[str, Tensor] = {}
         for path in folder.glob("*.safetensors"):
@@ -149,15 +152,17 @@ class MappedFiles:
         return tensors
 
     def forget_deleted(self) -> None:
+        """Let go of the files that have been deleted, replaced or cut short."""
         for path, file in list(self._files.items()):
             if not file.is_current():
                 self._files.pop(path).close()
 
 
 def _pin(memory: Tensor, device: torch.device) -> bool:
-    status = int(torch.cuda.cudart().cudaHostRegister(memory.data_ptr(), memory.nbytes, 0))
-    if status:
-        log.warning("CUDA cannot pin shared memory (error %d), so weights move more slowly.", status)
+    """Have CUDA pin some memory of the host. Returns whether it did."""
+    error_code = int(torch.cuda.cudart().cudaHostRegister(memory.data_ptr(), memory.nbytes, 0))
+    if error_code:
+        log.warning("CUDA cannot pin shared memory (error %d), so weights move more slowly.", error_code)
         with suppress(RuntimeError):  # CUDA reports the error once more, at the next kernel
             torch.ones(1, device=device)
-    return not status
+    return error_code == 0

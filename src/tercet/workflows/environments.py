@@ -6,23 +6,26 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
+from tercet.data.tasks import Messages
 from tercet.errors import TercetError
 from tercet.usercode import load_function
-from tercet.workflows.episodes import Episode, Json, Model, PromptTooLongError, Task
+from tercet.workflows.episodes import Episode, Model, PromptTooLongError, Task
 
+# Terminal escape codes: any style, and text on a coloured background, which is how Gymnasium marks the agent's place.
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
 _HIGHLIGHTED = re.compile(r"\x1b\[4\dm(.*?)\x1b\[0m")
 
 
 class Environment:
-    """`environment(task)` makes an object with `reset() -> text` and `step(reply) -> (text, reward, done)`."""
+    """The `environment` workflow, which plays each episode in an environment of its own.
+
+    `environment(task)` makes an object with `reset() -> text` and `step(reply) -> (text, reward, done)`.
+    """
 
     def __init__(self, environment: str | Callable[[Task], Any], max_turns: int = 16) -> None:
-        self._make = (
-            load_function(environment, "rollout.workflow_args.environment")
-            if isinstance(environment, str)
-            else environment
-        )
+        if isinstance(environment, str):
+            environment = load_function(environment, "rollout.workflow_args.environment")
+        self._make = environment
         self._max_turns = max_turns
 
     async def __call__(self, task: Task, model: Model) -> list[Episode]:
@@ -31,23 +34,25 @@ class Environment:
             try:
                 await self._play(episode, environment, list(task.messages))
             finally:
-                await _resolved(getattr(environment, "close", tuple)())
+                if hasattr(environment, "close"):
+                    await _resolved(environment.close())
 
         return await model.play(play)
 
-    async def _play(self, episode: Episode, environment: Any, messages: list[Json]) -> None:
-        seen = str(await _resolved(environment.reset()))
+    async def _play(self, episode: Episode, environment: Any, messages: Messages) -> None:
+        observation = str(await _resolved(environment.reset()))
         if messages and messages[-1]["role"] == "user":  # many templates want the roles to alternate
-            seen = f"{messages.pop()['content']}\n\n{seen}".strip()
-        messages.append({"role": "user", "content": seen})
+            observation = f"{messages.pop()['content']}\n\n{observation}".strip()
+        messages.append({"role": "user", "content": observation})
         messages.append(await episode.chat(messages))
         with suppress(PromptTooLongError):  # the episode ends where the context does
             for turn in range(1, self._max_turns + 1):
-                seen, reward, done = await _resolved(environment.step(episode.text))
-                episode.reward, episode.info["turns"] = (episode.reward or 0.0) + float(reward), turn
+                observation, reward, done = await _resolved(environment.step(episode.text))
+                episode.reward = (episode.reward or 0.0) + float(reward)
+                episode.info["turns"] = turn
                 if done or turn == self._max_turns:
                     return
-                messages.append({"role": "user", "content": str(seen)})
+                messages.append({"role": "user", "content": str(observation)})
                 messages.append(await episode.chat(messages))
 
 
@@ -63,21 +68,32 @@ class GymEnvironment:
         describe: Callable[[Any, Any], str] | None = None,
         invalid_reward: float = 0.0,
     ) -> None:
-        """`describe(env, observation)` defaults to what the environment renders as text, or else the observation."""
-        count = getattr(env.action_space, "n", None)
-        self._actions = [str(action).casefold() for action in actions or range(count or 0)]
+        """Wrap `env`. `actions` are the words for its actions, in order; without them, their numbers are used.
+
+        `describe(env, observation)` defaults to what the environment renders as text, or else the observation.
+        """
+        count = getattr(env.action_space, "n", None)  # only a discrete space has one
+        names = actions or range(count or 0)
+        self._actions = [str(name).casefold() for name in names]
         if len(self._actions) != count:
             raise TercetError(
                 f"`actions` should name each of a discrete space's actions, and this is {env.action_space}."
             )
-        self._env, self._seed, self._describe, self._invalid_reward = env, seed, describe or _describe, invalid_reward
+        self._env = env
+        self._seed = seed
+        self._describe = describe or _describe
+        self._invalid_reward = invalid_reward
         self._words = re.compile(rf"(?<!\w)({'|'.join(map(re.escape, self._actions))})(?!\w)")
 
     def reset(self) -> str:
-        return self._describe(self._env, self._env.reset(seed=self._seed)[0])
+        """Begin an episode, and describe its first observation."""
+        observation = self._env.reset(seed=self._seed)[0]
+        return self._describe(self._env, observation)
 
     def step(self, reply: str) -> tuple[str, float, bool]:
-        if not (named := self._words.findall(reply.casefold())):
+        """Take the action that a reply names. Returns what the model sees next, the reward, and whether it is over."""
+        named = self._words.findall(reply.casefold())
+        if not named:
             return f"Answer with one of: {', '.join(self._actions)}.", self._invalid_reward, False
         action = self._actions.index(named[-1]) + int(self._env.action_space.start)
         observation, reward, terminated, truncated, _ = self._env.step(action)
@@ -88,13 +104,16 @@ class GymEnvironment:
 
 
 class Gymnasium(Environment):
-    """A row's `kwargs` column adds to `kwargs`. A task's episodes share a seed: its `seed` column, or its own."""
+    """The `gymnasium` workflow, which makes each episode's environment with `gymnasium.make(id, **kwargs)`.
+
+    A row's `kwargs` column adds to `kwargs`. A task's episodes share a seed: its `seed` column, or its own.
+    """
 
     def __init__(
         self,
         id: str,
         actions: Sequence[str] = (),
-        kwargs: Json | None = None,
+        kwargs: dict[str, Any] | None = None,
         describe: str | None = None,
         invalid_reward: float = 0.0,
         max_turns: int = 16,
@@ -106,7 +125,8 @@ class Gymnasium(Environment):
         describer = load_function(describe, "rollout.workflow_args.describe") if describe else None
 
         def make(task: Task) -> GymEnvironment:
-            env = gymnasium.make(id, **(kwargs or {}) | (task.row.get("kwargs") or {}))
+            options = (kwargs or {}) | (task.row.get("kwargs") or {})
+            env = gymnasium.make(id, **options)
             seed = task.seed if task.row.get("seed") is None else int(task.row["seed"])
             return GymEnvironment(env, actions, seed=seed, describe=describer, invalid_reward=invalid_reward)
 
@@ -114,10 +134,13 @@ class Gymnasium(Environment):
 
 
 def _describe(env: Any, observation: Any) -> str:
+    """The environment's own text, with brackets for its highlights; or else the observation."""
     if env.render_mode != "ansi":
         return str(observation)
-    return _COLOUR.sub("", _HIGHLIGHTED.sub(r"[\1]", env.render())).strip()
+    with_brackets = _HIGHLIGHTED.sub(r"[\1]", env.render())
+    return _COLOUR.sub("", with_brackets).strip()
 
 
 async def _resolved(value: Any) -> Any:
+    """The result of a call to a function that may or may not be `async`."""
     return await value if inspect.isawaitable(value) else value

@@ -9,14 +9,13 @@ from typing import Any, Protocol
 
 import xxhash
 
-from tercet.data.tasks import Messages, Prompt, Row, as_messages
+from tercet.data.rows import Row
+from tercet.data.tasks import Message, Messages, Prompt, as_messages
 from tercet.errors import TercetError
 from tercet.v1.episodes_pb2 import Completion
 
-# As many as the explorer looks up.
+# How many earlier turns go with a request, so that their token ids can be reused. The explorer looks up no more.
 _REMEMBERED_TURNS = 16
-
-Json = dict[str, Any]
 
 
 class PromptTooLongError(TercetError):
@@ -25,6 +24,8 @@ class PromptTooLongError(TercetError):
 
 @dataclass(frozen=True)
 class Task:
+    """One row of the task set, as a workflow gets it."""
+
     id: int | str
     prompt: Prompt  # as the row has it, after `tasks.template`
     messages: Messages  # the same as a conversation, with the system prompt
@@ -40,25 +41,28 @@ class ReplySource(Protocol):
     samples: int
 
     def generate(self, prompt: Prompt, seed: int) -> Future[tuple[Completion, list[str]]]:
-        """All the samples of one prompt, and their texts."""
+        """Sample `samples` replies to one prompt. Gives their record, and their texts."""
 
     def converse(
         self, body_json: str, earlier: Sequence[Completion], seed: int
     ) -> Future[tuple[Completion, list[str]]]:
-        """One OpenAI request. The texts are its response, or its chunks."""
+        """Answer one OpenAI request. Gives its record, and as JSON any chunks and then the whole response."""
 
-    def url_of(self, episode: "Episode") -> str: ...
+    def url_of(self, episode: "Episode") -> str:
+        """The base URL of an OpenAI endpoint whose replies are recorded in the episode."""
 
 
 class Episode:
-    """One try at a task. Everything that the model says in it is trained on, with its one reward."""
+    """One attempt at a task. Everything that the model says in it is trained on, with its one reward."""
 
     def __init__(self, policy: ReplySource, seed: int) -> None:
         self.reward: float | None = None  # added to what the config's rewards give
-        self.info: Json = {}  # stored, and shown by `tercet dump`
+        self.info: dict[str, Any] = {}  # stored, and shown by `tercet dump`
         self.messages: Messages = []  # the latest conversation, with the model's reply
-        self._policy, self._seed, self._asked = policy, seed, 0
-        self._turns: list[tuple[Completion, int]] = []
+        self._source = policy
+        self._seed = seed
+        self._request_count = 0
+        self._turns: list[tuple[Completion, int]] = []  # each reply's record, and its index among the record's replies
 
     @property
     def text(self) -> str:
@@ -69,26 +73,30 @@ class Episode:
     @property
     def base_url(self) -> str:
         """An OpenAI endpoint whose completions belong to this episode. It lasts as long as the workflow."""
-        return self._policy.url_of(self)
+        return self._source.url_of(self)
 
-    async def chat(self, messages: Prompt, **options: Any) -> Json:
+    async def chat(self, messages: Prompt, **options: Any) -> Message:
         """The assistant's next message, in OpenAI's form. `options` are OpenAI's too, such as `tools` and `stop`."""
         body = options | {"messages": as_messages(messages), "stream": False}
-        (response,) = self._take(body, *await asyncio.wrap_future(self._ask(body)))
-        message: Json = json.loads(response)["choices"][0]["message"]
+        completion, texts = await asyncio.wrap_future(self._ask(body))
+        (response,) = self._take(body, completion, texts)
+        message: Message = json.loads(response)["choices"][0]["message"]
         return message
 
-    def _ask(self, body: Json) -> Future[tuple[Completion, list[str]]]:
-        self._asked += 1
-        earlier = [completion for completion, position in self._turns if not position][-_REMEMBERED_TURNS:]
-        return self._policy.converse(json.dumps(body, default=_as_json), earlier, _derived(self._seed, self._asked))
+    def _ask(self, body: dict[str, Any]) -> Future[tuple[Completion, list[str]]]:
+        """Send an OpenAI request, with a seed of its own. Pass the result to `_take`."""
+        self._request_count += 1
+        earlier = [completion for completion, index in self._turns if index == 0]  # each record once
+        seed = _derived_seed(self._seed, self._request_count)
+        return self._source.converse(json.dumps(body, default=_as_json), earlier[-_REMEMBERED_TURNS:], seed)
 
-    def _take(self, body: Json, completion: Completion, texts: list[str]) -> list[str]:
-        """`texts` ends with the whole response, after any chunks."""
-        self._turns += [(completion, position) for position in range(len(completion.choices))]
+    def _take(self, body: dict[str, Any], completion: Completion, texts: list[str]) -> list[str]:
+        """Record the answer to a request in the episode. Returns `texts`: any chunks, and then the whole response."""
+        self._turns += [(completion, index) for index in range(len(completion.choices))]
         choice = json.loads(texts[-1])["choices"][0]
         reply = choice.get("message") or {"role": "assistant", "content": choice["text"]}
-        self.messages = [*json.loads(json.dumps(body.get("messages", []), default=_as_json)), reply]
+        history = json.loads(json.dumps(body.get("messages", []), default=_as_json))  # a copy, as plain data
+        self.messages = [*history, reply]
         return texts
 
 
@@ -97,38 +105,43 @@ class Model:
 
     def __init__(self, policy: ReplySource, seed: int) -> None:
         self.samples = policy.samples  # how many episodes a group should have
-        self._policy, self._seed, self._begun = policy, seed, 0
+        self._source = policy
+        self._seed = seed
+        self._episode_count = 0
 
     def episode(self) -> Episode:
-        """A new one, with random numbers of its own."""
-        self._begun += 1
-        return Episode(self._policy, _derived(self._seed, self._begun))
+        """Begin a new episode, with random numbers of its own."""
+        self._episode_count += 1
+        return Episode(self._source, _derived_seed(self._seed, self._episode_count))
 
     async def play(self, one: Callable[[Episode], Awaitable[object]]) -> list[Episode]:
         """Run `one` on `samples` new episodes at the same time, and return them."""
         episodes = [self.episode() for _ in range(self.samples)]
-        tries = [asyncio.ensure_future(one(episode)) for episode in episodes]
+        futures = [asyncio.ensure_future(one(episode)) for episode in episodes]
         try:
-            await asyncio.gather(*tries)
+            await asyncio.gather(*futures)
         finally:
-            for each in tries:
-                each.cancel()
+            for future in futures:  # if one has failed, the others are still running
+                future.cancel()
         return episodes
 
     async def sample(self, prompt: Prompt) -> list[Episode]:
-        """`samples` new episodes of one reply each. Faster than `play`, since the prompt is computed once."""
-        seed = _derived(self._seed, -self._begun) if self._begun else self._seed
+        """Sample `samples` new episodes of one reply each. Faster than `play`, since the prompt is computed once."""
+        seed = self._seed
+        if self._episode_count:  # a later call needs another seed, and the positive numbers are the episodes'
+            seed = _derived_seed(self._seed, -self._episode_count)
         episodes = [self.episode() for _ in range(self.samples)]
-        completion, texts = await asyncio.wrap_future(self._policy.generate(prompt, seed))
-        for position, (episode, text) in enumerate(zip(episodes, texts, strict=True)):
-            episode._turns.append((completion, position))
+        completion, texts = await asyncio.wrap_future(self._source.generate(prompt, seed))
+        for index, (episode, text) in enumerate(zip(episodes, texts, strict=True)):
+            episode._turns.append((completion, index))
             episode.messages = [*as_messages(prompt), {"role": "assistant", "content": text}]
         return episodes
 
 
-def _derived(seed: int, number: int) -> int:
+def _derived_seed(seed: int, number: int) -> int:
     return xxhash.xxh3_64_intdigest(f"{seed}/{number}".encode())
 
 
 def _as_json(value: Any) -> Any:
+    """What `json.dumps` writes for an object, such as a message from OpenAI's client."""
     return value.model_dump(exclude_none=True) if hasattr(value, "model_dump") else str(value)

@@ -21,26 +21,29 @@ BUILT_IN = {
 
 
 async def single_turn(task: Task, model: Model) -> list[Episode]:
+    """The default workflow: each episode is one reply to the task's prompt."""
     return await model.sample(task.prompt)
 
 
 def load_workflow(config: Config) -> Workflow:
-    """A function gets `workflow_args` on each call, and a class when it is made."""
+    """Import the config's workflow. A function gets `workflow_args` on each call, and a class when it is made."""
     name, arguments = config.rollout.workflow, config.rollout.workflow_args
     if ":" not in name and name not in BUILT_IN:
         raise TercetError(
             f"rollout.workflow: '{name}' is not built in.{did_you_mean(name, BUILT_IN)}"
             " Name your own as file.py:function."
         )
-    found: Any = load_function(BUILT_IN.get(name, name), "rollout.workflow")
+    workflow: Any = load_function(BUILT_IN.get(name, name), "rollout.workflow")
     try:
-        if inspect.isclass(found):
-            found, arguments = cast(Any, found)(**arguments), {}
-        if not inspect.iscoroutinefunction(found if inspect.isroutine(found) else type(found).__call__):
+        if inspect.isclass(workflow):
+            workflow = cast(Any, workflow)(**arguments)
+            arguments = {}
+        function = workflow if inspect.isroutine(workflow) else type(workflow).__call__
+        if not inspect.iscoroutinefunction(function):
             raise TypeError("it should be `async def`, and take a task and a model")
-        inspect.signature(found).bind(None, None, **arguments)
+        inspect.signature(workflow).bind(None, None, **arguments)  # raises unless it takes a task, a model and these
     except USER_ERRORS as error:
         raise TercetError(
             f"rollout.workflow cannot be set up with its `workflow_args`:\n{describe_failure(error)}"
         ) from None
-    return partial(found, **arguments)
+    return partial(workflow, **arguments)

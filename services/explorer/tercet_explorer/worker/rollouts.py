@@ -13,13 +13,14 @@ from typing import Any
 import grpc
 
 from tercet.config import Config
-from tercet.data.tasks import TaskReader, as_messages, gold_answer, lookup
+from tercet.data.rows import gold_answer, lookup
+from tercet.data.tasks import TaskReader, as_messages
 from tercet.errors import TercetError
 from tercet.net import rpc, streams
 from tercet.net.streams import Setback
 from tercet.records import wire
 from tercet.records.experience import EVAL_TABLE, TRAIN_TABLE, Experience, Group, join_turns
-from tercet.rewards.scoring import Sample, Scorer, TrainerState, as_plain_data, as_score
+from tercet.rewards.scoring import EpisodeOutput, Scorer, TrainerState, as_plain_data, as_score
 from tercet.usercode import USER_ERRORS, describe_failure
 from tercet.v1.buffer_pb2 import Assignment
 from tercet.v1.explorer_pb2_grpc import ExplorerServiceStub
@@ -136,7 +137,7 @@ class JobRunner:
         wire.count_prompt_tokens(group, completions.values())
         return group
 
-    async def _play(self, rollout: _Rollout, task: Task) -> tuple[list[Episode], list[Sample]]:
+    async def _play(self, rollout: _Rollout, task: Task) -> tuple[list[Episode], list[EpisodeOutput]]:
         is_ours = self._config.rollout.workflow == "single_turn"
         async with nullcontext() if is_ours else rollout.user_code():
             try:
@@ -162,7 +163,7 @@ def _connected(address: str) -> grpc.Channel | None:
     return None
 
 
-def as_sample(episode: Episode, task: Task) -> Sample:
+def as_sample(episode: Episode, task: Task) -> EpisodeOutput:
     choices = [completion.choices[position] for completion, position in episode._turns]
     said = [
         place
@@ -170,7 +171,7 @@ def as_sample(episode: Episode, task: Task) -> Sample:
         if each.get("role") == "assistant" and each not in task.messages
     ]
     episode.info = as_plain_data(dict(episode.info))
-    return Sample(
+    return EpisodeOutput(
         episode.text,
         list(itertools.chain.from_iterable(choice.tokens[:] for choice in choices)),
         "length" if choices[-1].finish_reason == "length" else "stop",

@@ -16,6 +16,7 @@ from tercet.models.trees import Segment, lay_out
 
 TreeBackend = Callable[[Sequence[Segment], torch.device], Attend]
 
+_FLASH_CAPABILITY = (8, 0)  # Ampere
 TRIAL_WINDOW = 40  # stands in for a real window, which a few tokens would not reach
 
 
@@ -36,25 +37,33 @@ def choose_backend(model: CausalLM, dtype: torch.dtype, device: torch.device | N
             expected += _trial(PortableAttention, layer, device, torch.float32)
         return relative_error(found, expected)
 
-    return FlashAttention if passes_check("FlashAttention", error_of, kernel_tolerance(dtype)) else PortableAttention
+    if passes_check("FlashAttention", error_of, kernel_tolerance(dtype)):
+        return FlashAttention
+    return PortableAttention
 
 
 def has_flash(device: torch.device, dtype: torch.dtype) -> bool:
-    return device.type == "cuda" and dtype != torch.float32 and torch.cuda.get_device_capability(device) >= (8, 0)
+    """Whether torch's FlashAttention runs on this device, in this type."""
+    if device.type != "cuda" or dtype == torch.float32:
+        return False
+    return torch.cuda.get_device_capability(device) >= _FLASH_CAPABILITY
 
 
 @torch.enable_grad()
 def _trial(backend: TreeBackend, layer: AttentionLayer, device: torch.device, dtype: torch.dtype) -> list[Tensor]:
     """The output and the three gradients for a fixed tree of three levels."""
     tree = lay_out([np.repeat([0, branch, leaf], [70, 30, 50]) for branch in (1, 2) for leaf in (3, 4)])
-    layer = dataclasses.replace(layer, window=layer.window and TRIAL_WINDOW)
+    if layer.window:
+        layer = dataclasses.replace(layer, window=TRIAL_WINDOW)
     generator = torch.Generator().manual_seed(0)
 
     def random(heads: int, dim: int) -> Tensor:
         numbers = torch.randn(len(tree.tokens), heads, dim, generator=generator, dtype=torch.float32)
         return numbers.bfloat16().to(device, dtype).requires_grad_()
 
-    query, key = random(layer.heads, layer.key_dim), random(layer.kv_heads, layer.key_dim)
+    query = random(layer.heads, layer.key_dim)
+    key = random(layer.kv_heads, layer.key_dim)
     value = random(layer.kv_heads, layer.value_dim)
     output = backend(tree.segments, device)(layer, query, key, value)
-    return [output, *torch.autograd.grad(output, (query, key, value), random(layer.heads, layer.value_dim))]
+    output_gradient = random(layer.heads, layer.value_dim)
+    return [output, *torch.autograd.grad(output, (query, key, value), output_gradient)]

@@ -15,9 +15,14 @@ from tercet.models.attention import AttentionLayer
 from tercet.models.transfers import upload
 from tercet.models.trees import Segment
 
+_TENSOR_INPUTS = 5  # the forward operator's arguments are this many tensors, and then numbers
+
 
 class FlashAttention:
-    """Gathers each segment's keys behind its ancestors'. A causal mask aligns to the last key, so one call does all."""
+    """One pass's attention over a prefix tree, with FlashAttention.
+
+    It gathers each segment's keys behind its ancestors'. A causal mask aligns to the last key, so one call does all.
+    """
 
     def __init__(self, segments: Sequence[Segment], device: torch.device) -> None:
         query_counts = [segment.length for segment in segments]
@@ -89,6 +94,7 @@ def _backward(
 
 
 def _options(scale: float, window: int) -> dict[str, float]:
+    """The kernel's keywords for a layer. A `window` of 0 stands for none."""
     if window:
         return {"scale": scale, "window_size_left": window - 1, "window_size_right": 0}
     return {"scale": scale}
@@ -107,19 +113,23 @@ def _shapes_of_forward(query: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
 
 
 @_backward.register_fake
-def _shapes_of_backward(*arguments: Any) -> tuple[Tensor, ...]:
-    return tuple(tensor.new_empty(tensor.shape) for tensor in arguments[3:6])
+def _shapes_of_backward(
+    gradient: Tensor, output: Tensor, log_totals: Tensor, query: Tensor, key: Tensor, value: Tensor, *_: Any
+) -> tuple[Tensor, ...]:
+    return tuple(tensor.new_empty(tensor.shape) for tensor in (query, key, value))
 
 
 def _keep_for_backward(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(*output, *inputs[:5])
-    ctx.numbers = inputs[5:]
-    ctx.mark_non_differentiable(output[1])
+    attended, log_totals = output
+    ctx.save_for_backward(attended, log_totals, *inputs[:_TENSOR_INPUTS])
+    ctx.numbers = inputs[_TENSOR_INPUTS:]
+    ctx.mark_non_differentiable(log_totals)
 
 
 def _gradients(ctx: Any, gradient: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-    """One for each argument of the forward operator."""
-    return *_backward(gradient, *ctx.saved_tensors, *ctx.numbers), None, None, None, None, None, None
+    """A gradient for each argument of the forward operator. Only the first three have one."""
+    for_query, for_key, for_value = _backward(gradient, *ctx.saved_tensors, *ctx.numbers)
+    return for_query, for_key, for_value, None, None, None, None, None, None
 
 
 _forward.register_autograd(_gradients, setup_context=_keep_for_backward)

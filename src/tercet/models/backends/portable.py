@@ -30,50 +30,56 @@ class _Part:
     def has_ancestors(self) -> bool:
         return len(self.keys) > len(self.queries)
 
+    @property
+    def query_positions(self) -> Ints:
+        """Where the queries are among the keys."""
+        return np.arange(len(self.keys) - len(self.queries), len(self.keys))
+
 
 class PortableAttention:
     """Pads segments of about one size to the same size, and attends over each such batch in one call."""
 
     def __init__(self, segments: Sequence[Segment], device: torch.device) -> None:
         self._segments, self._device = segments, device
-        self._plans: dict[int | None, _Plan] = {}  # by window
+        self._layouts: dict[int | None, _PassLayout] = {}  # by window
 
     def __call__(self, layer: AttentionLayer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        if layer.window not in self._plans:
-            self._plans[layer.window] = _Plan(self._segments, layer.window, self._device)
-        plan = self._plans[layer.window]
-        queries = query.index_select(0, plan.queries).split([batch.rows * batch.queries for batch in plan.batches])
-        key_counts = [batch.rows * batch.keys for batch in plan.batches]
-        keys = _gather(key, plan.keys).split(key_counts)
-        values = _gather(value, plan.keys).split(key_counts)
+        if layer.window not in self._layouts:
+            self._layouts[layer.window] = _PassLayout(self._segments, layer.window, self._device)
+        layout = self._layouts[layer.window]
+        query_counts = [batch.rows * batch.queries for batch in layout.batches]
+        key_counts = [batch.rows * batch.keys for batch in layout.batches]
+        queries = query.index_select(0, layout.queries).split(query_counts)
+        keys = _gather(key, layout.keys).split(key_counts)
+        values = _gather(value, layout.keys).split(key_counts)
         outputs = [
             batch.attend(layer.scale, *tensors)
-            for batch, *tensors in zip(plan.batches, queries, keys, values, strict=True)
+            for batch, *tensors in zip(layout.batches, queries, keys, values, strict=True)
         ]
-        return torch.cat(outputs).index_select(0, plan.outputs)
+        return torch.cat(outputs).index_select(0, layout.outputs)
 
 
-class _Plan:
+class _PassLayout:
     """The batches of a pass, and the indices that lead into and out of them."""
 
     def __init__(self, segments: Sequence[Segment], window: int | None, device: torch.device) -> None:
         most_scores = _SCORES_A_CALL if device.type == "cpu" else _SCORES_A_GPU_CALL
-        self.batches: list[_Batch] = []
+        self.batches: list[_PaddedBatch] = []
         queries: list[Ints] = []
         keys: list[Ints] = []
         for parts in _in_batches(_parts(segments, window), most_scores):
-            batch = _Batch(parts, window, device)
+            batch = _PaddedBatch(parts, window, device)
             self.batches.append(batch)
             queries += [_padded(part.queries, batch.queries) for part in parts]
             keys += [_padded(part.keys, batch.keys) for part in parts]
         padded_queries = np.concatenate(queries)
         _, first_places = np.unique(padded_queries, return_index=True)
-        self.queries = upload(padded_queries, device)
-        self.keys = upload(np.concatenate(keys), device)
-        self.outputs = upload(first_places, device)
+        self.queries = upload(padded_queries, device)  # for each padded query: its token
+        self.keys = upload(np.concatenate(keys), device)  # for each padded key: its place
+        self.outputs = upload(first_places, device)  # for each token: its first padded query
 
 
-class _Batch:
+class _PaddedBatch:
     """Parts that are padded to one size."""
 
     def __init__(self, parts: Sequence[_Part], window: int | None, device: torch.device) -> None:
@@ -82,14 +88,15 @@ class _Batch:
         self.keys = max(len(part.keys) for part in parts)
         self._window = window if window and window < self.keys else None
         self._is_causal = not self._window and not any(part.has_ancestors for part in parts)
-        positions = [_padded(np.arange(len(part.keys))[-len(part.queries) :], self.queries) for part in parts]
+        positions = [_padded(part.query_positions, self.queries) for part in parts]
         self._positions = upload(np.stack(positions), device)  # [rows, queries], among the row's keys
         self._masks: dict[tuple[int, int], Tensor] = {}
 
     def attend(self, scale: float, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        """Takes and returns [rows * padded tokens, heads, dim]."""
+        """Attend over all parts in one call. Takes and returns [rows * padded tokens, heads, dim]."""
         query, key, value = (tensor.unflatten(0, (self.rows, -1)).transpose(1, 2) for tensor in (query, key, value))
-        kv_heads, sharing = key.shape[1], query.shape[1] // key.shape[1]
+        kv_heads = key.shape[1]  # each tensor is now [rows, heads, padded tokens, dim]
+        sharing = query.shape[1] // kv_heads  # query heads for each key head
         # torch's fused attention does not use a CPU's bfloat16 instructions, as its matrix products do.
         if query.is_cpu and query.dtype == torch.bfloat16 and self.keys <= _SHORT:
             grouped = query.reshape(self.rows * kv_heads, sharing * self.queries, -1)  # as one key head's queries
@@ -146,7 +153,7 @@ def _in_batches(parts: Iterator[_Part], most_scores: int) -> Iterator[list[_Part
 
 
 def _padded(indices: Ints, length: int) -> Ints:
-    """Repeats the last index, so that padding holds finite numbers."""
+    """Lengthen indices by repeating the last, so that padding holds finite numbers."""
     return indices[np.minimum(np.arange(length), len(indices) - 1)]
 
 

@@ -11,11 +11,12 @@ from types import SimpleNamespace
 from typing import Any, TypeVar, cast
 
 from tercet.config import Config
-from tercet.data.tasks import TaskReader, as_messages, gold_answer
+from tercet.data.rows import gold_answer
+from tercet.data.tasks import TaskReader, as_messages
 from tercet.errors import TercetError
 from tercet.records import wire
 from tercet.records.experience import TRAIN_TABLE, Batch, Group
-from tercet.rewards.scoring import Sample, Scorer, TrainerState
+from tercet.rewards.scoring import EpisodeOutput, Scorer, TrainerState
 from tercet.usercode import USER_ERRORS, describe_failure
 from tercet.v1.common_pb2 import Sampling, Snapshot
 from tercet.v1.episodes_pb2 import Completion
@@ -65,7 +66,7 @@ class RepeatableCalls:
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._user_loop.close()
 
-    def env(self, number: int) -> list[Sample]:
+    def env(self, number: int) -> list[EpisodeOutput]:
         task, system = self._task(number)
         length = min(MAX_NEW_TOKENS, self._config.rollout.max_new_tokens)
         sampling = Sampling(samples=SAMPLES, max_new_tokens=length, temperature=self._config.rollout.temperature)
@@ -105,7 +106,7 @@ class RepeatableCalls:
         self._submit(self._engines.load(Snapshot())).result()  # as after each step of a run, this empties the KV cache
 
     @cached_property
-    def _samples(self) -> list[Sample]:
+    def _samples(self) -> list[EpisodeOutput]:
         return self.env(0)
 
     @cached_property
