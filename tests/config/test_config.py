@@ -30,6 +30,7 @@ from tercet.schedule import Schedule
         ("sync={mode: async, offset: 1}", "set `max_staleness`"),
         ("sync={mode: async, interval: 4}", "at least `interval - 1`"),
         ("tasks.path=null", "'tasks.path' is missing"),
+        ("tasks={sets: [{dataset: '*'}, {dataset: '*'}]}", "two of `sets` are called '*'"),
         ("rewards=[]", "'rewards' is missing"),
         ("steps", "should be key=value"),
     ],

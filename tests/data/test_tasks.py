@@ -87,8 +87,8 @@ def test_quotes_in_a_tsv_that_quotes_nothing_are_text(tmp_path):
     ("name", "data", "message"),
     [
         ("a.jsonl", b"\n\n", "holds no tasks"),
-        ("a.jsonl", b'{"a": 1}\n\n{"a": \n', "line 3: each line should be one JSON object"),
-        ("a.jsonl", b"1\n", "line 1: each line should be one JSON object (found 1)"),
+        ("a.jsonl", b'{"a": 1}\n\n{"a": \n', "line 3: message line should be one JSON object"),
+        ("a.jsonl", b"1\n", "line 1: message line should be one JSON object (found 1)"),
         ("a.jsonl", b'{"a": 1}\n{"a": "caf\xe9"}\n', "line 2: this is not UTF-8"),
         ("a.jsonl", b'{"a": "\\ud83d"}', "surrogate"),
         ("a.jsonl", b'{"a":' + b"[" * 100_000, "nested too deeply"),
@@ -180,7 +180,7 @@ def test_a_template_words_text_or_the_last_user_message_and_leaves_single_braces
         worded.prepare({"question": "{{ 7 * 7 }}", "Level": 2, "answer": 4})[0] == r"{{ 7 * 7 }} (2) in \boxed{answer}"
     )
     said = [{"role": "system", "content": "s"}, {"role": "user", "content": "q"}]
-    assert [each["content"] for each in worded.prepare({"question": said, "level": 1})[0]] == [
+    assert [message["content"] for message in worded.prepare({"question": said, "level": 1})[0]] == [
         "s",
         r"q (1) in \boxed{answer}",
     ]

@@ -64,6 +64,7 @@ def test_a_deterministic_run_does_not_depend_on_free_memory(project, monkeypatch
         shape = shape_of(config, config.model.path)
         return memory.engine_sizes(config, shape, cpu), memory.micro_batch_tokens(config, shape, cpu)
 
-    roomy = sizes("deterministic=true")
+    roomy, roomy_otherwise = sizes("deterministic=true"), sizes()
     monkeypatch.setattr(memory, "free_bytes", lambda _: 1e6)
     assert sizes("deterministic=true") == roomy != sizes()
+    assert sizes() != roomy_otherwise  # so the shortage is one that counts

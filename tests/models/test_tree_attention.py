@@ -75,6 +75,7 @@ def test_flash_attention_is_used_only_if_it_passes_its_check(monkeypatch, caplog
     assert choice.choose_backend(model, torch.bfloat16) is PortableAttention
     monkeypatch.setattr(choice, "has_flash", lambda *_: True)
     assert choice.choose_backend(model, torch.bfloat16) is FlashAttention and not caplog.text
-    monkeypatch.setattr(flash, "_options", lambda layer: {"scale": layer.scale, "window_size_left": layer.window})
+    options = flash._options
+    monkeypatch.setattr(flash, "_options", lambda scale, window: options(scale, window // 2))
     assert choice.choose_backend(model, torch.bfloat16) is PortableAttention
-    assert "FlashAttention is switched off" in caplog.text
+    assert "FlashAttention is switched off" in caplog.text and "its result is off by" in caplog.text

@@ -85,7 +85,7 @@ def test_a_har_as_devtools_saves_it(tmp_path):
         ("https://cdn.a.test/app.js", 0, "script", 35, 70, 9, True),
         ("https://b.test/ad", 1, "image", 35, 0, 3600, False),
     ]
-    assert {each.size for each in manifest.resources} == {2000}
+    assert {resource.size for resource in manifest.resources} == {2000}
     assert [group.trainable for group in manifest.groups] == [True, True, False]
 
     pagepush("import", har, "-o", tmp_path / "out.json", "--trainable", "b.*", "--above-fold", "*/ad")
@@ -120,7 +120,8 @@ def test_only_the_load_of_the_page_is_imported(tmp_path, caplog):
         pages=[{"id": "first", "pageTimings": {"onLoad": 900}}],
     )
     found = [
-        (each.url.removeprefix("https://a.test"), each.type) for each in import_har(har, skip=["*/beacon"]).resources
+        (resource.url.removeprefix("https://a.test"), resource.type)
+        for resource in import_har(har, skip=["*/beacon"]).resources
     ]
     assert found == [("/", "document"), ("/font", "font"), ("/part", "fetch"), ("/logo", "image")]
     assert "2 of the URLs" in caplog.text and "from the cache (1)" in caplog.text
@@ -137,7 +138,7 @@ def test_a_parent_is_found_through_promises_and_redirects(tmp_path):
         moved,
         entry("https://a.test/lib/1.js", 300, "text/javascript", _initiator={"url": "https://a.test/lib"}),
     )
-    assert [each.parent for each in import_har(har).resources] == [None, 0, 1]
+    assert [resource.parent for resource in import_har(har).resources] == [None, 0, 1]
 
 
 def test_a_pattern_means_what_people_mean_and_must_match(tmp_path):
@@ -182,7 +183,7 @@ def test_distance_counts_edits_and_ignores_the_order_of_siblings():
 @pytest.mark.parametrize("count", [1, 4])
 def test_identical_pages_all_land_in_cluster_0(count):
     pages = [page({"size": 5}, url=f"https://a.test/page{number}") for number in range(count)]
-    assert cluster(pages, threshold=0) == {each.url: 0 for each in pages}
+    assert cluster(pages, threshold=0) == {manifest.url: 0 for manifest in pages}
 
 
 def test_similar_pages_share_a_cluster(tmp_path):

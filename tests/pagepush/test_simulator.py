@@ -103,6 +103,6 @@ def test_on_a_large_page_the_deepest_resources_get_the_slots():
 
 
 def test_held_out_clients_are_not_trained_on_even_as_a_prompt():
-    seen, unseen = ({Phrasebook(CHAIN).prompt(each) for each in clients(held_out=kept)} for kept in (False, True))
+    seen, unseen = ({Phrasebook(CHAIN).prompt(client) for client in clients(held_out=kept)} for kept in (False, True))
     assert len(seen) == 4 * len(unseen)
     assert not seen & unseen

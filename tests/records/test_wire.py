@@ -60,7 +60,10 @@ def test_a_damaged_message_is_refused_or_still_a_valid_group(data):
         group = wire.decode_group(bytes(payload), vocab_size=10)
     except wire.MalformedError:
         return
-    assert all(len(each.tokens) == len(each.mask) and each.tokens.max() < 10 for each in group.experiences)
+    assert all(
+        len(experience.tokens) == len(experience.mask) and experience.tokens.max() < 10
+        for experience in group.experiences
+    )
 
 
 def with_field(**fields):

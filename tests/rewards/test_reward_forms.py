@@ -69,9 +69,9 @@ def test_the_other_numbers_of_a_dict_are_logged(project):
     assert (scores.totals, scores.metrics) == ([1, 1], {"fn/acc": 0.5})
 
 
-@pytest.mark.parametrize("body", ["1 / (solution_str == '4')", "__import__('sys').exit()", "{'acc': 1}"])
-def test_a_failure_on_one_sample_is_not_a_zero(project, body):
-    scores = own(project, f"def fn(solution_str): return {body}")
+@pytest.mark.parametrize("failure", ["1 / 0", "__import__('sys').exit()", "{'acc': 1}"])
+def test_a_failure_on_one_reply_is_not_a_zero(project, failure):
+    scores = own(project, f"def fn(solution_str): return 1 if solution_str == '4' else {failure}")
     assert scores.totals == [None, None] and "The reward 'fn' failed" in scores.error
 
 
@@ -156,7 +156,7 @@ def test_filters_and_shaping_apply_in_order_and_never_to_held_out_tasks(project)
     }
     scores = score(project, ["4", "5", "cut short"], **sections)
     assert (scores.totals, scores.filtered) == ([1.5, 0, None], None)
-    assert [each["unshaped"] for each in scores.by_function] == [1, 0, 0]
+    assert [rewards["unshaped"] for rewards in scores.by_function] == [1, 0, 0]
     assert score(project, ["4", "5"]).filtered == "filtered"
     held_out = score(project, ["4", "cut short"], training=False)
     assert (held_out.totals, held_out.filtered) == ([1, 0], None)

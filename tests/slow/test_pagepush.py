@@ -22,6 +22,9 @@ SCRIPT = {"type": "script", "size": 5000, "cpu_ms": 10}
 # Pushing is best for the scripts and only a preload can reach the image, so neither fixed rule is right.
 CHAIN = page(SCRIPT, SCRIPT | {"parent": 1}, {"parent": 2, "url": "https://b.test/3"}, SCRIPT | {"parent": 2})
 
+# On that page the better rule saves 25.2% of the load time, and both algorithms learn to save 29.4%.
+MARGIN = 0.02
+
 
 def test_a_har_that_chromium_records_gives_back_the_site(tmp_path):
     original, har = read_manifest(PAGES / "story.json"), tmp_path / "story.har"
@@ -29,7 +32,7 @@ def test_a_har_that_chromium_records_gives_back_the_site(tmp_path):
         site.load(context.new_page())
     pagepush("import", har, "-o", tmp_path / "story.json")
     imported = read_manifest(tmp_path / "story.json")
-    assert sorted(each.url for each in imported.resources) == sorted(site.urls)
+    assert sorted(resource.url for resource in imported.resources) == sorted(site.urls)
     for found in imported.resources[1:]:
         real = original.resources[site.urls.index(found.url)]
         asker = original.resources[real.parent]
@@ -61,8 +64,11 @@ def test_a_trained_model_beats_the_rules_and_is_served(tmp_path, algorithm):
     model, options = tmp_path / "model", ["--manifest", manifest, "--algorithm", algorithm, "--workers", 1]
     pagepush("train", model, *options, "--steps", 40)
     assert "(objective)" in pagepush("train", model, *options, "--objective", "above-fold", fails=True)
-    gains = {name: each["gain"] for name, each in json.loads(pagepush("evaluate", model, "--json"))["policies"].items()}
-    assert gains.pop("learned") >= max(gains.values()) > gains["random"] > gains["none"]
+    results = json.loads(pagepush("evaluate", model, "--json"))["policies"]
+    gains = {name: result["gain"] for name, result in results.items()}
+    best_rule = max(gains["push-everything"], gains["preload-everything"])
+    assert gains["learned"] > best_rule + MARGIN
+    assert best_rule > gains["random"] > gains["none"]
     if algorithm == "grpo":
         check_serving(model, manifest)
 

@@ -10,6 +10,9 @@ def test_a_folder_appears_whole_or_not_at_all(tmp_path):
         assert not (tmp_path / "a").exists()
         raise RuntimeError
     assert list(tmp_path.iterdir()) == []
+    with folders.writing(tmp_path / "a") as folder:
+        (folder / "weights").write_text("whole")
+    assert list(tmp_path.iterdir()) == [tmp_path / "a"] and (tmp_path / "a" / "weights").read_text() == "whole"
 
 
 @pytest.mark.parametrize("damage", [lambda file: file.write_text("wrong"), lambda file: file.unlink()])

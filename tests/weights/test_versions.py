@@ -70,7 +70,15 @@ def weights_of(versions, version):
 
 def test_explorers_that_join_late_skip_or_go_back_get_the_same_bits(project):
     run = Run(project, 7)
-    assert [each.folder.endswith(".delta") for each in run.versions] == [False, True, True, True, False, True, True]
+    assert [version.folder.endswith(".delta") for version in run.versions] == [
+        False,
+        True,
+        True,
+        True,
+        False,
+        True,
+        True,
+    ]
     assert all(size == 1 or size < 0.1 for size in run.sizes) and len(set(run.weights)) == 7
     for order in ([0, 1, 2, 3, 4, 5, 6], [3], [1, 3, 6], [3, 2, 6, 1]):
         versions = Versions(run.config)
@@ -87,7 +95,7 @@ def test_a_version_is_full_when_its_delta_would_not_be_smaller_or_its_files_diff
         parameter.data.view(torch.int16).random_(-(1 << 15), 1 << 15)
     run.step()
     run.step()
-    assert [each.folder.endswith(".delta") for each in run.versions] == [False, True, False, False, True]
+    assert [version.folder.endswith(".delta") for version in run.versions] == [False, True, False, False, True]
     assert len(list(project.run_dir.glob("versions/*"))) == 5
     assert weights_of(Versions(run.config), run.versions[4]) == run.weights[4]
 
@@ -119,7 +127,7 @@ def test_only_what_is_missing_is_fetched_and_another_runs_folder_is_not_trusted(
     before = set(scratch.folder().iterdir())
     for index in (1, 2, 3):
         assert weights_of(versions, run.versions[index]) == run.weights[index]
-    assert sorted(asked) == [each.folder for each in run.versions]
+    assert sorted(asked) == [version.folder for version in run.versions]
     assert len(set(scratch.folder().iterdir()) - before) == 2
 
 

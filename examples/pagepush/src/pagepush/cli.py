@@ -15,7 +15,9 @@ from pagepush.manifest import Manifest, read_manifest
 from pagepush.project import Algorithm, Project, read_project, trained_model
 from pagepush.simulator import Objective
 
-HOST, PORT = "127.0.0.1", 24450
+HOST = "127.0.0.1"
+PORT = 24450
+STOP_GRACE_S = 5
 
 app = typer.Typer(
     help="Learn which resources a web server should push or preload.",
@@ -23,7 +25,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-Name = Annotated[Path, Argument(metavar="NAME", help="The model's folder.")]
+ModelFolder = Annotated[Path, Argument(metavar="NAME", help="The model's folder.")]
 Manifests = Annotated[list[Path] | None, Option("--manifest", help="One or more manifests, or folders of them.")]
 MoreManifests = Annotated[list[Path] | None, Argument(hidden=True, metavar="MANIFEST")]  # what follows the first
 Host = Annotated[str, Option(help="The server's name or address, without the port.")]
@@ -53,7 +55,7 @@ def import_(
 
 @app.command()
 def train(
-    name: Name,
+    name: ModelFolder,
     manifests: Manifests = None,
     more: MoreManifests = None,
     algorithm: Algorithm = "grpo",
@@ -69,12 +71,15 @@ def train(
         raise files.PagepushError("Name the pages to train on, with --manifest.")
     pages = _read([*manifests, *(more or ())])
     project = Project(format=1, algorithm=algorithm, objective=objective, seed=seed, pages=pages)
-    train(name, project, [f"rollout.workers={workers}", *([f"steps={steps}"] if steps else [])])
+    overrides = [f"rollout.workers={workers}"]
+    if steps:
+        overrides.append(f"steps={steps}")
+    train(name, project, overrides)
 
 
 @app.command()
 def evaluate(
-    name: Name,
+    name: ModelFolder,
     manifests: Manifests = None,
     more: MoreManifests = None,
     as_json: Annotated[bool, Option("--json", help="Print JSON, not a table.")] = False,
@@ -90,22 +95,21 @@ def evaluate(
     if as_json:
         print(json.dumps({"simulated": True, "objective": project.objective, "policies": results}, indent=2))
         return
-    print(
-        f"Simulated means ({project.objective}). Pages: {len(pages)}. Held-out clients: {len(clients(held_out=True))}."
-    )
+    held_out = clients(held_out=True)
+    print(f"Simulated means ({project.objective}). Pages: {len(pages)}. Held-out clients: {len(held_out)}.")
     print(f"{'policy':<20}{'load time':>12}{'gain':>8}")
     for policy, result in results.items():
         print(f"{policy:<20}{result['load_ms']:>9,.0f} ms{result['gain']:>8.1%}")
 
 
 @app.command()
-def serve(name: Name, host: Host = HOST, port: Port = PORT) -> None:
+def serve(name: ModelFolder, host: Host = HOST, port: Port = PORT) -> None:
     """Answer GetPolicy over gRPC, until stopped."""
     from pagepush.server import start
 
     server, port = start(name, _address(host, port))
     for stop in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(stop, lambda *_: server.stop(grace=5))
+        signal.signal(stop, lambda *_: server.stop(grace=STOP_GRACE_S))
     print(f"Serving {name} on {_address(host, port)}", flush=True)
     server.wait_for_termination()
 
@@ -141,7 +145,9 @@ def query(
         print(MessageToJson(response, preserving_proto_field_name=True, always_print_fields_with_no_presence=True))
         return
     for source, links in link_headers(response.hints).items():
-        print(f"# {source}", *(f"Link: {link}" for link in links), sep="\n")
+        print(f"# {source}")
+        for link in links:
+            print(f"Link: {link}")
 
 
 @app.command()
@@ -156,9 +162,10 @@ def cluster(
 
 
 def _read(paths: list[Path]) -> tuple[Manifest, ...]:
+    """Read manifests, each named by its file or by a folder that holds it."""
     found: list[Path] = []
     for path in paths:
-        inside = [each for each in sorted(path.glob("[!.]*")) if each.suffix.lower() == ".json"]
+        inside = [file for file in sorted(path.glob("[!.]*")) if file.suffix.lower() == ".json"]
         if path.is_dir() and not inside:
             raise files.PagepushError(f"{path} has no .json manifests.")
         found += inside or [path]
@@ -166,6 +173,7 @@ def _read(paths: list[Path]) -> tuple[Manifest, ...]:
 
 
 def _address(host: str, port: int) -> str:
+    """A host and a port as gRPC takes them, with brackets around an IPv6 address."""
     if host.count(":") == 1:
         raise files.PagepushError(f"--host {host} has a port in it. Give that as --port.")
     return f"[{host.strip('[]')}]:{port}" if ":" in host else f"{host}:{port}"

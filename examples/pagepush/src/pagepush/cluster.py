@@ -12,6 +12,8 @@ from pagepush.manifest import Manifest
 
 
 class _Node(NamedTuple):
+    """A resource, as APTED compares it. `name` is its type."""
+
     name: str
     size: int
     children: tuple["_Node", ...]
@@ -23,13 +25,16 @@ class _Costs(Config):  # type: ignore[misc]
     valuecls = float
 
     def rename(self, one: _Node, other: _Node) -> float:
-        return 1 if one.name != other.name else abs(one.size - other.size) / max(one.size, other.size, 1) / 2
+        if one.name != other.name:
+            return 1
+        return abs(one.size - other.size) / max(one.size, other.size, 1) / 2
 
 
 def _tree(page: Manifest, id: int = 0) -> _Node:
-    """Siblings are sorted, since the order in which they load differs from one recording to the next."""
+    """A resource and all below it. Siblings are sorted, since their order differs from one recording to the next."""
     resource = page.resources[id]
-    return _Node(resource.type, resource.size, tuple(sorted(_tree(page, child) for child in page.children[id])))
+    children = sorted(_tree(page, child) for child in page.children[id])
+    return _Node(resource.type, resource.size, tuple(children))
 
 
 def distance(one: Manifest, other: Manifest) -> float:
@@ -40,12 +45,18 @@ def distance(one: Manifest, other: Manifest) -> float:
 
 
 def cluster(pages: Sequence[Manifest], threshold: float) -> dict[str, int]:
-    """No two pages of a cluster are further apart than `threshold`. Clusters are numbered as they first occur."""
-    distances = list(itertools.starmap(distance, itertools.combinations(pages, 2)))
-    labels = hierarchy.fcluster(hierarchy.linkage(distances, "complete"), threshold, "distance") if distances else [0]
+    """The number of each URL's cluster, in which no two pages are further apart than `threshold`.
+
+    Clusters are numbered as they first occur.
+    """
+    distances = [distance(one, other) for one, other in itertools.combinations(pages, 2)]
+    labels = [0]  # for a single page
+    if distances:
+        labels = hierarchy.fcluster(hierarchy.linkage(distances, "complete"), threshold, "distance")
     numbers = {label: number for number, label in enumerate(dict.fromkeys(labels))}
     by_url: dict[str, int] = {}
     for page, label in zip(pages, labels, strict=True):
-        if by_url.setdefault(page.url, numbers[label]) != numbers[label]:
+        if page.url in by_url and by_url[page.url] != numbers[label]:
             raise PagepushError(f"Two manifests for {page.url} fall in different clusters. Keep one of them.")
+        by_url[page.url] = numbers[label]
     return by_url

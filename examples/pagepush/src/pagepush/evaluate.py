@@ -17,23 +17,22 @@ RANDOM_DRAWS = 8
 
 def evaluate(advisor: Advisor, pages: Sequence[Manifest], objective: Objective) -> dict[str, dict[str, float]]:
     """For each kind of policy: its mean load time and its mean gain."""
-    numbers, results = random.Random(0), defaultdict[str, list[tuple[float, float]]](list)
-    for book in map(Phrasebook, pages):
+    rng = random.Random(0)
+    times: defaultdict[str, list[float]] = defaultdict(list)  # by kind of policy, for each page and client
+    for page in pages:
+        book = Phrasebook(page)
         for client in clients(held_out=True):
             rivals: dict[str, list[Policy]] = {
                 "none": [()],
-                "random": [at_random(book.page, numbers) for _ in range(RANDOM_DRAWS)],
-                "push-everything": [everything(book.page, "push")],
-                "preload-everything": [everything(book.page, "preload")],
+                "random": [at_random(page, rng) for _ in range(RANDOM_DRAWS)],
+                "push-everything": [everything(page, "push")],
+                "preload-everything": [everything(page, "preload")],
                 "learned": [advisor.policy(book, client)],
             }
-            times = {
-                name: fmean(load_ms(book.page, client, policy, objective) for policy in policies)
-                for name, policies in rivals.items()
-            }
-            for name, time in times.items():
-                results[name].append((time, gain(time, times["none"])))
-    return {
-        name: {"load_ms": fmean(time for time, _ in pairs), "gain": fmean(share for _, share in pairs)}
-        for name, pairs in results.items()
-    }
+            for name, policies in rivals.items():
+                times[name].append(fmean(load_ms(page, client, policy, objective) for policy in policies))
+    results = {}
+    for name, own_times in times.items():
+        gains = [gain(time, without) for time, without in zip(own_times, times["none"], strict=True)]
+        results[name] = {"load_ms": fmean(own_times), "gain": fmean(gains)}
+    return results

@@ -7,14 +7,15 @@ from typing import TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-M = TypeVar("M", bound=BaseModel)
+ModelT = TypeVar("ModelT", bound=BaseModel)
 
 
 class PagepushError(Exception):
     """Bad input. The message is for the user."""
 
 
-def parse(model: type[M], text: str | bytes, name: str) -> M:
+def parse(model: type[ModelT], text: str | bytes, name: str) -> ModelT:
+    """Parse JSON into a pydantic model. `name` says in errors where the text came from."""
     try:
         return model.model_validate(json.loads(text))  # which detects UTF-16 and byte-order marks
     except ValidationError as error:
@@ -24,13 +25,15 @@ def parse(model: type[M], text: str | bytes, name: str) -> M:
 
 
 def explain(error: ValidationError) -> str:
+    """The first problem that pydantic found, with its place if it has one."""
     first = error.errors()[0]
     plainer = {"model_type": "Input should be an object", "string_pattern_mismatch": "Input should be an http(s) URL"}
     cause = plainer.get(first["type"], first["msg"].removeprefix("Value error, "))
-    return f"{'.'.join(map(str, first['loc']))}: {cause}".removeprefix(": ")
+    place = ".".join(map(str, first["loc"]))
+    return f"{place}: {cause}" if place else cause
 
 
-def read(model: type[M], path: Path, max_bytes: int) -> M:
+def read(model: type[ModelT], path: Path, max_bytes: int) -> ModelT:
     with path.open("rb") as file:
         text = file.read(max_bytes + 1)
     if len(text) > max_bytes:
@@ -39,7 +42,7 @@ def read(model: type[M], path: Path, max_bytes: int) -> M:
 
 
 def write(value: BaseModel, path: Path) -> None:
-    """Whole or not at all."""
+    """Write a pydantic model as JSON. The file appears whole or not at all."""
     if path.is_dir():
         raise PagepushError(f"{path} is a folder. Name a file.")
     path.parent.mkdir(parents=True, exist_ok=True)

@@ -29,7 +29,9 @@ class _Part(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _null_is_missing(cls, given: Any) -> Any:
-        return {key: value for key, value in given.items() if value is not None} if isinstance(given, dict) else given
+        if not isinstance(given, dict):
+            return given
+        return {key: value for key, value in given.items() if value is not None}
 
 
 class _Header(_Part):
@@ -41,7 +43,7 @@ class _Message(_Part):
     headers: list[_Header] = []
 
     def header(self, name: str) -> str:
-        return ", ".join(each.value for each in self.headers if each.name.lower() == name)
+        return ", ".join(header.value for header in self.headers if header.name.lower() == name)
 
 
 class _Request(_Message):
@@ -70,6 +72,8 @@ class _Timings(_Part):
 
 
 class Entry(_Part):
+    """One request and its response."""
+
     started: AwareDatetime = Field(alias="startedDateTime")
     time: float = Field(0, ge=-1, le=1e9)
     pageref: str | None = None
@@ -95,13 +99,14 @@ class Entry(_Part):
 
     @property
     def type(self) -> Type:
+        """What the browser says that it wanted, or else a guess from the MIME type."""
         mime = self.response.content.mime_type.lower()
         guess: Type = next((name for part, name in _BY_MIME.items() if part in mime), "fetch")
         return _BY_PURPOSE.get(self.resource_type) or _BY_PURPOSE.get(self.destination) or guess
 
     @property
     def is_part_of_a_load(self) -> bool:
-        """It succeeded, and is neither streamed media nor a prefetch for another page."""
+        """Whether it succeeded, and is neither streamed media nor a prefetch for another page."""
         is_media = self.resource_type == "media" or self.response.content.mime_type.startswith(("video/", "audio/"))
         is_prefetch = "prefetch" in self.request.header("sec-purpose") + self.resource_type
         fetched = self.request.method == "GET" and self.response.status in (200, 206, 304)
@@ -113,24 +118,34 @@ class Entry(_Part):
 
     @property
     def size(self) -> int:
+        """The bytes on the wire if they were recorded, or else those of the content."""
         response = self.response
-        sizes = () if self.was_cached else (response.transfer_size, response.body_size)
-        return next((size for size in sizes if size > 0), max(0, response.content.size))
+        if not self.was_cached:
+            for size in (response.transfer_size, response.body_size):
+                if size > 0:
+                    return size
+        return max(0, response.content.size)
 
     @property
     def askers(self) -> list[str]:
         """The URLs in DevTools' initiator, nearest first."""
         initiator = self.initiator if isinstance(self.initiator, dict) else {}
-        urls, stack = [initiator.get("url")], initiator.get("stack")
-        while isinstance(stack, dict) and isinstance(frames := stack.get("callFrames", []), list):
+        urls = [initiator.get("url")]
+        stack = initiator.get("stack")
+        while isinstance(stack, dict):
+            frames = stack.get("callFrames", [])
+            if not isinstance(frames, list):
+                break
             urls += [frame.get("url") for frame in frames if isinstance(frame, dict)]
             stack = stack.get("parent")  # what scheduled an asynchronous call
         return [_plain(url) for url in urls if isinstance(url, str)]
 
     @property
     def cache_s(self) -> int:
+        """How long the response may be cached, by `Cache-Control` or else by `Expires`."""
         header = self.response.header
-        if "no-store" in (control := header("cache-control").lower()) or "no-cache" in control:
+        control = header("cache-control").lower()
+        if "no-store" in control or "no-cache" in control:
             return 0
         if found := re.search(r'\bmax-age="?(\d{1,12})', control):
             return int(found[1])
@@ -160,4 +175,5 @@ class Har(_Part):
 
 
 def _plain(url: str) -> str:
+    """A URL without its fragment or any space."""
     return urldefrag(url).url.replace(" ", "%20")

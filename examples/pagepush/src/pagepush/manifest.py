@@ -9,13 +9,17 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from pagepush import files
 
-MAX_RESOURCES, MAX_DEPTH, MAX_BYTES = 1000, 64, 16 << 20
+MAX_RESOURCES = 1000
+MAX_DEPTH = 64
+MAX_BYTES = 16 << 20
 
 Type = Literal["document", "stylesheet", "script", "image", "font", "fetch"]
 Milliseconds = Annotated[float, Field(ge=0, le=600_000)]
 
 
 class Record(BaseModel):
+    """A frozen model that refuses unknown fields."""
+
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
 
@@ -32,6 +36,8 @@ class Resource(Record):
 
 
 class PushGroup(Record):
+    """The resources of one domain. A server can push only within its own group."""
+
     domain: str
     trainable: bool  # whether you control its server, so that it can push
     resources: tuple[Resource, ...]
@@ -44,22 +50,24 @@ class Manifest(Record):
 
     @cached_property
     def resources(self) -> list[Resource]:
-        """By id."""
-        return sorted((each for group in self.groups for each in group.resources), key=lambda each: each.id)
+        """The resources of all groups, indexed by id."""
+        unsorted = [resource for group in self.groups for resource in group.resources]
+        return sorted(unsorted, key=lambda resource: resource.id)
 
     @cached_property
     def group_of(self) -> dict[int, PushGroup]:
-        return {each.id: group for group in self.groups for each in group.resources}
+        return {resource.id: group for group in self.groups for resource in group.resources}
 
     @cached_property
     def children(self) -> list[list[int]]:
+        """For each resource, the ids of those that it makes the browser ask for."""
         children: list[list[int]] = [[] for _ in self.resources]
-        for each in self.resources[1:]:
-            children[each.parent or 0].append(each.id)
+        for resource in self.resources[1:]:
+            children[resource.parent or 0].append(resource.id)
         return children
 
     def ancestors(self, target: int) -> list[int]:
-        """From the page down to the target's parent."""
+        """The ids of the resources that lead to a target, from the page down to its parent."""
         parent = self.resources[target].parent
         return [] if parent is None else [*self.ancestors(parent), parent]
 
@@ -68,22 +76,23 @@ class Manifest(Record):
         resources = self.resources
         if not 1 <= len(resources) <= MAX_RESOURCES:
             raise ValueError(f"it has {len(resources):,} resources, and may have 1 to {MAX_RESOURCES:,}")
-        if missing := set(range(len(resources))) - {each.id for each in resources}:
+        if missing := set(range(len(resources))) - {resource.id for resource in resources}:
             raise ValueError(f"the ids must be 0 to {len(resources) - 1}, each once, but there is no {min(missing)}")
         if (resources[0].url, resources[0].type, resources[0].parent) != (self.url, "document", None):
             raise ValueError("resource 0 must be the page: a document with the manifest's url and no parent")
         if len({group.domain for group in self.groups}) < len(self.groups):
             raise ValueError("two groups have the same domain")
         first_with: dict[str, int] = {}
-        for each in resources:
-            if first_with.setdefault(each.url, each.id) != each.id:
-                raise ValueError(f"resources {first_with[each.url]} and {each.id} have the same url")
-            if domain_of(each.url) != self.group_of[each.id].domain:
-                raise ValueError(f"resource {each.id} belongs in the group {domain_of(each.url)!r}")
-            if each.id and (each.parent is None or not 0 <= each.parent < each.id):
-                raise ValueError(f"the parent of resource {each.id} must be an earlier resource")
-            if len(self.ancestors(each.id)) > MAX_DEPTH:
-                raise ValueError(f"resource {each.id} is nested more than {MAX_DEPTH} deep")
+        for resource in resources:
+            if resource.url in first_with:
+                raise ValueError(f"resources {first_with[resource.url]} and {resource.id} have the same url")
+            first_with[resource.url] = resource.id
+            if domain_of(resource.url) != self.group_of[resource.id].domain:
+                raise ValueError(f"resource {resource.id} belongs in the group {domain_of(resource.url)!r}")
+            if resource.id and (resource.parent is None or not 0 <= resource.parent < resource.id):
+                raise ValueError(f"the parent of resource {resource.id} must be an earlier resource")
+            if len(self.ancestors(resource.id)) > MAX_DEPTH:
+                raise ValueError(f"resource {resource.id} is nested more than {MAX_DEPTH} deep")
         return self
 
 

@@ -15,33 +15,43 @@ from pagepush.policies import Policy, at_random
 
 SHAPE: dict[str, Any] = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
 GRAMMAR_STEPS = 400
+GRAMMAR_LR = 3e-3
+GRAMMAR_PAGES = 4  # in a step
+GRAMMAR_REPLIES = 2  # for each of them
+_POSITIONS_A_SLOT = 9  # seven words of the prompt, one of the reply, and room for the client's
 _IDS = {word: number for number, word in enumerate(VOCABULARY)}
 
 transformers.logging.disable_progress_bar()
 
 
 def create(folder: Path, books: Sequence[Phrasebook], seed: int) -> None:
-    """An ordinary Hugging Face model folder, which is all that Tercet needs."""
+    """Write a new model that knows which replies are legal, as an ordinary Hugging Face folder."""
     core = Tokenizer(models.WordLevel(_IDS, unk_token=END))
     core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     transformers.PreTrainedTokenizerFast(tokenizer_object=core, eos_token=END).save_pretrained(folder)
     torch.manual_seed(seed)
     config = transformers.LlamaConfig(
-        vocab_size=len(_IDS), max_position_embeddings=9 * SLOTS, bos_token_id=None, eos_token_id=_IDS[END], **SHAPE
+        vocab_size=len(_IDS),
+        max_position_embeddings=_POSITIONS_A_SLOT * SLOTS,
+        bos_token_id=None,
+        eos_token_id=_IDS[END],
+        **SHAPE,
     )
     network = transformers.LlamaForCausalLM(config)
     _teach_grammar(network, books, random.Random(seed))
     network.save_pretrained(folder)
 
 
-def _teach_grammar(network: Any, books: Sequence[Phrasebook], numbers: random.Random) -> None:
+def _teach_grammar(network: Any, books: Sequence[Phrasebook], rng: random.Random) -> None:
     """Imitate random policies, so that exploration starts among legal replies. Nothing here says which are good."""
-    optimizer, conditions = torch.optim.AdamW(network.parameters(), lr=3e-3), clients(held_out=False)
-    decay = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, GRAMMAR_STEPS)
+    conditions = clients(held_out=False)
+    optimizer = torch.optim.AdamW(network.parameters(), lr=GRAMMAR_LR)
+    decay = torch.optim.lr_scheduler.LinearLR(optimizer, start_factor=1, end_factor=0, total_iters=GRAMMAR_STEPS)
     for _ in range(GRAMMAR_STEPS):
-        for book in numbers.sample(books, min(4, len(books))):
-            prompt = _encode(book.prompt(numbers.choice(conditions)))
-            replies = torch.tensor([_encode(f"{book.reply(at_random(book.page, numbers))} {END}") for _ in range(2)])
+        for book in rng.sample(books, min(GRAMMAR_PAGES, len(books))):
+            prompt = _encode(book.prompt(rng.choice(conditions)))
+            texts = [book.reply(at_random(book.page, rng)) for _ in range(GRAMMAR_REPLIES)]
+            replies = torch.tensor([_encode(f"{text} {END}") for text in texts])  # [replies, words]
             tokens = torch.cat([torch.tensor(prompt).expand(len(replies), -1), replies[:, :-1]], dim=1)
             logits = network(tokens, logits_to_keep=replies.shape[1], use_cache=False).logits
             torch.nn.functional.cross_entropy(logits.flatten(0, 1), replies.flatten()).backward()
@@ -59,13 +69,18 @@ class Advisor:
 
     @torch.inference_mode()
     def policy(self, book: Phrasebook, client: Client) -> Policy:
-        """The likeliest legal word for each resource in turn."""
-        unread, cache, reply = _encode(book.prompt(client)), None, []
+        """Decode a policy greedily, taking the likeliest legal word for each resource in turn."""
+        unread = _encode(book.prompt(client))
+        cache = None
+        reply = []
         for choices in book.choices:
             output = self._network(torch.tensor([unread]), cache=cache, logits_to_keep=1)
-            words = list(choices)
-            reply.append(words[output.logits[0, -1, [_IDS[word] for word in words]].argmax()])
-            unread, cache = [_IDS[reply[-1]]], output.cache
+            legal_words = list(choices)
+            logits = output.logits[0, -1, [_IDS[word] for word in legal_words]]
+            best = legal_words[logits.argmax()]
+            reply.append(best)
+            unread = [_IDS[best]]
+            cache = output.cache
         return book.policy(" ".join(reply))
 
 

@@ -9,11 +9,16 @@ from pagepush.simulator import Objective
 
 Algorithm = Literal["grpo", "ppo"]
 
-DESCRIPTION, CONFIG, START, RUN = "pagepush.json", "config.yaml", "start", "run"
+DESCRIPTION = "pagepush.json"
+CONFIG = "config.yaml"
+START = "start"  # the model before reinforcement learning
+RUN = "run"
 MAX_BYTES = 256 << 20
 
 
 class Project(Record):
+    """What a model was begun with. A run can resume only with the same."""
+
     format: Literal[1]  # also stands for the model's vocabulary
     algorithm: Algorithm
     objective: Objective
@@ -28,6 +33,7 @@ def read_project(folder: Path) -> Project:
 
 
 def trained_model(folder: Path) -> Path:
-    if not (final := folder / RUN / "final").is_dir():
+    final = folder / RUN / "final"
+    if not final.is_dir():
         raise files.PagepushError(f"{folder} has not finished training. Run `pagepush train` again to resume.")
     return final

@@ -27,7 +27,10 @@ def ask(address: str, request: GetPolicyRequest) -> GetPolicyResponse:
 
 
 def link_headers(hints: Iterable[Hint]) -> dict[str, list[str]]:
-    """By the URL whose response should carry them. Servers that can push do so for a link that lacks `nopush`."""
+    """Hints as Link headers, by the URL whose response should carry them.
+
+    Servers that can push do so for a link that lacks `nopush`.
+    """
     headers = defaultdict(list)
     for hint in hints:
         target = quote(hint.target, safe="%/:?#[]@!$&'()*+,;=~|^{}")

@@ -16,13 +16,16 @@ from pagepush.simulator import load_ms
 from pagepush.v1 import policy_pb2_grpc
 from pagepush.v1.policy_pb2 import GetPolicyRequest, GetPolicyResponse
 
+THREADS = 2
+MAX_DETAIL_CHARS = 1000  # gRPC limits the size of an error's text
 MAX_CALLS = 256  # under way or waiting; more get RESOURCE_EXHAUSTED
 
 
 class PolicyService(policy_pb2_grpc.PolicyServiceServicer):
     def __init__(self, folder: Path) -> None:
         project = read_project(folder)
-        self._pages, self._objective = {page.url: page for page in project.pages}, project.objective
+        self._pages = {page.url: page for page in project.pages}
+        self._objective = project.objective
         self._advisor = Advisor(trained_model(folder))
 
     def GetPolicy(self, request: GetPolicyRequest, context: grpc.ServicerContext) -> GetPolicyResponse:
@@ -31,7 +34,7 @@ class PolicyService(policy_pb2_grpc.PolicyServiceServicer):
         try:
             page, client = self._page_of(request), _client_of(request)
         except files.PagepushError as error:
-            context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error)[:1000])
+            context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error)[:MAX_DETAIL_CHARS])
         policy = self._advisor.policy(Phrasebook(page), client)
         response = GetPolicyResponse(
             load_ms=load_ms(page, client, policy, self._objective),
@@ -64,9 +67,9 @@ def _client_of(request: GetPolicyRequest) -> Client:
 
 
 def start(folder: Path, address: str) -> tuple[grpc.Server, int]:
-    """The running server, and its port."""
+    """Serve the model in a project's folder. Returns the running server, and its port."""
     options = [("grpc.max_receive_message_length", MAX_BYTES), ("grpc.so_reuseport", 0)]
-    server = grpc.server(ThreadPoolExecutor(2), options=options, maximum_concurrent_rpcs=MAX_CALLS)
+    server = grpc.server(ThreadPoolExecutor(THREADS), options=options, maximum_concurrent_rpcs=MAX_CALLS)
     policy_pb2_grpc.add_PolicyServiceServicer_to_server(PolicyService(folder), server)
     try:
         port = server.add_insecure_port(address)

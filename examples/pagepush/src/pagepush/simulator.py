@@ -25,8 +25,12 @@ _NOTHING = 1e-3  # bytes that are only rounding
 
 
 def load_ms(page: Manifest, client: Client, policy: Policy = (), objective: Objective = "page") -> float:
+    """The time until the whole page, or all that is above its fold, has been processed."""
     done = _Load(page, client, policy).run()
-    return max(done[each.id] for each in page.resources if objective == "page" or each.above_fold or not each.id)
+    counted = page.resources
+    if objective == "above-fold":
+        counted = [resource for resource in counted if resource.above_fold or resource.id == 0]
+    return max(done[resource.id] for resource in counted)
 
 
 def gain(with_policy_ms: float, without_ms: float) -> float:
@@ -42,15 +46,26 @@ class _Connection:
     window_began: float | None = None
     unsent: dict[int, float] = field(default_factory=dict)  # bytes, by resource
 
+    def bytes_to_next_end(self) -> float:
+        """What each response can send before one of them ends, or the window does."""
+        return min(*self.unsent.values(), self.credit / len(self.unsent))
+
+    def double_window(self) -> None:
+        self.window *= 2
+        self.credit = self.window
+        self.window_began = None
+
 
 class _Load:
+    """A simulation of one page load, driven by timers and by the flow of bytes."""
+
     def __init__(self, page: Manifest, client: Client, policy: Policy) -> None:
         self._page, self._client = page, client
         self._actions: dict[int, list[Action]] = defaultdict(list)
         for action in policy:
             self._actions[action.source].append(action)
         self._now = self._cpu_free_at = 0.0
-        self._timers: list[tuple[float, int, Callable[[], None]]] = []
+        self._timers: list[tuple[float, int, Callable[[], None]]] = []  # a heap of (time, order, what to do)
         self._order = itertools.count()
         self._connections: dict[str, _Connection] = {}
         self._needed: set[int] = set()
@@ -59,13 +74,15 @@ class _Load:
         self._done: dict[int, float] = {}
 
     def run(self) -> dict[int, float]:
-        """When each resource had been processed."""
+        """Load the page. Returns the time at which each resource had been processed."""
         self._need(0)
         while len(self._done) < len(self._page.resources):
-            if self._timers and self._timers[0][0] <= self._now:
-                heapq.heappop(self._timers)[2]()
+            next_timer_at = self._timers[0][0] if self._timers else math.inf
+            if next_timer_at <= self._now:
+                _, _, action = heapq.heappop(self._timers)
+                action()
             else:
-                self._flow(until=self._timers[0][0] if self._timers else math.inf)
+                self._flow(until=next_timer_at)
         return self._done
 
     def _at(self, time: float, then: Callable[[], None]) -> None:
@@ -99,9 +116,12 @@ class _Load:
                 self._process(id)
 
     def _process(self, id: int) -> None:
-        if work_ms := self._page.resources[id].cpu_ms * self._client.cpu_slowdown:
-            self._cpu_free_at = max(self._now, self._cpu_free_at) + work_ms
-        self._at(self._cpu_free_at if work_ms else self._now, partial(self._finish, id))
+        work_ms = self._page.resources[id].cpu_ms * self._client.cpu_slowdown
+        done_at = self._now
+        if work_ms:  # only then does it wait for the thread
+            done_at = max(self._now, self._cpu_free_at) + work_ms
+            self._cpu_free_at = done_at
+        self._at(done_at, partial(self._finish, id))
 
     def _finish(self, id: int) -> None:
         self._done[id] = self._now
@@ -115,7 +135,7 @@ class _Load:
         self._act(id, from_server=True)
 
     def _act(self, source: int, *, from_server: bool) -> None:
-        """A cached response still has its preload headers, but no server is there to push."""
+        """Take a source's actions. A cached response still has its preload headers, but no server is there to push."""
         for kind, _, target in self._actions[source]:
             resource = self._page.resources[target]
             if kind == "preload":
@@ -138,29 +158,31 @@ class _Load:
         return self._connections[domain]
 
     def _flow(self, until: float) -> None:
-        """Move time on, but only as far as the end of a response or of a window."""
-        sending = [each for each in self._connections.values() if each.unsent and each.credit]
+        """Send bytes and move time on, but only as far as the end of a response or of a window."""
+        sending = [connection for connection in self._connections.values() if connection.unsent and connection.credit]
         if not sending:
             self._now = until
             return
-        rate = self._client.bandwidth_kbps / 8 / sum(len(each.unsent) for each in sending)  # bytes a millisecond
-        most = min(min(*each.unsent.values(), each.credit / len(each.unsent)) for each in sending)
-        began, sent = self._now, min(most, (until - self._now) * rate)
-        self._now = min(until, began + most / rate)
-        for each in sending:
-            each.window_began = began if each.window_began is None else each.window_began
-            each.credit -= sent * len(each.unsent)
-            if each.credit < _NOTHING:
-                each.credit = 0
-                self._at(each.window_began + self._client.latency_ms, partial(self._double_window, each))
-            for id in list(each.unsent):
-                each.unsent[id] -= sent
-                if each.unsent[id] < _NOTHING:
-                    del each.unsent[id]
-                    if not self._client.has_cached(self._page.resources[id]):
-                        self._arrive(id)
+        responses = sum(len(connection.unsent) for connection in sending)
+        rate = self._client.bandwidth_kbps / 8 / responses  # bytes a millisecond, for each response
+        to_next_end = min(connection.bytes_to_next_end() for connection in sending)
+        began = self._now
+        sent = min(to_next_end, (until - began) * rate)
+        self._now = min(until, began + to_next_end / rate)
+        for connection in sending:
+            self._account(connection, sent, began)
 
-    @staticmethod
-    def _double_window(connection: _Connection) -> None:
-        connection.window *= 2
-        connection.credit, connection.window_began = connection.window, None
+    def _account(self, connection: _Connection, sent: float, began: float) -> None:
+        """Record that each of a connection's responses has sent some bytes since the time `began`."""
+        if connection.window_began is None:
+            connection.window_began = began
+        connection.credit -= sent * len(connection.unsent)
+        if connection.credit < _NOTHING:
+            connection.credit = 0
+            self._at(connection.window_began + self._client.latency_ms, connection.double_window)
+        for id in list(connection.unsent):
+            connection.unsent[id] -= sent
+            if connection.unsent[id] < _NOTHING:
+                del connection.unsent[id]
+                if not self._client.has_cached(self._page.resources[id]):
+                    self._arrive(id)

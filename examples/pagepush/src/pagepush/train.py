@@ -33,7 +33,7 @@ SAMPLES = {"grpo": 16, "ppo": 4}  # GRPO compares the replies to one client; PPO
 
 
 def train(folder: Path, project: Project, overrides: Sequence[str]) -> NoReturn:
-    """This process becomes Tercet's launcher, so signals, resuming and the exit code are Tercet's."""
+    """Start or resume training. This process becomes `tercet run`, so signals and the exit code are Tercet's."""
     if not (folder / DESCRIPTION).exists():
         _create(folder, project)
     elif changed := [key for key, value in read_project(folder) if value != getattr(project, key)]:
@@ -44,6 +44,7 @@ def train(folder: Path, project: Project, overrides: Sequence[str]) -> NoReturn:
 
 
 def _create(folder: Path, project: Project) -> None:
+    """Check that a new project can be trained, and write its description."""
     if folder.is_file():
         raise files.PagepushError(f"{folder} is a file. Give a NAME for the model's folder before --manifest.")
     if folder.exists() and any(folder.iterdir()):
@@ -56,6 +57,7 @@ def _create(folder: Path, project: Project) -> None:
 
 
 def _fill(folder: Path, project: Project) -> None:
+    """Write the model, the tasks, the reward and the config."""
     print(f"Making a model in {folder / START}, and teaching it what a legal policy is (a minute or so).", flush=True)
     from pagepush import model  # slow, and a resumed run does without
 
