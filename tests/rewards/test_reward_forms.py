@@ -10,16 +10,16 @@ import transformers
 
 from support.models import tiny_model, tiny_tokenizer
 from tercet.errors import TercetError
-from tercet.rewards.scoring import Sample, Scorer, TrainerState
+from tercet.rewards.scoring import EpisodeOutput, Scorer, TrainerState
 
 VERL_ROW = {"data_source": "sums", "reward_model": {"ground_truth": "4"}, "extra_info": {"bonus": 0.5}}
 
 
 def score(project, texts, row=None, prompt="q", training=True, **sections):
     project.set(**sections)
-    samples = [Sample(text, list(text.encode()), "length" if len(text) > 5 else "stop") for text in texts]
+    outputs = [EpisodeOutput(text, list(text.encode()), "length" if len(text) > 5 else "stop") for text in texts]
     return asyncio.run(
-        Scorer(project.config()).score(prompt, row or {"answer": "4"}, samples, TrainerState(), training=training)
+        Scorer(project.config()).score(prompt, row or {"answer": "4"}, outputs, TrainerState(), training=training)
     )
 
 
@@ -69,9 +69,9 @@ def test_the_other_numbers_of_a_dict_are_logged(project):
     assert (scores.totals, scores.metrics) == ([1, 1], {"fn/acc": 0.5})
 
 
-@pytest.mark.parametrize("body", ["1 / (solution_str == '4')", "__import__('sys').exit()", "{'acc': 1}"])
-def test_a_failure_on_one_sample_is_not_a_zero(project, body):
-    scores = own(project, f"def fn(solution_str): return {body}")
+@pytest.mark.parametrize("failure", ["1 / 0", "__import__('sys').exit()", "{'acc': 1}"])
+def test_a_failure_on_one_reply_is_not_a_zero(project, failure):
+    scores = own(project, f"def fn(solution_str): return 1 if solution_str == '4' else {failure}")
     assert scores.totals == [None, None] and "The reward 'fn' failed" in scores.error
 
 
@@ -156,7 +156,7 @@ def test_filters_and_shaping_apply_in_order_and_never_to_held_out_tasks(project)
     }
     scores = score(project, ["4", "5", "cut short"], **sections)
     assert (scores.totals, scores.filtered) == ([1.5, 0, None], None)
-    assert [each["unshaped"] for each in scores.by_function] == [1, 0, 0]
+    assert [rewards["unshaped"] for rewards in scores.by_function] == [1, 0, 0]
     assert score(project, ["4", "5"]).filtered == "filtered"
     held_out = score(project, ["4", "cut short"], training=False)
     assert (held_out.totals, held_out.filtered) == ([1, 0], None)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from tercet.config import Config
-from tercet.config.schema import TrainerConfig
+from tercet.config.training import TrainerConfig
 from tercet.records.experience import Batch
 from tercet.v1.common_pb2 import Snapshot
 from tercet_trainer.follower import Rank

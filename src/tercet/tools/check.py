@@ -8,14 +8,15 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from tercet.config import Config
+from tercet.data.rows import Row, gold_answer, lookup
 from tercet.data.sets import TaskSet
-from tercet.data.tasks import Prompt, Row, TaskReader, gold_answer, lookup
+from tercet.data.tasks import Prompt, TaskReader
 from tercet.errors import TercetError
 from tercet.launch.preflight import check_models_and_code, located, read_row, rows_of
 from tercet.models.source import model_limits
 from tercet.net import security
 from tercet.records.experience import Experience
-from tercet.rewards.scoring import Sample, Scorer, Scores, TrainerState
+from tercet.rewards.scoring import EpisodeOutput, Scorer, Scores, TrainerState
 from tercet_buffer.run.tasksets import TaskSets
 
 if TYPE_CHECKING:
@@ -206,7 +207,9 @@ class _Checker:
                 )
         return warnings
 
-    def _score_beside_an_empty_reply(self, prompt: Prompt, row: Row, reply: Sample, column: str | None) -> Scores:
+    def _score_beside_an_empty_reply(
+        self, prompt: Prompt, row: Row, reply: EpisodeOutput, column: str | None
+    ) -> Scores:
         replies = [reply, self._as_reply("")]
         return asyncio.run(self._scorer.score(prompt, row, replies, TrainerState(), answer_column=column))
 
@@ -217,10 +220,10 @@ class _Checker:
             self._chat, *reader.demonstrations(row), reader.source.system, lookup(row, "tools")
         )
 
-    def _as_reply(self, text: str) -> Sample:
+    def _as_reply(self, text: str) -> EpisodeOutput:
         tokens = self._chat.encode_rendered(text)
         end_token = self._chat.tokenizer.eos_token_id
-        return Sample(text, tokens if end_token is None else [*tokens, end_token], "stop")
+        return EpisodeOutput(text, tokens if end_token is None else [*tokens, end_token], "stop")
 
     def _show_scores(self, scores: Scores) -> None:
         labels = ("that reply", "an empty reply")
