@@ -20,10 +20,10 @@ from tercet_buffer.client_tables import ClientTables
 from tercet_buffer.db.store import Store
 from tercet_buffer.monitors.feeding import Monitors
 from tercet_buffer.run.ledger import Ledger
-from tercet_buffer.run_service import RunService
-from tercet_buffer.serve.episode_service import EpisodeService
 from tercet_buffer.serve.served import ServedEpisodes
-from tercet_buffer.table_service import TableService
+from tercet_buffer.shells.episode_service import EpisodeService
+from tercet_buffer.shells.run_service import RunService
+from tercet_buffer.shells.table_service import TableService
 from tercet_buffer.tables.admission import Admission
 from tercet_buffer.transport import BatchSender, take_in
 

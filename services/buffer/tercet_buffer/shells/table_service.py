@@ -11,8 +11,8 @@ from tercet.v1 import tables_pb2 as pb
 from tercet.v1 import tables_pb2_grpc
 from tercet_buffer.calls import Calls, as_status
 from tercet_buffer.client_tables import ClientTables
-from tercet_buffer.group_commit import GroupCommit
 from tercet_buffer.run.status import count_tables
+from tercet_buffer.shells.group_commit import GroupCommit
 from tercet_buffer.tables import stored
 from tercet_buffer.tables.sampling import Sampler
 
