@@ -17,7 +17,7 @@ from tercet.v1.buffer_pb2 import RecordStepRequest
 from tercet_buffer.client_tables import ClientTables
 from tercet_buffer.db.store import Store
 from tercet_buffer.run.ledger import Ledger
-from tercet_buffer.tables.admission import Admission
+from tercet_buffer.run.plans import admission_for
 from tiny_project import write_project
 
 PER_STEP, TOKENS = 25, 400
@@ -30,7 +30,7 @@ def record_run(folder: Path, experiences: int) -> Path:
     run_dir.mkdir()
     save_config(config := load_config(folder / "config.yaml", overrides))
     (store := Store(config)).take_over()
-    tables, ledger = ClientTables(config, store, admission := Admission(config)), Ledger(config, store, admission)
+    tables, ledger = ClientTables(config, store, admission := admission_for(config)), Ledger(config, store, admission)
     epoch, numbers = ledger.attach_trainer().epoch, itertools.count()
     ledger.record_step(RecordStepRequest(epoch=epoch, version_folder="versions/0"))
     for step in range(1, steps + 1):

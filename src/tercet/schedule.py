@@ -9,28 +9,37 @@ from tercet.config.schema import OptimizerConfig
 
 @dataclass(frozen=True)
 class Schedule:
+    """The schedule of a run that is `steps` long."""
+
     config: Config
     steps: int
 
     def version_for(self, step: int) -> int:
+        """The version that samples a step, on the fixed schedule."""
         sync = self.config.sync
         return sync.interval * max(0, (step - 1 - sync.offset) // sync.interval)
 
     def evaluates(self, step: int) -> bool:
+        """Whether the weights after this step are evaluated."""
         held_out = self.config.eval
         if held_out is None:
             return False
-        if self.config.mode == "explore":
+        if not self.config.trains:
             return step == 0  # the weights never change
         return step in (0, self.steps) or (held_out.every is not None and step % held_out.every == 0)
 
     def publishes(self, step: int) -> bool:
-        synced = self.config.mode in ("both", "serve") and step % self.config.sync.interval == 0
-        synced = synced and not self.config.algorithm.is_supervised
-        return synced or step in (0, self.steps) or self.evaluates(step)
+        """Whether the weights after this step become a version. Version 0 also says that the trainer is ready."""
+        if step == 0 or self.evaluates(step):
+            return True
+        if self.config.algorithm.is_supervised:  # nothing else is sampled, and the last step has a checkpoint
+            return False
+        is_sampled = self.config.mode != "train" and step % self.config.sync.interval == 0
+        return is_sampled or step == self.steps
 
 
 def learning_rate(optimizer: OptimizerConfig, step: int, steps: int) -> float:
+    """The learning rate of a step, counted from 1, in a run of `steps`."""
     if step <= optimizer.warmup_steps:
         return optimizer.lr * step / optimizer.warmup_steps
     if optimizer.decay == "none":

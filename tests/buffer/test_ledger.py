@@ -16,7 +16,8 @@ from tercet.weights import folders
 from tercet_buffer.db import schema
 from tercet_buffer.db.store import Store
 from tercet_buffer.run import assignments
-from tercet_buffer.run.ledger import LEASE_S, StaleTrainerError
+from tercet_buffer.run.ledger import LEASE_S
+from tercet_buffer.run.state import StaleTrainerError
 from tercet_buffer.tables import stored
 
 pytestmark = pytest.mark.usefixtures("database")
@@ -213,7 +214,7 @@ def test_a_run_can_be_shortened_to_its_last_batch_and_lengthened_again(project):
 @pytest.mark.parametrize(
     "change", ["model.path=./other", "tasks.path=test.jsonl", "rollout.samples=5", "sync.mode=async"]
 )
-def test_a_change_of_meaning_is_refused_by_name(project, monkeypatch, change):
+def test_a_change_of_the_fingerprint_is_refused_by_name(project, monkeypatch, change):
     monkeypatch.chdir(project.folder)
     shutil.copytree(project.settings["model"]["path"], "other")
     bench = started(project)

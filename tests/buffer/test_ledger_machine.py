@@ -15,7 +15,7 @@ from tercet.net.streams import Setback
 from tercet.schedule import Schedule
 from tercet.v1.buffer_pb2 import RUN_STATE_FINISHED
 from tercet_buffer.db import schema
-from tercet_buffer.run.ledger import StaleTrainerError
+from tercet_buffer.run.state import StaleTrainerError
 
 STEPS = 6
 pick = st.integers(0, 1000)

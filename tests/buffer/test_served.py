@@ -11,9 +11,9 @@ from tercet.records import wire
 from tercet.v1.buffer_pb2 import RUN_STATE_FAILED, RUN_STATE_RUNNING
 from tercet.v1.episodes_pb2 import Completion, FeedbackRequest
 from tercet_buffer.db import schema
+from tercet_buffer.run.plans import admission_for
 from tercet_buffer.serve import completions
 from tercet_buffer.serve.served import ServedEpisodes
-from tercet_buffer.tables.admission import Admission
 
 pytestmark = pytest.mark.usefixtures("database")
 
@@ -26,7 +26,7 @@ class Server(Bench):
 
     def open(self, config=None):
         super().open(config)
-        self.served = ServedEpisodes(self.config, self.store, Admission(self.config), lambda: self.now)
+        self.served = ServedEpisodes(self.config, self.store, admission_for(self.config), lambda: self.now)
 
     def complete(self, prompt=(2, 3), *replies, **fields):
         name = f"c{next(self.numbers)}"

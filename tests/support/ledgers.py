@@ -9,8 +9,8 @@ from tercet.v1.common_pb2 import Snapshot
 from tercet_buffer.client_tables import ClientTables
 from tercet_buffer.db.store import Store
 from tercet_buffer.run.ledger import LEASE_S, Ledger
+from tercet_buffer.run.plans import admission_for
 from tercet_buffer.tables import stored
-from tercet_buffer.tables.admission import Admission
 
 OPEN_STORES = []
 
@@ -27,7 +27,7 @@ class Bench:
         self.config.run_dir.mkdir(exist_ok=True)
         if self.store:
             self.store.close()
-        self.store, admission = Store(self.config), Admission(self.config)
+        self.store, admission = Store(self.config), admission_for(self.config)
         self.store.take_over()
         self.tables = ClientTables(self.config, self.store, admission)
         self.ledger = Ledger(self.config, self.store, admission, lambda: self.now)

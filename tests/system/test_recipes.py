@@ -47,7 +47,7 @@ def test_lora_with_dapo_publishes_only_the_adapter_and_exports_and_evaluates_any
     assert project.metrics() == lines and not list(project.run_dir.glob(".eval*"))
 
 
-def test_sft_reads_a_csv_through_the_buffer_and_drops_what_is_too_long(project):
+def test_sft_reads_a_csv_in_the_buffer_with_no_explorer_or_worker_and_drops_what_is_too_long(project):
     project.write("train.csv", "question,response\n" + "what is 3 + 4?,007\n" * 7 + "a" * 600 + ",1\n")
     project.set(rewards=[], algorithm={"name": "sft"}, tasks={"path": "train.csv", "prompt": "question", "per_step": 4})
     assert "demonstration: 4 tokens, mask 1\n    | 007</s>" in project.tercet("check", "config.yaml")
@@ -57,6 +57,8 @@ def test_sft_reads_a_csv_through_the_buffer_and_drops_what_is_too_long(project):
         len(lines) == 20 and lines[-1]["actor/loss"] < lines[0]["actor/loss"] / 4 and "10 (prompt_too_long)" in output
     )
     assert {(row["completion"], row["role"]) for row in project.dump()} == {("007", "demonstration")}
+    assert {log.stem for log in project.run_dir.glob("logs/*.log")} == {"redis", "buffer", "trainer"}
+    assert not list(project.run_dir.glob("versions/*"))
 
 
 @pytest.mark.slow

@@ -3,28 +3,25 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import Callable
 from typing import Concatenate, ParamSpec, TypeVar
 
-import grpc
 import sqlalchemy as sa
 
-from tercet.errors import ReplacedError, first_line
-from tercet.net import rpc
+from tercet.errors import ReplacedError
 from tercet.net.service import SerialThread, wait
 from tercet.records.wire import MalformedError
-from tercet_buffer.client_tables import OutOfRangeError
 from tercet_buffer.db.store import Store
-from tercet_buffer.run.ledger import StaleTrainerError
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_BAD_INPUT = (ValueError, MalformedError, sa.exc.DataError)
+# The errors that are the caller's, and so do not end the buffer.
+BAD_INPUT = (ValueError, MalformedError, sa.exc.DataError)
 
 
 class Calls:
-    """All SQL runs on one thread, in the order that it was asked for."""
+    """Runs all SQL on one thread, in the order that it was asked for."""
 
     def __init__(self, store: Store) -> None:
         self._store = store
@@ -35,6 +32,8 @@ class Calls:
         self._broken: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
     async def read(self, query: Callable[Concatenate[sa.Connection, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
+        """Call a function with a connection for reading."""
+
         def in_transaction() -> T:
             with self._store.reading() as db:
                 return query(db, *args, **kwargs)
@@ -42,10 +41,13 @@ class Calls:
         return await self.run(in_transaction)
 
     async def run(self, method: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
-        """A call that fails in storage ends the buffer, whose memory may no longer match the database."""
+        """Call a method on the ledger's thread.
+
+        A call that fails in storage ends the buffer, whose memory may no longer match the database.
+        """
         try:
             return await self._thread(method, *args, **kwargs)
-        except _BAD_INPUT:
+        except BAD_INPUT:
             raise
         except (sa.exc.SQLAlchemyError, OSError, ReplacedError) as error:
             cause = await self._thread(self._replacement) or error
@@ -55,43 +57,36 @@ class Calls:
             await asyncio.Event().wait()
             raise
         finally:
-            if self._announced != self._store.commits:
-                self._announced = self._store.commits
-                changed, self.next_change = self.next_change, asyncio.Event()
-                changed.set()
+            self._announce_commits()
 
     async def retry(self, attempt: Callable[[], T | None], timeout_s: float) -> T | None:
         """Try again after each change in the database, until the attempt gives something or time is up."""
         deadline = time.monotonic() + timeout_s
         while True:
             change = self.next_change
-            if (result := await self.run(attempt)) is not None or time.monotonic() >= deadline:
+            result = await self.run(attempt)
+            if result is not None or time.monotonic() >= deadline:
                 return result
             await wait(change, deadline - time.monotonic())
 
+    async def until_broken(self) -> None:
+        """Wait until a call fails in storage, and raise its error."""
+        await self._broken
+
+    def _announce_commits(self) -> None:
+        if self._announced != self._store.commits:
+            self._announced = self._store.commits
+            self.next_change.set()
+            self.next_change = asyncio.Event()
+
     def _replacement(self) -> ReplacedError | None:
-        """A buffer that froze in a transaction first notices only that the server has cut it off."""
+        """The error to end with if a newer buffer has taken over.
+
+        A buffer that froze in a transaction first notices only that the server has cut it off.
+        """
         with contextlib.suppress(sa.exc.SQLAlchemyError):
             try:
                 self._store.check_fence()
             except ReplacedError as error:
                 return error
         return None
-
-    async def until_broken(self) -> None:
-        await self._broken
-
-
-@contextlib.asynccontextmanager
-async def as_status(context: rpc.Context) -> AsyncIterator[None]:
-    """Answer a caller's mistake with its gRPC status."""
-    try:
-        yield
-    except StaleTrainerError as error:
-        await context.abort(grpc.StatusCode.ABORTED, str(error))
-    except OutOfRangeError as error:
-        await context.abort(grpc.StatusCode.OUT_OF_RANGE, str(error))
-    except rpc.RefusedError as error:
-        await context.abort(error.code, str(error))
-    except _BAD_INPUT as error:
-        await context.abort(grpc.StatusCode.INVALID_ARGUMENT, first_line(error)[:1000])

@@ -20,50 +20,56 @@ class OutOfRangeError(Exception):
 class ClientTables:
     def __init__(self, config: Config | BufferOnlyConfig, store: Store, admission: Admission) -> None:
         self._config, self._store, self._admission = config.buffer, store, admission
-        self._trimmed_at = -1
+        self._trimmed_at = -1  # the store's count of commits after the last trim
         with store.writing() as db:
             holds.extend_all(db)
 
     def write(self, requests: Sequence[Sequence[bytes]]) -> list[int | wire.MalformedError | None]:
-        """Several writes in one commit. For each, how many groups were new; or why nothing of it was stored.
+        """Store several writes in one commit.
 
-        None means that a table is full.
+        Returns for each how many groups were new, or the error that refused it whole, or None if a table is full.
         """
         outcomes: list[int | wire.MalformedError | None] = []
-        accepted: dict[int, list[stored.Decoded]] = {}
+        accepted: list[stored.Decoded] = []
+        sizes: dict[int, int] = {}  # of the accepted requests, by their number
         for number, payloads in enumerate(requests):
             try:
                 decoded = [self._decode(index, payload) for index, payload in enumerate(payloads)]
-                if self._has_room(decoded, [pair for each in accepted.values() for pair in each]):
-                    accepted[number] = decoded
+                if self._has_room(decoded, accepted):
+                    accepted += decoded
+                    sizes[number] = len(decoded)
                 outcomes.append(None)
             except wire.MalformedError as error:
                 outcomes.append(error)
-        if accepted:
+        if sizes:
             with self._store.writing() as db:
-                are_new = iter(self._admission.add(db, [pair for each in accepted.values() for pair in each]))
-            for number, decoded in accepted.items():
-                outcomes[number] = sum(itertools.islice(are_new, len(decoded)))
+                are_new = iter(self._admission.add(db, accepted))
+            for number, size in sizes.items():
+                outcomes[number] = sum(itertools.islice(are_new, size))
         return outcomes
 
     def acquire(self, table: str, writer: str, ttl_s: float) -> int:
+        """Take or renew a writer's hold on a table. Returns how many hold it."""
         with self._store.writing() as db:
             holds.acquire(db, table, writer, ttl_s)
             return holds.holders(db)[table]
 
     def release(self, table: str, writer: str) -> int:
+        """End a writer's hold on a table. Returns how many still hold it."""
         with self._store.writing() as db:
             holds.release(db, table, writer)
             return holds.holders(db).get(table, 0)
 
     def read(self, reader: str, number: int, sampler: Sampler) -> tuple[int, list[int]] | None:
-        """The batch's number and serials, which are empty at the end of the data. None if it has to wait."""
-        if closed := sampler.tables.keys() & self._admission.unreadable:
+        """Find or make a reader's batch. Number 0 asks for the first that it has not acknowledged.
+
+        Returns the batch's number and serials, which are empty at the end of the data; or None if it has to wait.
+        """
+        if closed := sampler.tables.keys() & self._admission.roles.unreadable:
             raise ValueError(f"the table '{min(closed)}' belongs to the run; `tercet dump` prints what it trained on")
-        if sampler.policy == "fifo" and sampler.largest_share() > (self._config.capacity or sampler.size):
-            raise ValueError(
-                f"a batch of {sampler.size} could never fill: `buffer.capacity` is {self._config.capacity}"
-            )
+        capacity = self._config.capacity
+        if sampler.policy == "fifo" and sampler.largest_share() > (capacity or sampler.size):
+            raise ValueError(f"a batch of {sampler.size} could never fill: `buffer.capacity` is {capacity}")
         with self._store.reading() as db:
             done, last = stored.acknowledged(db, reader), stored.last_batch(db, reader)
             number = number or done + 1
@@ -84,11 +90,15 @@ class ClientTables:
             stored.acknowledge(db, reader, number)
 
     def maintain(self) -> None:
-        """Call about once a second. Writes, and so wakes blocked readers, only if there is something to do."""
+        """Release expired holds, and apply `buffer.retention`. Call it about once a second.
+
+        It writes, and so wakes blocked readers, only if there is something to do.
+        """
         self._store.check_fence()
         with self._store.reading() as db:
             expired = holds.has_expired(db)
-        if expired or (self._config.retention is not None and self._trimmed_at != self._store.commits):
+        may_have_surplus = self._config.retention is not None and self._trimmed_at != self._store.commits
+        if expired or may_have_surplus:
             with self._store.writing() as db:
                 holds.release_expired(db)
                 if self._config.retention is not None:
@@ -97,18 +107,19 @@ class ClientTables:
 
     def _decode(self, index: int, payload: bytes) -> stored.Decoded:
         try:
-            self._admission.check_unassigned(group := self._admission.decode(payload))
+            group = self._admission.decode(payload)
+            self._admission.check_unassigned(group)
         except wire.MalformedError as error:
             raise wire.MalformedError(f"group {index}: {error}") from None
         return group, payload
 
     def _has_room(self, decoded: Sequence[stored.Decoded], ahead: Sequence[stored.Decoded]) -> bool:
-        if not (capacity := self._config.capacity):
+        """Whether every table that a write would add to is below its capacity, once the groups `ahead` are in."""
+        capacity = self._config.capacity
+        if not capacity:
             return True
+        coming = Counter(group.table for group, _ in ahead)
         with self._store.reading() as db:
-            known, coming = (
-                stored.find_ids(db, [group for group, _ in decoded]),
-                Counter(each.table for each, _ in ahead),
-            )
+            known = stored.find_ids(db, [group for group, _ in decoded])
             growing = {group.table for group, _ in decoded if (group.table, group.id) not in known}
             return all(stored.count_unread(db, table) + coming[table] < capacity for table in growing)

@@ -139,7 +139,8 @@ class Training:
                 await self._check.before_training(batch)
             metrics = await self._train(batch)
             await self._hand_over(metrics, publish=schedule.publishes(batch.number))
-        await self._hand_over({}, publish=True)
+        last = self._leader.step  # a train-only run may have ended early
+        await self._hand_over({}, publish=Schedule(self._config, last).publishes(last))
         if self._checkpointed != self._leader.step:
             await self._checkpoint(in_background=False)
         await self._write_final()

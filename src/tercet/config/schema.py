@@ -360,8 +360,18 @@ class Config(Section):
         return self.mode not in ("explore", "eval")
 
     @property
+    def tokenizes_in_buffer(self) -> bool:
+        """Whether the buffer turns the rows of SFT or DPO into groups itself.
+
+        It needs a trainer, whose tokenizer it takes. And it runs no code of the user's, or of the model's.
+        """
+        runs_code = self.model.trust_remote_code or any(source.map for source in self.train_sources)
+        return self.algorithm.is_supervised and self.trains and bool(self.train_sources) and not runs_code
+
+    @property
     def samples_tasks(self) -> bool:
-        return self.mode in ("both", "explore") or self.eval is not None
+        """Whether the run has tasks for explorers and workers."""
+        return self.eval is not None or (bool(self.train_sources) and not self.tokenizes_in_buffer)
 
     @property
     def workers(self) -> int:

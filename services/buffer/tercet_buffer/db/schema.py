@@ -34,10 +34,10 @@ run = Table(  # one row
     Column("id", Integer, primary_key=True, autoincrement=False),
     Column("state", Text, nullable=False),  # running, finished or failed
     Column("failure", Text),
-    Column("meaning", JSON, nullable=False),  # the settings that a resumed run may not change
+    Column("meaning", JSON, nullable=False),  # the fingerprint: what a resumed run may not change
     Column("steps", Integer, nullable=False),
     Column("trainer_epoch", Integer, nullable=False),
-    Column("scored", Boolean, nullable=False),  # whether any training sample has had a reward
+    Column("scored", Boolean, nullable=False),  # whether any training episode has had a reward
     Column("final_step", Integer),
     Column("trainer_address", Text),
 )
@@ -52,7 +52,7 @@ assignments = Table(
     Column("version", Integer, nullable=False),
     Column("state", Text, nullable=False),  # pending, leased, stored or dropped
     Column("lease", Text),
-    Column("explorer", Text),
+    Column("explorer", Text),  # the address of the one that holds it, or "buffer"
     Column("failures", Integer, nullable=False, default=0),
     Column("losses", Integer, nullable=False, default=0),
     Column("alone", Boolean, nullable=False, default=False),
@@ -136,7 +136,7 @@ metrics = Table(
     metadata,
     Column("source", Text, primary_key=True),  # rollout, trainer or eval
     Column("step", Integer, primary_key=True),
-    Column("figures", JSON, nullable=False),
+    Column("figures", JSON, nullable=False),  # the metrics, by name
 )
 
 dead_letters = Table(

@@ -33,15 +33,17 @@ _NETWORK_FILE_SYSTEMS = re.compile(
 
 
 class Store:
+    """A run's database: SQLite in the run folder, or PostgreSQL at `buffer.url`."""
+
     def __init__(self, config: Config | BufferOnlyConfig, patience_s: float = 0) -> None:
-        """Waits up to `patience_s` for a database server."""
-        self.commits = 0
-        self._run_dir, self._epoch = config.run_dir, 0
-        self._engine = (
-            _postgresql(config.buffer.url) if config.buffer.url else _sqlite(config.run_dir / run_folder.LEDGER)
-        )
+        """Open the database and migrate it. Waits up to `patience_s` for a database server."""
+        self.commits = 0  # by this store, so that its users can tell whether anything has changed
+        self._run_dir = config.run_dir
+        self._epoch = 0  # until it takes over
+        url = config.buffer.url
+        self._engine = _postgresql(url) if url else _sqlite(config.run_dir / run_folder.LEDGER)
         self._engine.update_execution_options(recent_groups=RecentGroups())
-        deadline = time.monotonic() + (patience_s if config.buffer.url else 0)
+        deadline = time.monotonic() + (patience_s if url else 0)
         while True:
             try:
                 self._migrate()
@@ -60,14 +62,19 @@ class Store:
         with self.writing() as db:
             owner = db.execute(schema.owner.select().with_for_update()).first()
             self.check_belongs(db)
-            run_id, epoch = (owner.run_id, owner.epoch + 1) if owner else (uuid.uuid4().hex, 1)
-            db.execute((schema.owner.update() if owner else schema.owner.insert()).values(run_id=run_id, epoch=epoch))
+            if owner:
+                run_id, epoch = owner.run_id, owner.epoch + 1
+                db.execute(schema.owner.update().values(epoch=epoch))
+            else:
+                run_id, epoch = uuid.uuid4().hex, 1
+                db.execute(schema.owner.insert().values(run_id=run_id, epoch=epoch))
             run_folder.replace_text(self._run_dir / run_folder.LEDGER_ID, run_id)
         self._epoch = epoch
 
     def check_belongs(self, db: sa.Connection) -> None:
-        """The ledger and the run folder only make sense together, and on PostgreSQL nothing else ties them."""
-        marker, run_id = self._run_dir / run_folder.LEDGER_ID, db.scalar(sa.select(schema.owner.c.run_id))
+        """Raise unless the ledger and the run folder are of the same run. On PostgreSQL nothing else ties them."""
+        marker = self._run_dir / run_folder.LEDGER_ID
+        run_id = db.scalar(sa.select(schema.owner.c.run_id))
         if run_id and self._engine.name != "sqlite" and not (marker.exists() and marker.read_text() == run_id):
             raise TercetError(f"The database {self._engine.url} belongs to another run folder. Give this run its own.")
         if not run_id and (self._run_dir / run_folder.VERSIONS).exists():
@@ -77,6 +84,7 @@ class Store:
             )
 
     def check_fence(self) -> None:
+        """Raise if a newer buffer has taken over."""
         with self.reading() as db:
             self._check_fence(db.scalar(sa.select(schema.owner.c.epoch)))
 
@@ -87,7 +95,7 @@ class Store:
 
     @contextmanager
     def writing(self) -> Iterator[sa.Connection]:
-        """On disk when the block ends, or not at all."""
+        """A transaction, which is on disk when the block ends, or else has not happened."""
         with self._engine.connect().execution_options(writing=True) as db, db.begin():
             if self._engine.name != "sqlite":
                 db.exec_driver_sql(f"SET LOCAL idle_in_transaction_session_timeout = {_FROZEN_TRANSACTION_MS}")
@@ -123,9 +131,10 @@ def _postgresql(url: str) -> sa.Engine:
 
 
 def _refuse_network_storage(path: Path) -> None:
-    """SQLite's locks and its write-ahead log do not hold there, and the file gets corrupted."""
-    mounts = [each for each in psutil.disk_partitions(all=True) if path.resolve().is_relative_to(each.mountpoint)]
-    mount = max(reversed(mounts), key=lambda each: len(each.mountpoint), default=None)
+    """Raise if a path is on a network file system, where SQLite's locks do not hold and its file gets corrupted."""
+    above = [mount for mount in psutil.disk_partitions(all=True) if path.resolve().is_relative_to(mount.mountpoint)]
+    # The deepest mount counts; and of several on one folder, the last.
+    mount = max(reversed(above), key=lambda mount: len(mount.mountpoint), default=None)
     if mount and _NETWORK_FILE_SYSTEMS.fullmatch(mount.fstype):
         raise TercetError(
             f"{path.parent} is on a network file system ({mount.fstype}), where SQLite is not safe. "

@@ -1,6 +1,7 @@
-"""Where steps' figures are copied to. Each is opened anew after a restart, and says which step it needs next."""
+"""Where steps' metrics are copied to. Each is opened anew after a restart, and says which step it needs next."""
 
 import os
+import re
 import shutil
 import time
 from collections.abc import Callable
@@ -12,15 +13,14 @@ from prometheus_client import Gauge
 from tercet import run_folder
 from tercet.config import Config
 
-Figures = dict[str, float]
-
-_FIGURES = Gauge("tercet_figure", "The latest value of each key in metrics.jsonl", ["key"])
+_LATEST = Gauge("tercet_figure", "The latest value of each key in metrics.jsonl", ["key"])
+_MAX_MLFLOW_KEY = 250
 
 
 class Backend(Protocol):
-    next_step: int
+    next_step: int  # the first that it does not have
 
-    def write(self, step: int, figures: Figures) -> None: ...
+    def write(self, step: int, metrics: dict[str, float]) -> None: ...
 
     def close(self, failed: bool) -> None: ...
 
@@ -29,15 +29,15 @@ class Prometheus:
     def __init__(self, config: Config) -> None:
         self.next_step = 0
 
-    def write(self, step: int, figures: Figures) -> None:
-        for key, value in (figures | {"step": step}).items():
-            _FIGURES.labels(key).set(value)
+    def write(self, step: int, metrics: dict[str, float]) -> None:
+        for key, value in (metrics | {"step": step}).items():
+            _LATEST.labels(key).set(value)
 
     def close(self, failed: bool) -> None: ...
 
 
 class TensorBoard:
-    """Its folder is written anew each time, so that no step is there twice."""
+    """Writes event files. Its folder is written anew each time, so that no step is there twice."""
 
     def __init__(self, config: Config) -> None:
         from tensorboard.compat.proto.event_pb2 import Event, SessionLog
@@ -45,19 +45,21 @@ class TensorBoard:
 
         folder = _emptied(config.run_dir / "tensorboard")
         self._file = (folder / f"events.out.tfevents.{time.time_ns()}.tercet").open("wb", buffering=0)
-        self._event, self._records, self.next_step = Event, RecordWriter(self._file), 0
+        self._event_class = Event
+        self._records = RecordWriter(self._file)
+        self.next_step = 0
         self._add(file_version="brain.Event:2")
         self._add(session_log=SessionLog(status=SessionLog.START))  # a TensorBoard that is open forgets the old file
 
-    def write(self, step: int, figures: Figures) -> None:
-        values = [{"tag": key, "simple_value": value} for key, value in figures.items() if key != "time/end"]
-        self._add(figures.get("time/end"), step=step, summary={"value": values})
+    def write(self, step: int, metrics: dict[str, float]) -> None:
+        values = [{"tag": key, "simple_value": value} for key, value in metrics.items() if key != "time/end"]
+        self._add(metrics.get("time/end"), step=step, summary={"value": values})
 
     def close(self, failed: bool) -> None:
         self._file.close()
 
     def _add(self, when: float | None = None, **fields: Any) -> None:
-        self._records.write(self._event(wall_time=when or time.time(), **fields).SerializeToString())
+        self._records.write(self._event_class(wall_time=when or time.time(), **fields).SerializeToString())
 
 
 class WeightsAndBiases:
@@ -65,9 +67,9 @@ class WeightsAndBiases:
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
         import wandb
 
-        folder, is_offline = config.run_dir / "wandb", os.environ.get("WANDB_MODE") in ("offline", "dryrun")
-        if is_offline:  # which cannot be resumed
-            _emptied(folder)
+        is_offline = os.environ.get("WANDB_MODE") in ("offline", "dryrun")
+        if is_offline:  # such a run cannot be resumed, so it is written anew
+            _emptied(config.run_dir / "wandb")
         self._run = wandb.init(
             project=config.monitor.project,
             name=config.monitor.name or config.run_dir.name,
@@ -79,8 +81,8 @@ class WeightsAndBiases:
         )
         self.next_step = self._run.step
 
-    def write(self, step: int, figures: Figures) -> None:
-        self._run.log(figures, step=step, commit=True)
+    def write(self, step: int, metrics: dict[str, float]) -> None:
+        self._run.log(metrics, step=step, commit=True)
 
     def close(self, failed: bool) -> None:
         self._run.finish(exit_code=int(failed))
@@ -91,28 +93,31 @@ class MLflow:
         os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
         from mlflow import MlflowClient
 
-        own = config.run_dir / "mlflow"
-        if not (uri := os.environ.get("MLFLOW_TRACKING_URI")):
-            own.mkdir(exist_ok=True)
-        self._client = client = MlflowClient(uri or f"sqlite:///{own}/mlflow.db")
+        uri, artifacts = os.environ.get("MLFLOW_TRACKING_URI"), None
+        if not uri:
+            folder = config.run_dir / "mlflow"
+            folder.mkdir(exist_ok=True)
+            uri, artifacts = f"sqlite:///{folder}/mlflow.db", str(folder)
+        self._client = client = MlflowClient(uri)
         known = client.get_experiment_by_name(config.monitor.project)
-        artifacts = None if uri else str(own)
         experiment = known.experiment_id if known else client.create_experiment(config.monitor.project, artifacts)
-        runs = client.search_runs([experiment], f"tags.tercet_run = '{_run_id(config)}'")
-        name, tags = config.monitor.name or config.run_dir.name, {"tercet_run": _run_id(config)}
-        run = runs[0] if runs else client.create_run(experiment, tags=tags, run_name=name)
-        self._id, self.next_step = run.info.run_id, int(run.data.metrics.get("step", -1)) + 1
+        earlier = client.search_runs([experiment], f"tags.tercet_run = '{_run_id(config)}'")
+        if earlier:
+            run = earlier[0]
+        else:
+            name = config.monitor.name or config.run_dir.name
+            run = client.create_run(experiment, tags={"tercet_run": _run_id(config)}, run_name=name)
+        self._id = run.info.run_id
+        self.next_step = int(run.data.metrics.get("step", -1)) + 1
         client.update_run(self._id, "RUNNING")
 
-    def write(self, step: int, figures: Figures) -> None:
+    def write(self, step: int, metrics: dict[str, float]) -> None:
         from mlflow.entities import Metric
 
-        when = int(1000 * figures.get("time/end", 0))  # the same in a repeat, which the store then takes for the same
-        named = {key.replace("@", "_at_"): value for key, value in figures.items()} | {"step": step}
-        allowed = ("".join(c if c.isalnum() or c in "_-./" else "_" for c in key)[:250] for key in named)
-        self._client.log_batch(
-            self._id, [Metric(*pair, when, step) for pair in zip(allowed, named.values(), strict=True)]
-        )
+        # The step's own time, so that MLflow takes a step that is written again for the same one.
+        when_ms = int(1000 * metrics.get("time/end", 0))
+        batch = [Metric(_mlflow_key(key), value, when_ms, step) for key, value in (metrics | {"step": step}).items()]
+        self._client.log_batch(self._id, batch)
 
     def close(self, failed: bool) -> None:
         self._client.set_terminated(self._id, "FAILED" if failed else "FINISHED")
@@ -123,6 +128,11 @@ BACKENDS: dict[str, Callable[[Config], Backend]] = {
     "wandb": WeightsAndBiases,
     "mlflow": MLflow,
 }
+
+
+def _mlflow_key(key: str) -> str:
+    """A metric's name, in the characters that MLflow allows."""
+    return re.sub(r"[^\w./-]", "_", key.replace("@", "_at_"))[:_MAX_MLFLOW_KEY]
 
 
 def _emptied(folder: Path) -> Path:
@@ -136,6 +146,6 @@ def _run_id(config: Config) -> str:
 
 
 def _settings(config: Config) -> dict[str, Any]:
-    """Without what may hold a password or a key."""
+    """The settings to show beside the metrics, without any that may hold a password or a key."""
     sections = config.model_dump(mode="json", include={"seed", "steps", "algorithm", "optimizer", "sync"})
     return sections | {"model": config.model.path, "samples": config.rollout.samples, "tasks": config.tasks.per_step}

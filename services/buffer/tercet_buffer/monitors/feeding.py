@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from tercet.config import Config
 from tercet.errors import first_line
@@ -17,24 +17,27 @@ _POLL_S, _RETRY_S = 1.0, 60.0
 
 
 class Monitors:
-    def __init__(self, config: Config) -> None:
-        self._config, self._ended, self._failed = config, threading.Event(), False
-        wanted = {name: BACKENDS[name] for name in config.monitor.backends if config.mode != "eval"}
+    def __init__(self, config: Config, names: Iterable[str]) -> None:
+        """Start feeding the back ends with these names, and Prometheus."""
+        self._config = config
+        self._ended = threading.Event()
+        self._failed = False
+        self._finishing: asyncio.Future[list[None]] | None = None
+        backends = {name: BACKENDS[name] for name in names} | {"prometheus": Prometheus}
         self._threads = [
-            threading.Thread(target=self._feed, args=pair, daemon=True)
-            for pair in (wanted | {"prometheus": Prometheus}).items()
+            threading.Thread(target=self._feed, args=(name, open_backend), daemon=True)
+            for name, open_backend in backends.items()
         ]
-        self._finishing: asyncio.Future[object] | None = None
         for thread in self._threads:
             thread.start()
 
     async def finish(self, *, failed: bool) -> None:
-        """Returns once each has every step, or has had its time. It can be called again."""
+        """Wait until each monitor has every step, or has had its time. It can be called again."""
         self._failed = failed
         self._ended.set()
-        joins = (asyncio.to_thread(thread.join, FINISH_TIMEOUT_S) for thread in self._threads)
-        self._finishing = self._finishing or asyncio.gather(*joins)  # type: ignore[assignment]
-        assert self._finishing
+        if self._finishing is None:
+            joins = [asyncio.to_thread(thread.join, FINISH_TIMEOUT_S) for thread in self._threads]
+            self._finishing = asyncio.gather(*joins)
         await asyncio.shield(self._finishing)
 
     def _feed(self, name: str, open_backend: Callable[[Config], Backend]) -> None:
@@ -55,6 +58,7 @@ class Monitors:
             is_last = self._ended.wait(_POLL_S)
             lines, offset = read_lines(self._config.run_dir, offset)
             for line in lines:
-                if (step := int(line.pop("step"))) >= backend.next_step:
+                step = int(line.pop("step"))
+                if step >= backend.next_step:
                     backend.write(step, line)
         backend.close(self._failed)

@@ -1,10 +1,11 @@
 """The life of an assignment: pending, leased any number of times, then stored or dropped for good."""
 
+import math
 import re
 import secrets
 import time
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
@@ -14,9 +15,12 @@ from tercet_buffer.tables import stored
 
 MAX_FAILURES = 2  # once in its job, once alone
 MAX_LOSSES = 25
-FILTERED = ("filtered", "no_signal")
+OPEN = ("pending", "leased")  # the states that can still change
+FILTERED = ("filtered", "no_signal")  # the reasons for a drop that a refill can make up for
 
 Row = sa.Row[Any]
+
+_ID = re.compile(r"(0|[1-9][0-9]{0,8})\.(0|[1-9][0-9]{0,8})")
 
 _column = assignments.c
 _is_open = (_column.state == "pending") | (_column.state == "leased")
@@ -34,6 +38,7 @@ _LAST_PLANNED = _LAST_PLANNED.order_by(_column.step.desc(), _column.slot.desc())
 _HELD_BY = assignments.select().filter_by(state="leased", explorer=sa.bindparam("explorer"))
 _FIRST_OPEN = assignments.select().where(_is_open).order_by(_column.version, _column.step, _column.state).limit(1)
 _OLDEST_PENDING = sa.select(sa.func.min(_column.version)).filter_by(state="pending")
+_OLDEST_PENDING_IN_TABLE = _OLDEST_PENDING.where(_in_table)
 _OPEN_VERSIONS = sa.select(_column.version).where(_is_open).distinct()
 _ONE_PENDING = (
     assignments.select().where(_in_table).filter_by(state="pending", version=sa.bindparam("version")).limit(1)
@@ -45,25 +50,40 @@ _IN_BATCH = _IN_BATCH.order_by(_column.step, _column.slot)
 _DROPS = sa.select(_column.reason, sa.func.count()).filter_by(state="dropped").group_by(_column.reason)
 
 
+class Slot(NamedTuple):
+    """A place in a step, with the task that it gets."""
+
+    step: int
+    number: int
+    task_index: int
+
+
 def name(step: int, slot: int) -> str:
     """An assignment's id, which is also its group's."""
     return f"{step}.{slot}"
 
 
-def plan(db: sa.Connection, table: str, version: int, slots: Sequence[tuple[int, int, int]]) -> None:
-    """Each of `slots` is a step, a slot in it, and a task's index."""
+def plan(db: sa.Connection, table: str, version: int, slots: Sequence[Slot]) -> None:
+    """Add a pending assignment for each slot."""
     shared = {"table_name": table, "version": version, "state": "pending"}
-    db.execute(_PLAN, [shared | {"step": step, "slot": slot, "task_index": task} for step, slot, task in slots])
+    rows = [shared | {"step": slot.step, "slot": slot.number, "task_index": slot.task_index} for slot in slots]
+    db.execute(_PLAN, rows)
 
 
 def last_planned(db: sa.Connection, table: str) -> tuple[int, int] | None:
-    """Its step and slot."""
+    """The step and slot of a table's last assignment, if it has any."""
     row = db.execute(_LAST_PLANNED, {"in_table": table}).first()
     return (row.step, row.slot) if row else None
 
 
+def last_planned_step(db: sa.Connection, table: str) -> int | None:
+    last = last_planned(db, table)
+    return last[0] if last else None
+
+
 def find(db: sa.Connection, table: str, assignment_id: str) -> Row | None:
-    if not (parts := re.fullmatch(r"(0|[1-9][0-9]{0,8})\.(0|[1-9][0-9]{0,8})", assignment_id)):
+    parts = _ID.fullmatch(assignment_id)
+    if not parts:
         return None
     return db.execute(_FIND, {"in_table": table, "in_step": int(parts[1]), "in_slot": int(parts[2])}).first()
 
@@ -77,6 +97,7 @@ def find_leased(db: sa.Connection, lease: str) -> Row | None:
 
 
 def first_open(db: sa.Connection) -> Row | None:
+    """An open assignment of the oldest version and step; a leased one if there is any."""
     return db.execute(_FIRST_OPEN).first()
 
 
@@ -84,7 +105,10 @@ def held_leases(db: sa.Connection) -> list[str]:
     return list(db.scalars(sa.select(_column.lease).filter_by(state="leased")))
 
 
-def oldest_pending_version(db: sa.Connection) -> int | None:
+def oldest_pending_version(db: sa.Connection, table: str | None = None) -> int | None:
+    """The oldest version with a pending assignment: in one table, or with None in both."""
+    if table:
+        return db.scalar(_OLDEST_PENDING_IN_TABLE, {"in_table": table})
     return db.scalar(_OLDEST_PENDING)
 
 
@@ -92,17 +116,18 @@ def open_versions(db: sa.Connection) -> set[int]:
     return set(db.scalars(_OPEN_VERSIONS))
 
 
-def lease(
-    db: sa.Connection, explorer: str, version: int, limit: int, explorers: int, only_table: str | None
-) -> list[tuple[Row, str]]:
-    """Lease up to `limit` of a version's pending assignments, but no more than this explorer's fair share."""
-    wanted = {"version": version} | ({"table_name": only_table} if only_table else {})
-    holders = db.scalars(sa.select(_column.explorer).filter_by(**wanted).where(_is_open)).all()
-    share = -(-len(holders) // explorers) - holders.count(explorer)
-    query = assignments.select().filter_by(state="pending", **wanted)
-    query = query.order_by(_column.table_name, _column.step, _column.slot).limit(max(0, min(limit, share)))
+def fair_share(db: sa.Connection, explorer: str, explorers: int, version: int, table: str | None) -> int:
+    """How many more of a version's open assignments an explorer may take, if `explorers` are to share them evenly."""
+    holders = db.scalars(sa.select(_column.explorer).filter_by(**_matching(version, table)).where(_is_open)).all()
+    return max(0, math.ceil(len(holders) / explorers) - holders.count(explorer))
+
+
+def lease(db: sa.Connection, holder: str, version: int, table: str | None, limit: int) -> list[tuple[Row, str]]:
+    """Lease up to `limit` of a version's pending assignments, from one table or both. Returns each with its lease."""
+    query = assignments.select().filter_by(state="pending", **_matching(version, table))
+    query = query.order_by(_column.table_name, _column.step, _column.slot).limit(limit)
     leased = [(row, secrets.token_hex(8)) for row in db.execute(query).all()]
-    shared = {"state": "leased", "explorer": explorer}
+    shared = {"state": "leased", "explorer": holder}
     changes = [(row, shared | {"lease": token, "leased_at": row.leased_at or time.time()}) for row, token in leased]
     _update_all(db, changes)
     return leased
@@ -113,6 +138,7 @@ def has_pending(db: sa.Connection, table: str, version: int) -> bool:
 
 
 def raise_pending_version(db: sa.Connection, table: str, version: int) -> None:
+    """Have the pending assignments of older versions sampled with this one."""
     older = assignments.update().filter_by(table_name=table, state="pending").where(_column.version < version)
     db.execute(older.values(version=version))
 
@@ -124,7 +150,7 @@ def store(db: sa.Connection, rows: Sequence[Row], versions: Sequence[int]) -> No
 
 
 def serials(db: sa.Connection, rows: Sequence[Row]) -> list[int]:
-    """The groups of those that are stored."""
+    """The serials of these assignments' groups, in order, leaving out those that have none."""
     keys = [(row.table_name, name(row.step, row.slot)) for row in rows if row.state == "stored"]
     found = stored.find_serials(db, keys)
     return [found[key] for key in keys if key in found]
@@ -134,35 +160,40 @@ def discard(db: sa.Connection, rows: Sequence[Row], reason: str, detail: str) ->
     """Drop assignments that no batch has, whatever state they are in."""
     for row in rows:
         stored.delete_groups(db, serials(db, [row]))
-        _update(
-            db, row, state="dropped", reason=reason, detail=detail, lease=None, explorer=None, settled_at=time.time()
-        )
+        _update(db, row, lease=None, explorer=None, **_as_dropped(reason, detail))
 
 
 def erase(db: sa.Connection, *conditions: sa.ColumnElement[bool]) -> None:
-    """As if they had never been planned."""
-    for serial in serials(db, db.execute(assignments.select().where(*conditions)).all()):
+    """Delete the assignments that meet the conditions, and their groups, as if they had never been planned."""
+    rows = db.execute(assignments.select().where(*conditions)).all()
+    for serial in serials(db, rows):
         stored.delete_groups(db, [serial])
     db.execute(assignments.delete().where(*conditions))
 
 
 def forget_stored(db: sa.Connection, table: str, ids: Sequence[str]) -> None:
-    """Once their groups are deleted. The last one planned stays, since planning goes on from it."""
+    """Delete assignments whose groups have been deleted. The last one planned stays: planning goes on from it."""
     last = last_planned(db, table)
-    for row in filter(None, (find(db, table, each) for each in ids) if last else ()):
-        if row.batch is not None and (row.step, row.slot) != last:
+    if last is None:
+        return
+    for assignment_id in ids:
+        row = find(db, table, assignment_id)
+        if row is not None and row.batch is not None and (row.step, row.slot) != last:
             db.execute(assignments.delete().filter_by(table_name=table, step=row.step, slot=row.slot))
 
 
 def set_back(db: sa.Connection, row: Row, setback: Setback) -> bool:
-    """End the lease. Returns whether the assignment was dropped, rather than put back."""
-    failures, losses = row.failures + (setback.kind == "failed"), row.losses + (setback.kind == "lost")
-    dropped = setback.kind == "refused" or failures >= MAX_FAILURES or losses >= MAX_LOSSES
-    outcome: dict[str, Any] = {"state": "pending", "alone": row.alone or setback.kind != "lost"}
-    if dropped:
-        outcome = {"state": "dropped", "reason": setback.reason, "detail": setback.detail, "settled_at": time.time()}
+    """End an assignment's lease. Returns whether the assignment was dropped, rather than put back."""
+    failures = row.failures + (setback.kind == "failed")
+    losses = row.losses + (setback.kind == "lost")
+    is_dropped = setback.kind == "refused" or failures >= MAX_FAILURES or losses >= MAX_LOSSES
+    if is_dropped:
+        outcome = _as_dropped(setback.reason, setback.detail)
+    else:
+        # If user code may be to blame, it next runs in a job of its own, where it harms no neighbour.
+        outcome = {"state": "pending", "alone": row.alone or setback.kind != "lost"}
     _update(db, row, lease=None, explorer=None, failures=failures, losses=losses, **outcome)
-    return dropped
+    return is_dropped
 
 
 def unclosed_steps(db: sa.Connection, table: str) -> dict[int, bool]:
@@ -171,6 +202,7 @@ def unclosed_steps(db: sa.Connection, table: str) -> dict[int, bool]:
 
 
 def close_step(db: sa.Connection, table: str, step: int) -> Sequence[Row]:
+    """Put a step's assignments in the batch of the same number, and return them."""
     db.execute(_CLOSE_STEP, {"in_table": table, "in_step": step, "batch": step})
     return in_batch(db, table, step)
 
@@ -184,13 +216,13 @@ def in_batch(db: sa.Connection, table: str, batch: int) -> Sequence[Row]:
 
 
 def unbatched(db: sa.Connection, table: str) -> Sequence[Row]:
-    """Those that may still get into a batch, oldest version first."""
+    """The assignments that may still get into a batch, oldest version first."""
     query = assignments.select().filter_by(table_name=table, batch=None).where(_column.state != "dropped")
     return db.execute(query.order_by(_column.version, _column.step, _column.slot)).all()
 
 
 def close(db: sa.Connection, rows: Sequence[Row], batch: int) -> Sequence[Row]:
-    """Put them in a batch, which also accounts for all that were dropped since the last. Returns both kinds."""
+    """Put assignments in a batch, which also accounts for all dropped since the last batch. Returns both kinds."""
     table = rows[0].table_name
     _update_all(db, [(row, {"batch": batch}) for row in rows])
     db.execute(assignments.update().filter_by(table_name=table, batch=None, state="dropped").values(batch=batch))
@@ -198,12 +230,22 @@ def close(db: sa.Connection, rows: Sequence[Row], batch: int) -> Sequence[Row]:
 
 
 def count_open(db: sa.Connection) -> dict[str, int]:
+    """How many assignments are in each of the open states."""
     counts = db.execute(sa.select(_column.state, sa.func.count()).where(_is_open).group_by(_column.state))
-    return {"pending": 0, "leased": 0} | {row[0]: row[1] for row in counts}
+    return dict.fromkeys(OPEN, 0) | dict(counts.tuples().all())
 
 
 def drops(db: sa.Connection) -> dict[str, int]:
-    return {row[0]: row[1] for row in db.execute(_DROPS)}
+    """How many assignments were dropped, by reason."""
+    return dict(db.execute(_DROPS).tuples().all())
+
+
+def _matching(version: int, table: str | None) -> dict[str, Any]:
+    return {"version": version, "table_name": table} if table else {"version": version}
+
+
+def _as_dropped(reason: str, detail: str) -> dict[str, Any]:
+    return {"state": "dropped", "reason": reason, "detail": detail, "settled_at": time.time()}
 
 
 def _update(db: sa.Connection, row: Row, **values: Any) -> None:

@@ -14,17 +14,20 @@ _REMEMBERED_GROUPS = 3  # the model changes
 
 
 def passes(group: Group, pass_reward: float) -> list[bool]:
-    """For each scored episode, by its reward before any filter or shaping."""
-    pairs = zip(group.episodes(), group.experiences, strict=True)
-    rewards = {episode: each.rewards.get(UNSHAPED, each.reward) for episode, each in pairs}
+    """Whether each scored episode of a group has passed, by its reward before any filter or shaping."""
+    rewards = {}
+    for episode, experience in zip(group.episodes(), group.experiences, strict=True):
+        rewards[episode] = experience.rewards.get(UNSHAPED, experience.reward)
     return [reward >= pass_reward for reward in rewards.values() if reward is not None]
 
 
 def record(db: sa.Connection, task_index: int, step: int, slot: int, passed: list[bool]) -> None:
-    if passed:
-        key = {"task_index": task_index, "step": step, "slot": slot}
-        db.execute(outcomes.delete().filter_by(**key))  # a run that was made shorter may sample the step again
-        db.execute(outcomes.insert(), key | {"passed": sum(passed), "tried": len(passed)})
+    """Record how the episodes of one assignment did."""
+    if not passed:
+        return
+    key = {"task_index": task_index, "step": step, "slot": slot}
+    db.execute(outcomes.delete().filter_by(**key))  # a run that was made shorter may sample the step again
+    db.execute(outcomes.insert(), key | {"passed": sum(passed), "tried": len(passed)})
 
 
 def choose(
@@ -36,18 +39,26 @@ def choose(
     version: int,
     numbers: random.Random,
 ) -> int:
-    """Of a few candidates, the one whose pass rate is nearest the target, by one draw from what is known of each.
+    """Choose the task whose pass rate is nearest the target, by one draw from what is known of each candidate.
 
+    The candidates are `first` and a few from `another`, without those that are `taken` if that leaves any.
     An untried task could have any rate, so it often wins. Only steps up to `version` count: they are all closed.
     """
-    candidates = list(dict.fromkeys([first, *(another() for _ in range(CANDIDATES - 1))]))
+    others = [another() for _ in range(CANDIDATES - 1)]
+    candidates = list(dict.fromkeys([first, *others]))
+    free = [index for index in candidates if index not in taken]
 
     def distance(index: int) -> float:
-        latest = outcomes.select().filter_by(task_index=index).where(outcomes.c.step <= version)
-        rows = db.execute(
-            latest.order_by(outcomes.c.step.desc(), outcomes.c.slot.desc()).limit(_REMEMBERED_GROUPS)
-        ).all()
-        passed, tried = sum(row.passed for row in rows), sum(row.tried for row in rows)
-        return abs(numbers.betavariate(1 + passed, 1 + tried - passed) - target)
+        passed, failed = _record_of(db, index, version)
+        return abs(numbers.betavariate(1 + passed, 1 + failed) - target)
 
-    return min([index for index in candidates if index not in taken] or candidates, key=distance)
+    return min(free or candidates, key=distance)
+
+
+def _record_of(db: sa.Connection, task_index: int, last_step: int) -> tuple[int, int]:
+    """How many episodes passed, and how many failed, in a task's latest groups."""
+    query = outcomes.select().filter_by(task_index=task_index).where(outcomes.c.step <= last_step)
+    query = query.order_by(outcomes.c.step.desc(), outcomes.c.slot.desc()).limit(_REMEMBERED_GROUPS)
+    rows = db.execute(query).all()
+    passed = sum(row.passed for row in rows)
+    return passed, sum(row.tried for row in rows) - passed

@@ -4,7 +4,10 @@ from collections.abc import Callable, Iterable
 
 
 class Leases:
-    """Kept in memory, so that renewing writes nothing. After a restart, every holder gets a fresh term."""
+    """Names, each of which expires unless it is renewed within its term.
+
+    They are kept in memory, so that renewing writes nothing. After a restart, every holder gets a fresh term.
+    """
 
     def __init__(self, term_s: float, clock: Callable[[], float]) -> None:
         self._term_s, self._clock = term_s, clock
@@ -14,7 +17,7 @@ class Leases:
         self._expiry |= dict.fromkeys(names, self._clock() + self._term_s)
 
     def renew(self, names: Iterable[str]) -> list[str]:
-        """Returns those that were still held."""
+        """Give a fresh term to those that are still held, and return them."""
         held = [name for name in names if name in self._expiry]
         self.grant(held)
         return held
@@ -30,6 +33,7 @@ class Leases:
         return [name for name, expiry in self._expiry.items() if expiry < now]
 
     def live(self) -> list[str]:
+        """Forget those that have expired, and return the rest."""
         for name in self.expired():
             self.end(name)
         return list(self._expiry)

@@ -1,4 +1,4 @@
-"""Figures for each step. The ledger holds them; metrics.jsonl is a copy, rebuilt whenever the buffer starts."""
+"""The metrics of each step. The ledger holds them; metrics.jsonl is a copy, rebuilt whenever the buffer starts."""
 
 import json
 import math
@@ -12,10 +12,13 @@ import numpy as np
 import sqlalchemy as sa
 
 from tercet import run_folder
-from tercet.records.experience import Group
+from tercet.records.experience import Experience, Group
 from tercet_buffer.db.schema import metrics
 
+# The sources of metrics.
 ROLLOUT, TRAINER, EVAL = "rollout", "trainer", "eval"
+
+Metrics = dict[str, float]
 
 # Built once, since they are on every step's path.
 _of_source = metrics.c.source == sa.bindparam("source")
@@ -23,72 +26,110 @@ _LAST_STEP = sa.select(sa.func.max(metrics.c.step)).where(_of_source)
 _RECORDED = sa.select(metrics.c.step).where(_of_source).filter_by(step=sa.bindparam("step"))
 
 
-def summarize(
-    prefix: str, assignments: Sequence[sa.Row[Any]], groups: Iterable[Group], other_drops: Iterable[str]
-) -> dict[str, float]:
-    """A mean over nothing is left out, not reported as zero."""
-    means: defaultdict[str, list[float]] = defaultdict(list)
-    counts = Counter(dict.fromkeys(("groups", "samples", "tokens", "unscored", "dropped"), 0))
-    versions: set[int] = set()
-    for group in groups:
+class _Tally:
+    """What a step's groups add up to."""
+
+    def __init__(self) -> None:
+        self.averaged: defaultdict[str, list[float]] = defaultdict(list)
+        self.counts = Counter(groups=0, samples=0, tokens=0, unscored=0, dropped=0)
+        self.versions: set[int] = set()
+
+    def add_group(self, group: Group) -> None:
         rewards = list(group.episode_rewards().values())
+        is_demonstration = not rewards and any(experience.role for experience in group.experiences)
+        if is_demonstration:
+            self.counts["demonstrations"] += 1
+            return
         episodes = len(set(group.episodes()))
-        if any(each.role for each in group.experiences) and not rewards:
-            counts.update(demonstrations=1)
-            continue
-        counts.update(groups=1, samples=episodes, unscored=episodes - len(rewards))
+        self.counts.update(groups=1, samples=episodes, unscored=episodes - len(rewards))
         if group.prefilled_tokens or group.cached_tokens:
-            counts.update(prefilled_tokens=group.prefilled_tokens, cached_tokens=group.cached_tokens)
-        means["reward"] += rewards
-        means["no_signal"].append(len({*rewards, group.baseline} - {None}) < 2)
+            self.counts.update(prefilled_tokens=group.prefilled_tokens, cached_tokens=group.cached_tokens)
+        self.averaged["reward"] += rewards
+        compared = {*rewards, group.baseline} - {None}
+        self.averaged["no_signal"].append(len(compared) < 2)
         if rewards:
             mean = fmean(rewards)
-            means["reward_std"].append(math.sqrt(fmean([(reward - mean) ** 2 for reward in rewards])))
+            self.averaged["reward_std"].append(math.sqrt(fmean([(reward - mean) ** 2 for reward in rewards])))
         for name, value in group.metrics.items():
-            means[f"logged/{name}"].append(value)
+            self.averaged[f"logged/{name}"].append(value)
         for experience in group.experiences:
-            counts["tokens"] += (length := int(np.count_nonzero(experience.mask)))
-            versions |= set() if experience.version is None else {experience.version}
-            means["length"].append(length)
-            means["truncated"].append(experience.finish_reason == "length")
-            for name, reward in experience.rewards.items():
-                means[f"reward/{name}"] += [] if reward is None else [reward]
-    for reason in (*(row.reason for row in assignments if row.state == "dropped"), *other_drops):
-        counts.update(("dropped", f"dropped/{reason}"))
-    figures = {name: fmean(values) for name, values in means.items() if values} | counts
-    if versions:
-        figures["version"] = min(versions)
-    figures = {f"{prefix}/{name}": value for name, value in figures.items()}
+            self._add_experience(experience)
+
+    def add_drop(self, reason: str) -> None:
+        self.counts["dropped"] += 1
+        self.counts[f"dropped/{reason}"] += 1
+
+    def totals(self) -> Metrics:
+        totals = {name: fmean(values) for name, values in self.averaged.items() if values} | self.counts
+        if self.versions:
+            totals["version"] = min(self.versions)
+        return totals
+
+    def _add_experience(self, experience: Experience) -> None:
+        length = int(np.count_nonzero(experience.mask))
+        self.counts["tokens"] += length
+        self.averaged["length"].append(length)
+        self.averaged["truncated"].append(experience.finish_reason == "length")
+        if experience.version is not None:
+            self.versions.add(experience.version)
+        for name, reward in experience.rewards.items():
+            if reward is not None:
+                self.averaged[f"reward/{name}"].append(reward)
+
+
+def summarize(
+    prefix: str, assignments: Sequence[sa.Row[Any]], groups: Iterable[Group], other_drops: Iterable[str]
+) -> Metrics:
+    """The metrics of some groups and their assignments, under a prefix. A mean over nothing is left out, not zero.
+
+    `other_drops` has a reason for each drop that had no assignment.
+    """
+    tally = _Tally()
+    for group in groups:
+        tally.add_group(group)
+    for row in assignments:
+        if row.state == "dropped":
+            tally.add_drop(row.reason)
+    for reason in other_drops:
+        tally.add_drop(reason)
+    summary = {f"{prefix}/{name}": value for name, value in tally.totals().items()}
     if leased := [row for row in assignments if row.leased_at]:
-        figures[f"time/{prefix}"] = max(row.settled_at for row in leased) - min(row.leased_at for row in leased)
-    return figures
+        summary[f"time/{prefix}"] = max(row.settled_at for row in leased) - min(row.leased_at for row in leased)
+    return summary
 
 
-def record(db: sa.Connection, source: str, step: int, figures: Mapping[str, float]) -> None:
-    """The first record stands, so that a replayed step does not appear twice."""
+def record(db: sa.Connection, source: str, step: int, values: Mapping[str, float]) -> None:
+    """Record a step's finite metrics. The first record stands, so that a replayed step does not appear twice."""
     if db.scalar(_RECORDED, {"source": source, "step": step}) is None:
-        finite = {name: value for name, value in sorted(figures.items()) if math.isfinite(value)}
+        finite = {name: value for name, value in sorted(values.items()) if math.isfinite(value)}
         db.execute(metrics.insert(), {"source": source, "step": step, "figures": finite})
 
 
 def last_step(db: sa.Connection, source: str) -> int | None:
+    """The last step that has metrics from this source, if any has."""
     return db.scalar(_LAST_STEP, {"source": source})
 
 
+def trained_steps(db: sa.Connection) -> int:
+    return last_step(db, TRAINER) or 0
+
+
 class MetricsFile:
+    """Writes metrics.jsonl: whole the first time, and then by adding lines."""
+
     def __init__(self, run_dir: Path) -> None:
         self._path = run_dir / run_folder.METRICS
         self._next_step: int | None = None
 
     def write_through(self, db: sa.Connection, last: int) -> None:
-        """Bring the file up to step `last`, with one line for each step that has figures."""
+        """Bring the file up to step `last`, with one line for each step that has metrics."""
         if self._next_step is not None and last < self._next_step:
             return
-        lines: defaultdict[int, dict[str, float]] = defaultdict(dict)
+        lines: defaultdict[int, Metrics] = defaultdict(dict)
         wanted = metrics.c.source.in_((ROLLOUT, TRAINER, EVAL)) & metrics.c.step.between(self._next_step or 0, last)
         for row in db.execute(metrics.select().where(wanted).order_by(metrics.c.step, metrics.c.source)):
             lines[row.step] |= row.figures
-        text = "".join(json.dumps({"step": step, **figures}) + "\n" for step, figures in lines.items() if figures)
+        text = "".join(json.dumps({"step": step, **values}) + "\n" for step, values in lines.items() if values)
         if self._next_step is None:
             run_folder.replace_text(self._path, text)
         else:

@@ -1,7 +1,6 @@
 """The versions and checkpoints that exist. A folder that is not recorded here does not."""
 
 from collections.abc import Collection
-from typing import Any
 
 import sqlalchemy as sa
 
@@ -30,6 +29,7 @@ def version(db: sa.Connection, step: int) -> Snapshot | None:
 
 
 def versions_from(db: sa.Connection, first: int) -> set[int]:
+    """The steps, from `first` on, that have a version."""
     return set(db.scalars(_VERSIONS_FROM, {"first": first}))
 
 
@@ -42,13 +42,13 @@ def record_version(db: sa.Connection, step: int, folder: str, checksum: str = ""
 
 
 def versions(db: sa.Connection) -> list[Snapshot]:
-    """All that were ever published, most of which have since been deleted."""
+    """All versions that were ever published, most of which have since been deleted."""
     rows = db.execute(snapshots.select().filter_by(kind=VERSIONS))
     return [Snapshot(step=row.step, folder=row.folder, checksum=row.checksum) for row in rows]
 
 
 def checkpoints(db: sa.Connection) -> list[Snapshot]:
-    """Newest first."""
+    """The checkpoints that are kept, newest first."""
     rows = db.execute(_CHECKPOINTS)
     return [Snapshot(step=row.step, folder=row.folder) for row in rows]
 
@@ -64,7 +64,8 @@ def record_checkpoint(db: sa.Connection, checkpoint: Snapshot, keep: int, needed
     db.execute(snapshots.insert(), {"kind": CHECKPOINTS, "step": checkpoint.step, "folder": checkpoint.folder})
     steps = [recorded.step for recorded in checkpoints(db)]
     kept = steps[:keep]
-    if trained := [step for step in needed_versions if step > 0]:  # version 0 comes from `model.path`
+    trained = [step for step in needed_versions if step > 0]  # version 0 comes from `model.path`
+    if trained:
         kept.append(max((step for step in steps if step <= min(trained)), default=0))
     db.execute(forget.where(_step.not_in(kept)))
     return min(kept)
@@ -74,10 +75,17 @@ def needed_folders(db: sa.Connection, needed_versions: Collection[int]) -> list[
     """The folders of these versions and of all checkpoints. A delta needs every version back to the last full one."""
     names: list[str] = []
     for step in sorted(needed_versions):
-        chain: list[sa.Row[Any]] = []
-        while row := db.execute(_VERSION_BEFORE, {"step": chain[0].step if chain else step + 1}).first():
-            chain.insert(0, row)
-            if not row.folder.endswith(DELTA):
-                break
-        names += [row.folder for row in chain]
+        names += _with_bases(db, step)
     return [*dict.fromkeys(names), *(checkpoint.folder for checkpoint in checkpoints(db))]
+
+
+def _with_bases(db: sa.Connection, step: int) -> list[str]:
+    """The folder of the version at or before a step, preceded by those that it is put together from."""
+    chain: list[str] = []
+    before = step + 1
+    while row := db.execute(_VERSION_BEFORE, {"step": before}).first():
+        chain.insert(0, row.folder)
+        if not row.folder.endswith(DELTA):
+            break
+        before = row.step
+    return chain

@@ -1,18 +1,16 @@
 """Where a run stands, read from the ledger alone."""
 
-from typing import Any
-
 import sqlalchemy as sa
 
 from tercet.records.experience import EVAL_TABLE
 from tercet.v1 import buffer_pb2
 from tercet.v1.tables_pb2 import TableCounts
-from tercet_buffer.db import counters, schema
-from tercet_buffer.run import assignments, metrics, snapshots
+from tercet_buffer.db import counters
+from tercet_buffer.db.schema import groups
+from tercet_buffer.run import assignments, metrics, plans, snapshots, state
 from tercet_buffer.tables import holds, stored
 
 IDLE = "serving, with nothing to train on"
-RUN = schema.run.select()
 
 _STATES = {
     "running": buffer_pb2.RUN_STATE_RUNNING,
@@ -22,7 +20,9 @@ _STATES = {
 
 
 def read_status(db: sa.Connection) -> buffer_pb2.GetStatusResponse:
-    if not (run := db.execute(RUN).first()):
+    """The run's status, which is empty if the ledger has no run."""
+    run = state.find(db)
+    if run is None:
         return buffer_pb2.GetStatusResponse()
     trained = metrics.last_step(db, metrics.TRAINER)
     return buffer_pb2.GetStatusResponse(
@@ -37,19 +37,21 @@ def read_status(db: sa.Connection) -> buffer_pb2.GetStatusResponse:
 
 
 def count_tables(db: sa.Connection) -> list[TableCounts]:
-    groups, holders = schema.groups.c, holds.holders(db)
-    query = sa.select(groups.table_name, sa.func.count(), sa.func.count().filter(groups.uses == 0))
-    counts = dict.fromkeys(holders, (0, 0)) | {row[0]: row[1:] for row in db.execute(query.group_by(groups.table_name))}
+    """Every table that has groups or has ever been held, by name."""
+    holders = holds.holders(db)
+    counts = dict.fromkeys(holders, (0, 0))
+    query = sa.select(groups.c.table_name, sa.func.count(), sa.func.count().filter(groups.c.uses == 0))
+    for name, total, unread in db.execute(query.group_by(groups.c.table_name)):
+        counts[name] = total, unread
     return [
         TableCounts(name=name, groups=total, unread=unread, holders=holders.get(name, 0), ended=holders.get(name) == 0)
         for name, (total, unread) in sorted(counts.items())
     ]
 
 
-def _activity(db: sa.Connection, trained: int | None, run: sa.Row[Any]) -> str:
-    if run.meaning["mode"] == "serve" and trained == stored.last_batch(db, stored.TRAINER):
-        return IDLE
-    return f"waiting for {_awaited(db, trained, run.steps)}"
+def _activity(db: sa.Connection, trained: int | None, run: state.Run) -> str:
+    plan = plans.BY_MODE[state.fingerprint(run)["mode"]]
+    return IDLE if plan.is_idle(db) else f"waiting for {_awaited(db, trained, run.steps)}"
 
 
 def _awaited(db: sa.Connection, trained: int | None, steps: int) -> str:
@@ -57,9 +59,11 @@ def _awaited(db: sa.Connection, trained: int | None, steps: int) -> str:
         return "the trainer to load the model"
     if stored.last_batch(db, stored.TRAINER) > trained:
         return f"the trainer to finish step {trained + 1}"
-    if not (row := assignments.first_open(db)):
+    row = assignments.first_open(db)
+    if row is None:
         return "the trainer to save the model" if trained == steps else f"writers to send groups for step {trained + 1}"
-    work = (
-        f"the evaluation of step {row.step}" if row.table_name == EVAL_TABLE else f"the rollouts of step {trained + 1}"
-    )
+    if row.table_name == EVAL_TABLE:
+        work = f"the evaluation of step {row.step}"
+    else:
+        work = f"the rollouts of step {trained + 1}"
     return work if row.state == "leased" else f"an explorer to claim {work}"

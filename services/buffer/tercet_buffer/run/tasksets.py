@@ -28,13 +28,15 @@ class Tasks:
     def __init__(self, sources: Sequence[Source], key: str) -> None:
         self.sets = [TaskSet(source, key) for source in sources]
         self.starts = [0, *itertools.accumulate(map(len, self.sets))]
-        self.checksum = ", ".join(f"{len(each)} tasks with the checksum {each.fingerprint[:12]}" for each in self.sets)
+        self.checksum = ", ".join(
+            f"{len(tasks)} tasks with the checksum {tasks.fingerprint[:12]}" for tasks in self.sets
+        )
 
     def __len__(self) -> int:
         return self.starts[-1]
 
     def find(self, index: int) -> tuple[int, int]:
-        """The number of its set, and its row there."""
+        """The number of a task's set, and its row there."""
         number = bisect.bisect_right(self.starts, index) - 1
         return number, index - self.starts[number]
 
@@ -42,10 +44,12 @@ class Tasks:
         return self.sets[self.find(index)[0]].source
 
     def locate(self, index: int) -> str:
+        """Where a task is in the user's files, for messages."""
         number, row = self.find(index)
         return self.sets[number].locate(row)
 
     def as_json(self, index: int) -> str:
+        """A task as an assignment carries it: its id, its set's number and its row."""
         number, row = self.find(index)
         tasks = self.sets[number]
         task_id = tasks.id(row) if len(self.sets) == 1 else f"{tasks.source.label}/{tasks.id(row)}"
@@ -53,40 +57,48 @@ class Tasks:
 
 
 class TaskSets:
+    """A run's training and held-out tasks, and its length in steps."""
+
     def __init__(self, config: Config) -> None:
         self._config = config
-        self.train, self.held_out = Tasks(config.train_sources, "tasks"), Tasks(config.eval_sources, "eval")
+        self.train = Tasks(config.train_sources, "tasks")
+        self.held_out = Tasks(config.eval_sources, "eval")
+        # A run that trains on something else than tasks has no epochs, and goes on while it has data.
         self._steps_per_epoch = math.ceil(len(self.train) / config.tasks.per_step) or MAX_STEPS
-        self.steps = min(MAX_STEPS, config.steps or (config.epochs or 1) * self._steps_per_epoch)
-        if config.mode == "eval":
-            self.steps = 0
+        self.steps = 0
+        if self.train or config.trains:
+            self.steps = min(MAX_STEPS, config.steps or (config.epochs or 1) * self._steps_per_epoch)
 
     def of(self, table: str) -> Tasks:
         return self.train if table == TRAIN_TABLE else self.held_out
 
     def train_indices(self, step: int) -> Sequence[int]:
-        """With one set, the last step of an epoch may be short. Several go round at their own pace."""
+        """A step's tasks. With one set, the last step of an epoch may be short. Several go round at their own pace."""
         per_step = self._config.tasks.per_step
         if len(self.train.sets) > 1:
             return [self._nth(*self._mix(place)) for place in range((step - 1) * per_step, step * per_step)]
-        (epoch, position), size = divmod(step - 1, self._steps_per_epoch), len(self.train)
-        return [
-            self._nth(0, epoch * size + row) for row in range(size)[position * per_step : (position + 1) * per_step]
-        ]
+        size = len(self.train)
+        epoch, step_in_epoch = divmod(step - 1, self._steps_per_epoch)
+        first = step_in_epoch * per_step
+        return [self._nth(0, epoch * size + row) for row in range(first, min(size, first + per_step))]
 
     def other_than(self, index: int, numbers: random.Random) -> int:
-        """A random task from the same set, which may happen to be the same."""
+        """A random task from the same set as the given one, which it may happen to be."""
         number, _ = self.train.find(index)
         return self.train.starts[number] + int(numbers.random() * len(self.train.sets[number]))
 
     def numbers(self, step: int, slot: int) -> random.Random:
+        """A slot's own random numbers."""
         return random.Random(f"{self._config.seed}/{step}/{slot}")
 
     def assignment(self, table: str, step: int, slot: int, task_index: int) -> Assignment:
+        """An assignment as it is handed out, but for its lease."""
         config = self._config
-        settings = config.eval if table == EVAL_TABLE and config.eval else config.rollout
+        is_evaluation = table == EVAL_TABLE
+        settings = config.eval if is_evaluation and config.eval else config.rollout
         # Every evaluation draws the same numbers, so that a change in its score is the model's.
-        stream = f"{config.seed}/{table}/{0 if table == EVAL_TABLE else step}/{slot}"
+        seeded_step = 0 if is_evaluation else step
+        stream = f"{config.seed}/{table}/{seeded_step}/{slot}"
         return Assignment(
             id=assignments.name(step, slot),
             table=table,
@@ -99,29 +111,40 @@ class TaskSets:
             ),
             step=step,
             steps=self.steps,
-            any_version=config.is_async and table != EVAL_TABLE,
+            any_version=config.is_async and not is_evaluation,
             steps_per_epoch=self._steps_per_epoch,
         )
 
     def _mix(self, place: int) -> tuple[int, int]:
-        """The set that the run's `place`th task comes from, and how many it has given before. The mix is even."""
-        weights = [Fraction(each.source.weight or len(each)) for each in self.train.sets]
+        """The set that the run's `place`th task comes from, and how many tasks that set has given before.
+
+        The mix is even: each set in turn takes its share of the places that the sets before it have left.
+        """
+        weights = [Fraction(tasks.source.weight or len(tasks)) for tasks in self.train.sets]
         for number, weight in enumerate(weights):
             share = weight / sum(weights[number:])
-            before, after = (math.floor(count * share + Fraction(1, 2)) for count in (place, place + 1))
-            if after > before:
+            before = _rounded(place * share)
+            if _rounded((place + 1) * share) > before:
                 break
             place -= before
         return number, before
 
     def _nth(self, number: int, ordinal: int) -> int:
-        epoch, row = divmod(ordinal, size := len(self.train.sets[number]))
+        """The index of the task that a set gives after it has given `ordinal` others, over all epochs."""
+        size = len(self.train.sets[number])
+        epoch, row = divmod(ordinal, size)
         if self._config.tasks.shuffle:
             row = int(_shuffled(self._config.seed, epoch, number, size)[row])
         return self.train.starts[number] + row
 
 
+def _rounded(value: Fraction) -> int:
+    """To the nearest whole number, with halves going up."""
+    return math.floor(value + Fraction(1, 2))
+
+
 @functools.lru_cache(maxsize=512)
 def _shuffled(seed: int, epoch: int, number: int, count: int) -> np.ndarray:
     # RandomState, because NumPy promises that its stream never changes; a resumed run must see the same order.
-    return np.random.RandomState([seed, epoch, number] if number else [seed, epoch]).permutation(count).astype(np.int32)
+    key = [seed, epoch, number] if number else [seed, epoch]
+    return np.random.RandomState(key).permutation(count).astype(np.int32)

@@ -9,21 +9,28 @@ from tercet_buffer.db import counters
 from tercet_buffer.db.schema import choices, commits, completions, episodes
 
 _EXPIRED_AT_A_TIME = 2000
-_OVERRIDE = "Use {1}, in the request or in `serve.sampling.{0}`, which overrides it."
 
 
 def why_untrainable(completion: Completion) -> str | None:
-    """The trainer scores under the whole distribution at the sampler's temperature, so the sampler must have too."""
+    """Why a completion cannot be trained on, or None if it can.
+
+    The trainer scores under the whole distribution at the sampler's temperature, so the sampler must have too.
+    """
     if not completion.temperature:
-        return f"it was sampled at temperature 0, which explores nothing. {_OVERRIDE.format('temperature', 1)}"
-    for name, cuts in (("top_p", completion.top_p < 1), ("top_k", completion.top_k > 0)):
-        if cuts:
-            problem = f"it was sampled with {name} {getattr(completion, name):g}, not from the whole distribution"
-            return f"{problem}. {_OVERRIDE.format(name, int(name == 'top_p'))}"
+        return f"it was sampled at temperature 0, which explores nothing. {_advice('temperature', 1)}"
+    if completion.top_p < 1:
+        return f"it was sampled with top_p {completion.top_p:g}, not from the whole distribution. {_advice('top_p', 1)}"
+    if completion.top_k > 0:
+        return f"it was sampled with top_k {completion.top_k:g}, not from the whole distribution. {_advice('top_k', 0)}"
     return None
 
 
+def _advice(key: str, value: int) -> str:
+    return f"Use {value}, in the request or in `serve.sampling.{key}`, which overrides it."
+
+
 def add(db: sa.Connection, completion: Completion, expires_at: float) -> None:
+    """Record a completion, unless one with its id is there already."""
     if db.scalar(sa.select(completions.c.serial).filter_by(id=completion.id)):
         return
     row = {
@@ -35,7 +42,7 @@ def add(db: sa.Connection, completion: Completion, expires_at: float) -> None:
         "payload": completion.SerializeToString(),
     }
     serial = db.scalar(completions.insert().returning(completions.c.serial), row)
-    keys = [choice.turn_key or None for choice in completion.choices]
+    keys = [reply.turn_key or None for reply in completion.choices]
     db.execute(choices.insert(), [{"completion": serial, "position": n, "turn_key": key} for n, key in enumerate(keys)])
     counters.add(db, "recorded", len(keys))
     counters.add(db, f"requests/{completion.engine}")
@@ -46,17 +53,19 @@ def load(db: sa.Connection, serial: int) -> Completion:
 
 
 def find_turn(db: sa.Connection, turn_keys: Sequence[str]) -> Completion | None:
+    """The newest completion for the last of these keys that has one, with only that key's reply."""
     for key in reversed(turn_keys):
         newest = choices.select().filter_by(turn_key=key).order_by(choices.c.completion.desc()).limit(1)
         if row := db.execute(newest).first():
             completion = load(db, row.completion)
-            del completion.choices[row.position + 1 :], completion.choices[: row.position]
+            del completion.choices[row.position + 1 :]
+            del completion.choices[: row.position]
             return completion
     return None
 
 
 def expired(db: sa.Connection, now: float) -> list[int]:
-    """Never one that an episode still needs for its commit."""
+    """The serials of some expired completions, but never of one that an episode still needs for its commit."""
     needed = sa.select(choices.c.completion).join(episodes).where(episodes.c.state == "waiting")
     needed = needed.where(episodes.c.version.is_not(None))
     query = sa.select(completions.c.serial).where(completions.c.expires_at < now, completions.c.serial.not_in(needed))
@@ -64,12 +73,13 @@ def expired(db: sa.Connection, now: float) -> list[int]:
 
 
 def forget(db: sa.Connection, serials: Sequence[int], now: float) -> None:
-    """With the episodes and commit ids that are as old. What was trained on stays, in its group."""
+    """Delete completions, with the episodes and commit ids that are as old. What was trained on stays, as groups."""
     theirs = choices.c.completion.in_(serials)
     rewarded_in = db.scalars(choices.delete().where(theirs).returning(choices.c.episode)).all()
     counters.add(db, "expired", rewarded_in.count(None))
     db.execute(completions.delete().where(completions.c.serial.in_(serials)))
-    if candidates := [{"old": episode} for episode in set(rewarded_in) if episode]:
+    candidates = [{"old": episode} for episode in set(rewarded_in) if episode]
+    if candidates:
         in_use = sa.exists().where(choices.c.episode == episodes.c.serial)
         db.execute(episodes.delete().where(episodes.c.serial == sa.bindparam("old"), ~in_use), candidates)
     db.execute(commits.delete().where(commits.c.expires_at < now))

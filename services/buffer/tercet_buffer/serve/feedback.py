@@ -14,6 +14,7 @@ from tercet_buffer.db.schema import choices, completions, episodes
 
 MAX_IDS = 1024
 MAX_NAME = 200
+_MAX_WARNINGS = 10
 
 Row = sa.Row[Any]
 
@@ -26,10 +27,12 @@ def check_name(name: str, what: str) -> None:
 def add(
     db: sa.Connection, request: FeedbackRequest, *, oldest_version: int, now: float, ttl_s: float
 ) -> FeedbackResponse:
-    """`oldest_version` is the oldest that the next batch can take."""
+    """Record feedback, and say whether its episode can be trained on.
+
+    `oldest_version` is the oldest that the next batch can take. The completions are kept for another `ttl_s`.
+    """
     _check(request)
-    named = list({(row.completion, row.position): row for each in request.msg_ids for row in _find(db, each)}.values())
-    named.sort(key=lambda row: (row.completion, row.position))
+    named = _find_all(db, request.msg_ids)
     new = [row for row in named if row.episode is None]
     episode = _episode_to_join(db, request, named, adding=bool(new))
     if new:
@@ -42,12 +45,13 @@ def add(
     unusable = [f"{row.id} cannot be trained on: {row.untrainable}" for row in named if row.untrainable]
     reason = ""
     if episode.version is None:
-        reason, unusable = unusable[0], []
+        reason = unusable[0]
+        unusable = []  # the reason says it
     elif episode.state == "stale" or (episode.state == "waiting" and episode.version < oldest_version):
         reason = f"The episode is stale: version {episode.version} sampled it, too long ago for `sync.max_staleness`."
     elif episode.state == "too_large":
         reason = "The episode is too large for a group."
-    warnings = list(dict.fromkeys(unusable))[:10] + _compare_openings(db, episode)
+    warnings = list(dict.fromkeys(unusable))[:_MAX_WARNINGS] + _compare_openings(db, episode)
     return FeedbackResponse(trainable=not reason, reason=reason, duplicate=not new, warnings=warnings)
 
 
@@ -58,18 +62,29 @@ def _check(request: FeedbackRequest) -> None:
         raise ValueError(f"msg_ids should list 1 to {MAX_IDS:,} completion ids.")
     check_name(request.task_id, "task_id")
     check_name(request.run_id, "run_id")
-    for each in request.msg_ids:
-        check_name(each, "A completion id")
+    for msg_id in request.msg_ids:
+        check_name(msg_id, "A completion id")
+
+
+def _find_all(db: sa.Connection, msg_ids: Sequence[str]) -> list[Row]:
+    """The replies that some ids name, each once, in the order that they were recorded."""
+    by_place = {}
+    for msg_id in msg_ids:
+        for row in _find(db, msg_id):
+            by_place[row.completion, row.position] = row
+    return [by_place[place] for place in sorted(by_place)]
 
 
 def _find(db: sa.Connection, msg_id: str) -> Sequence[Row]:
+    """The replies that an id names: all of a completion's, or with `:position` one."""
     completion_id, colon, position = msg_id.partition(":")
     about = (completions.c.id, completions.c.version, completions.c.opening, completions.c.untrainable)
     rows = db.execute(sa.select(choices, *about).join(completions).where(completions.c.id == completion_id)).all()
     if not rows:
         problem = "It was never finished here, or it is older than `serve.expire_s`."
         raise RefusedError(grpc.StatusCode.NOT_FOUND, f"There is no completion '{completion_id}'. {problem}")
-    if not (chosen := [row for row in rows if not colon or str(row.position) == position]):
+    chosen = [row for row in rows if str(row.position) == position] if colon else rows
+    if not chosen:
         problem = f"{completion_id} has no choice '{position}'; its choices are 0 to {len(rows) - 1}."
         raise RefusedError(grpc.StatusCode.NOT_FOUND, problem)
     return chosen
@@ -79,10 +94,15 @@ def _episode_to_join(db: sa.Connection, request: FeedbackRequest, named: Sequenc
     """The episode that this feedback repeats or adds to. Refuses whatever would change earlier feedback."""
     task_id, run_id = request.task_id or None, request.run_id or None
     episode = None
-    for serial, completion_id in {row.episode: row.id for row in named if row.episode}.items():
+    already_in = {row.episode: row.id for row in named if row.episode}
+    for serial, completion_id in already_in.items():
         episode = db.execute(episodes.select().filter_by(serial=serial)).one()
-        for field, given in (("reward", request.reward), ("task_id", task_id), ("run_id", run_id)):
-            if (known := getattr(episode, field)) != given:
+        for field, known, given in (
+            ("reward", episode.reward, request.reward),
+            ("task_id", episode.task_id, task_id),
+            ("run_id", episode.run_id, run_id),
+        ):
+            if known != given:
                 raise _conflict(f"{completion_id} already has feedback, with the {field} {known!r}, not {given!r}.")
         if adding and not run_id:
             raise _conflict(f"{completion_id} is already in another episode. Calls join only if they share a run_id.")
@@ -99,9 +119,11 @@ def _conflict(problem: str) -> RefusedError:
 
 
 def _attach(db: sa.Connection, request: FeedbackRequest, episode: Row | None, new: Sequence[Row], now: float) -> Row:
+    """Add replies to an episode, or to a new one if it is None. Returns the episode as it is then."""
     versions = [row.version for row in new if not row.untrainable]
     if episode:
-        oldest = min([*versions, *([] if episode.version is None else [episode.version])], default=None)
+        earlier = [] if episode.version is None else [episode.version]
+        oldest = min(versions + earlier, default=None)
         change: Any = episodes.update().filter_by(serial=episode.serial).values(version=oldest)
     else:
         change = episodes.insert().values(
@@ -122,12 +144,11 @@ def _attach(db: sa.Connection, request: FeedbackRequest, episode: Row | None, ne
 
 
 def _compare_openings(db: sa.Connection, episode: Row) -> list[str]:
+    """A warning, if an episode opens otherwise than the first of its task that is waiting."""
     if episode.task_id is None or episode.state != "waiting":
         return []
-    first = (
-        sa.select(episodes.c.opening).filter_by(state="waiting", task_id=episode.task_id).order_by(episodes.c.serial)
-    )
-    if db.scalar(first.limit(1)) == episode.opening:
+    openings = sa.select(episodes.c.opening).filter_by(state="waiting", task_id=episode.task_id)
+    if db.scalar(openings.order_by(episodes.c.serial).limit(1)) == episode.opening:
         return []
     return [
         f"Episodes of the task '{episode.task_id}' have different opening prompts, so comparing their rewards may "

@@ -15,24 +15,31 @@ from tercet_buffer.serve.completions import load
 BASELINE_WINDOW = 256
 _STD_FLOOR = 1e-4
 
+# Upper bounds on the parts of a group on the wire, in bytes.
+_TOKEN_BYTES = 9  # its id, its mask and its log-probability
+_MSG_ID_BYTES = 100
+_EXPERIENCE_BYTES = 1200
+_GROUP_BYTES = 2000
+
 
 def experiences_of(db: sa.Connection, episode: sa.Row[Any]) -> list[Experience]:
+    """An episode's trainable replies, joined where one continues another."""
     query = sa.select(choices).join(completions).where(choices.c.episode == episode.serial)
     query = query.where(completions.c.untrainable.is_(None)).order_by(choices.c.completion, choices.c.position)
     turns = []
     for row in db.execute(query).all():
-        turns.append(turn := wire.experience_of(completion := load(db, row.completion), row.position))
-        name = completion.id if len(completion.choices) == 1 else f"{completion.id}:{row.position}"
-        turn.reward, turn.episode, turn.info = (
-            episode.reward,
-            episode.serial,
-            {"msg_ids": [name], "run_id": episode.run_id},
-        )
+        completion = load(db, row.completion)
+        msg_id = completion.id if len(completion.choices) == 1 else f"{completion.id}:{row.position}"
+        turn = wire.experience_of(completion, row.position)
+        turn.reward = episode.reward
+        turn.episode = episode.serial
+        turn.info = {"msg_ids": [msg_id], "run_id": episode.run_id}
+        turns.append(turn)
     return join_turns(turns)
 
 
 def count_prompt_tokens(db: sa.Connection, group: Group, counted: set[int]) -> None:
-    """Give a group the prompt counts of its completions, but for those in `counted`, to which they are added."""
+    """Add its completions' prompt counts to a group, except those in `counted`, and add these to `counted`."""
     query = sa.select(choices.c.completion).where(choices.c.episode.in_(set(group.episodes())))
     serials = set(db.scalars(query)) - counted
     wire.count_prompt_tokens(group, (load(db, serial) for serial in serials))
@@ -40,9 +47,12 @@ def count_prompt_tokens(db: sa.Connection, group: Group, counted: set[int]) -> N
 
 
 def fits(experiences: Sequence[Experience]) -> bool:
-    """In one group on the wire."""
-    size = sum(9 * len(each.tokens) + 100 * len(each.info["msg_ids"]) + 1200 for each in experiences)
-    return len(experiences) <= wire.MAX_EXPERIENCES and size + 2000 <= wire.MAX_GROUP_BYTES
+    """Whether these experiences fit in one group on the wire."""
+    size = _GROUP_BYTES
+    for experience in experiences:
+        size += _EXPERIENCE_BYTES + _TOKEN_BYTES * len(experience.tokens)
+        size += _MSG_ID_BYTES * len(experience.info["msg_ids"])
+    return len(experiences) <= wire.MAX_EXPERIENCES and size <= wire.MAX_GROUP_BYTES
 
 
 def split(task: Iterable[list[Experience]]) -> Iterator[list[Experience]]:
@@ -58,10 +68,10 @@ def split(task: Iterable[list[Experience]]) -> Iterator[list[Experience]]:
 
 
 def recent_rewards(db: sa.Connection) -> dict[int, float]:
-    """By episode. Those that are waiting count too, so that the first batch has something to compare with."""
+    """The newest episodes' rewards, by serial. Waiting ones count, so that the first batch has a baseline too."""
     query = sa.select(episodes.c.serial, episodes.c.reward).where(episodes.c.state.in_(("waiting", "batched")))
     query = query.where(episodes.c.version.is_not(None))
-    return {row[0]: row[1] for row in db.execute(query.order_by(episodes.c.serial.desc()).limit(BASELINE_WINDOW))}
+    return dict(db.execute(query.order_by(episodes.c.serial.desc()).limit(BASELINE_WINDOW)).tuples().all())
 
 
 def running_baseline(reward: float, others: Sequence[float]) -> tuple[float, float]:

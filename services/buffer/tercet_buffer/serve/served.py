@@ -17,7 +17,7 @@ from tercet.v1.episodes_pb2 import CommitResponse, Completion, FeedbackRequest, 
 from tercet_buffer.db import counters, schema
 from tercet_buffer.db.schema import commits, episodes
 from tercet_buffer.db.store import Store
-from tercet_buffer.run import metrics, plans, snapshots
+from tercet_buffer.run import batches, metrics, snapshots
 from tercet_buffer.run.alarms import Alarms
 from tercet_buffer.serve import completions, feedback, groups
 from tercet_buffer.tables import stored
@@ -25,6 +25,9 @@ from tercet_buffer.tables.admission import Admission
 
 Row = sa.Row[Any]
 
+# Warnings of one kind begin with different ids, and end with the same characters.
+_KIND_CHARS = 30
+# The counters that are reported, with their names as metrics.
 _TOTALS = {
     "recorded": "rollout/total_experience_count",
     "rewarded": "rollout/ready_experience_count",
@@ -37,6 +40,8 @@ _TOTALS = {
 
 
 class ServedEpisodes:
+    """Completions become episodes through feedback, and episodes become a batch through a commit."""
+
     def __init__(
         self, config: Config, store: Store, admission: Admission, clock: Callable[[], float] = time.time
     ) -> None:
@@ -56,18 +61,24 @@ class ServedEpisodes:
             response = feedback.add(db, request, oldest_version=oldest, now=self._clock(), ttl_s=ttl_s)
             if self._has_all_steps(db):
                 response.warnings.append("The run has all of its `steps`, so this waits until that key is raised.")
-        for problem in filter(None, (response.reason, *response.warnings)):
-            self._alarms.warn(problem[-30:], problem)  # the ending is the same for all of a kind
+        for problem in (response.reason, *response.warnings):
+            if problem:
+                self._alarms.warn(problem[-_KIND_CHARS:], problem)
         self._commit_if_due()
         return response
 
     def commit(self, commit_id: str) -> CommitResponse | None:
-        """None if it has to wait for the trainer."""
+        """Make a batch of the waiting episodes, or return None if that has to wait for the trainer.
+
+        A commit with the id of an earlier one gets that one's answer.
+        """
         feedback.check_name(commit_id, "commit_id")
         with self._store.reading() as db:
-            if (answer := db.scalar(sa.select(commits.c.response).filter_by(id=commit_id))) is not None:
+            answer = db.scalar(sa.select(commits.c.response).filter_by(id=commit_id))
+            if answer is not None:
                 return CommitResponse.FromString(answer)
-            if not (waiting := _waiting(db)):
+            waiting = _waiting(db)
+            if not waiting:
                 return CommitResponse(explore_step_num=stored.last_batch(db, stored.TRAINER))
             if self._has_all_steps(db):
                 problem = (
@@ -86,10 +97,11 @@ class ServedEpisodes:
             return response
 
     def maintain(self) -> None:
-        """Call about once a second."""
+        """Commit if `serve.auto_commit` says so, and delete what has expired. Call it about once a second."""
         self._commit_if_due()
+        now = self._clock()
         with self._store.reading() as db:
-            expired = completions.expired(db, now := self._clock())
+            expired = completions.expired(db, now)
         if expired:
             with self._store.writing() as db:
                 completions.forget(db, expired, now)
@@ -100,7 +112,7 @@ class ServedEpisodes:
             waiting = db.scalar(sa.select(sa.func.count(episodes.c.version)).filter_by(state="waiting"))
             return {
                 "explore_step_num": stored.last_batch(db, stored.TRAINER),
-                "train_step_num": metrics.last_step(db, metrics.TRAINER) or 0,
+                "train_step_num": metrics.trained_steps(db),
                 "rollout/waiting_episode_count": waiting or 0,
                 **{key: totals.get(name, 0) for name, key in _TOTALS.items()},
                 **{
@@ -110,74 +122,83 @@ class ServedEpisodes:
             }
 
     def _commit_if_due(self) -> None:
-        serve, now = self._config.serve, self._clock()
-        if not (auto := serve.auto_commit):
+        auto = self._config.serve.auto_commit
+        if not auto:
             return
+        now = self._clock()
         with self._store.reading() as db:
             if self._has_all_steps(db) or self._trainer_is_behind(db):
                 return
             tasks = _by_task(_waiting(db), self._oldest_version(db))
-        complete = [
-            row
-            for task in tasks
-            if len(task) >= serve.group_size
-            or not task[0].task_id
-            or now - task[0].rewarded_at >= serve.group_timeout_s
-            for row in task
-        ]
-        waited_s = max((now - row.rewarded_at for row in complete), default=0)
-        if (auto.episodes and len(complete) >= auto.episodes) or (auto.every_s and waited_s >= auto.every_s):
+        ready = [episode for task in tasks if self._is_complete(task, now) for episode in task]
+        waited_s = max((now - episode.rewarded_at for episode in ready), default=0)
+        are_enough = auto.episodes and len(ready) >= auto.episodes
+        is_time = auto.every_s and waited_s >= auto.every_s
+        if are_enough or is_time:
             with self._store.writing() as db:
-                self._make_batch(db, complete)
+                self._make_batch(db, ready)
+
+    def _is_complete(self, task: Sequence[Row], now: float) -> bool:
+        """Whether a task's episodes should wait for no more."""
+        serve, first = self._config.serve, task[0]
+        return not first.task_id or len(task) >= serve.group_size or now - first.rewarded_at >= serve.group_timeout_s
 
     def _make_batch(self, db: sa.Connection, chosen: Sequence[Row]) -> CommitResponse:
-        step, oldest = stored.last_batch(db, stored.TRAINER) + 1, self._oldest_version(db)
-        stale = episodes.update().filter_by(state="waiting").where(episodes.c.version < oldest).values(state="stale")
-        db.execute(episodes.update().filter_by(state="waiting", version=None).values(state="untrainable"))
-        outcomes = Counter(stale=db.execute(stale).rowcount)
-        recent, serials = groups.recent_rewards(db), list[int]()
+        """Record the next batch from the chosen episodes, and drop every waiting one that can never be in a batch."""
+        step = stored.last_batch(db, stored.TRAINER) + 1
+        oldest = self._oldest_version(db)
+        waiting = episodes.update().filter_by(state="waiting")
+        db.execute(waiting.filter_by(version=None).values(state="untrainable"))
+        stale = db.execute(waiting.where(episodes.c.version < oldest).values(state="stale")).rowcount
+        outcomes = Counter(stale=stale)
+        serials = self._store_groups(db, step, _by_task(chosen, oldest), outcomes)
+
+        batched = outcomes.pop("batched", 0)
+        counters.add(db, "batched", batched)
+        dropped = Counter({reason: count for reason, count in outcomes.items() if count > 0})
+        for reason, count in dropped.items():
+            counters.add(db, counters.DROPPED + reason, count)
+            self._alarms.warn(reason, f"A commit dropped episodes as {reason}: {count}.")
+        if not serials:
+            return CommitResponse(explore_step_num=step - 1, dropped=dropped)
+        steps = self._config.steps or MAX_STEPS
+        summary = batches.record(db, self._config, step, steps, serials, other_drops=list(dropped.elements()))
+        self._alarms.step_closed(summary, compares=self._config.algorithm.compares)
+        return CommitResponse(explore_step_num=step, episodes=batched, groups=len(serials), dropped=dropped)
+
+    def _store_groups(
+        self, db: sa.Connection, step: int, tasks: Sequence[Sequence[Row]], outcomes: Counter[str]
+    ) -> list[int]:
+        """Store each task's episodes as groups, and return their serials. `outcomes` counts what became of them."""
+        recent = groups.recent_rewards(db)
         counted: set[int] = set()  # episodes of several groups can share a completion
-        for task in _by_task(chosen, oldest):
+        serials: list[int] = []
+        for task in tasks:
             for members in groups.split(_take(db, task, outcomes)):
                 group = Group(members, f"{step}.{len(serials)}", TRAIN_TABLE, task[0].task_id)
                 self._set_baseline(group, recent)
                 groups.count_prompt_tokens(db, group, counted)
                 serials.append(stored.add_group(db, group, wire.encode_group(group)))
-
-        counters.add(db, "batched", batched := outcomes.pop("batched", 0))
-        for reason, count in (dropped := +outcomes).items():
-            counters.add(db, counters.DROPPED + reason, count)
-            self._alarms.warn(reason, f"A commit dropped episodes as {reason}: {count}.")
-        if not serials:
-            return CommitResponse(explore_step_num=step - 1, dropped=dropped)
-        stored.record_batch(
-            db,
-            stored.TRAINER,
-            step,
-            serials,
-            plans.hyperparameters(self._config, step, self._config.steps or MAX_STEPS),
-        )
-        figures = plans.record_figures(db, metrics.ROLLOUT, step, serials, (), list(dropped.elements()))
-        self._alarms.step_closed(has_signal=figures["rollout/no_signal"] < 1 or not self._config.algorithm.compares)
-        return CommitResponse(explore_step_num=step, episodes=batched, groups=len(serials), dropped=dropped)
+        return serials
 
     def _set_baseline(self, group: Group, recent: dict[int, float]) -> None:
-        """A group of one has no signal of its own."""
-        if len(rewards := group.episode_rewards()) > 1:
+        """Give a group of one episode, which has no signal of its own, a baseline to be compared with."""
+        rewards = group.episode_rewards()
+        if len(rewards) > 1:
             return
         ((episode, reward),) = rewards.items()
-        if (fixed := self._config.serve.baseline) is not None:
-            group.baseline = fixed
+        if self._config.serve.baseline is not None:
+            group.baseline = self._config.serve.baseline
         else:
             others = [value for serial, value in recent.items() if serial != episode]
             group.baseline, group.baseline_scale = groups.running_baseline(reward, others)
 
     def _oldest_version(self, db: sa.Connection) -> int:
-        """That the next batch can take."""
+        """The oldest version that the next batch can take."""
         return stored.last_batch(db, stored.TRAINER) - self._config.sync.max_staleness
 
     def _trainer_is_behind(self, db: sa.Connection) -> bool:
-        """So far that even the newest weights would give stale episodes."""
+        """Whether it is so far behind that even the newest weights would give stale episodes."""
         return (snapshots.newest_version(db) or 0) < self._oldest_version(db)
 
     def _has_all_steps(self, db: sa.Connection) -> bool:
@@ -189,7 +210,7 @@ def _waiting(db: sa.Connection) -> Sequence[Row]:
 
 
 def _by_task(rows: Sequence[Row], oldest_version: int) -> list[list[Row]]:
-    """Those that can be trained on."""
+    """The episodes that can be trained on, by task. One without a task is alone."""
     tasks = defaultdict(list)
     for row in rows:
         if row.version is not None and row.version >= oldest_version:
@@ -198,9 +219,11 @@ def _by_task(rows: Sequence[Row], oldest_version: int) -> list[list[Row]]:
 
 
 def _take(db: sa.Connection, task: Sequence[Row], outcomes: Counter[str]) -> Iterator[list[Experience]]:
+    """Yield each episode's experiences and mark it as batched, unless it is too large for a group."""
     for episode in task:
         experiences = groups.experiences_of(db, episode)
-        outcomes[state := "batched" if groups.fits(experiences) else "too_large"] += 1
+        state = "batched" if groups.fits(experiences) else "too_large"
+        outcomes[state] += 1
         db.execute(episodes.update().filter_by(serial=episode.serial).values(state=state))
         if state == "batched":
             yield experiences

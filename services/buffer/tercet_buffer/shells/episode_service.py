@@ -7,9 +7,10 @@ import grpc
 from tercet.net import rpc
 from tercet.v1 import episodes_pb2 as pb
 from tercet.v1 import episodes_pb2_grpc
-from tercet_buffer.calls import Calls, as_status
+from tercet_buffer.calls import Calls
 from tercet_buffer.serve import completions
 from tercet_buffer.serve.served import ServedEpisodes
+from tercet_buffer.shells.refusals import as_status
 
 TRAINER_WAIT_S = 20
 

@@ -6,10 +6,14 @@ from tercet.net import rpc
 from tercet.net.service import wait
 from tercet.v1 import buffer_pb2 as pb
 from tercet.v1 import buffer_pb2_grpc
-from tercet_buffer.calls import Calls, as_status
+from tercet_buffer.calls import Calls
 from tercet_buffer.monitors.feeding import Monitors
 from tercet_buffer.run.ledger import Ledger
+from tercet_buffer.shells.refusals import as_status
 from tercet_buffer.transport import BatchSender
+
+# A renewal waits this long for one of its leases to end, so that the explorer hears of that at once.
+_RENEW_WAIT_S = 1
 
 
 class RunService(buffer_pb2_grpc.BufferServiceServicer):
@@ -30,7 +34,7 @@ class RunService(buffer_pb2_grpc.BufferServiceServicer):
     async def Renew(self, request: pb.RenewRequest, context: rpc.Context) -> pb.RenewResponse:
         if request.lost:
             await self._calls.run(self._ledger.give_back, request.lost)
-        deadline = time.monotonic() + 1
+        deadline = time.monotonic() + _RENEW_WAIT_S
         while True:
             change = self._calls.next_change
             held = await self._calls.run(self._ledger.renew, request.leases)
@@ -44,7 +48,8 @@ class RunService(buffer_pb2_grpc.BufferServiceServicer):
     async def SendBatches(self, request: pb.SendBatchesRequest, context: rpc.Context) -> pb.SendBatchesResponse:
         async with as_status(context):
             steps = await self._calls.run(self._ledger.check_trainer, request.epoch)
-        return pb.SendBatchesResponse(stream=await self._sender.send_from(request.number, request.stream), steps=steps)
+        stream = await self._sender.send_from(request.number, request.stream)
+        return pb.SendBatchesResponse(stream=stream, steps=steps)
 
     async def RecordStep(self, request: pb.RecordStepRequest, context: rpc.Context) -> pb.RecordStepResponse:
         async with as_status(context):

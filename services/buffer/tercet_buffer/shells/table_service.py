@@ -1,7 +1,7 @@
 """A gRPC shell over the tables: it checks requests, and does the waiting."""
 
-from collections.abc import AsyncIterator, Callable
-from typing import Literal, TypeVar
+from collections.abc import AsyncIterator
+from functools import partial
 
 import grpc
 
@@ -9,21 +9,23 @@ from tercet.config.base import MAX_STEPS
 from tercet.net import rpc
 from tercet.v1 import tables_pb2 as pb
 from tercet.v1 import tables_pb2_grpc
-from tercet_buffer.calls import Calls, as_status
+from tercet_buffer.calls import Calls
 from tercet_buffer.client_tables import ClientTables
 from tercet_buffer.run.status import count_tables
 from tercet_buffer.shells.group_commit import GroupCommit
+from tercet_buffer.shells.refusals import as_status
 from tercet_buffer.tables import stored
-from tercet_buffer.tables.sampling import Sampler
-
-T = TypeVar("T")
+from tercet_buffer.tables.sampling import Order, Sampler
 
 MAX_GROUPS = 10_000
 MAX_TABLES = 64
 MAX_WAIT_S = 3600
+MAX_NAME = 200
+MIN_HOLD_S = 0.1
 DEFAULT_HOLD_S = 30
+MIN_SHARE, MAX_SHARE = 1e-9, 1e9
 _MESSAGE_BYTES = 1 << 20
-_POLICIES: dict[int, Literal["fifo", "replay", "priority"]] = {
+_POLICIES: dict[int, Order] = {
     pb.POLICY_UNSPECIFIED: "fifo",
     pb.POLICY_FIFO: "fifo",
     pb.POLICY_REPLAY: "replay",
@@ -40,29 +42,35 @@ class TableService(tables_pb2_grpc.TableServiceServicer):
         async with as_status(context):
             _within(len(request.groups), 0, MAX_GROUPS, "the number of groups")
             _within(request.timeout_s, 0, MAX_WAIT_S, "timeout_s")
-            stored = await self._writes.write(request.groups, request.timeout_s)
-        if stored is None:
+            new_groups = await self._writes.write(request.groups, request.timeout_s)
+        if new_groups is None:
             await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, "the table has `buffer.capacity` unread groups")
-        return pb.WriteResponse(stored=stored)
+        return pb.WriteResponse(stored=new_groups)
 
     async def Acquire(self, request: pb.AcquireRequest, context: rpc.Context) -> pb.AcquireResponse:
         async with as_status(context):
-            names = _name(request.table, "table"), _name(request.writer, "writer")
-            _within(ttl_s := request.ttl_s or DEFAULT_HOLD_S, 0.1, MAX_WAIT_S, "ttl_s")
-            return pb.AcquireResponse(holders=await self._calls.run(self._tables.acquire, *names, ttl_s))
+            table, writer = _name(request.table, "table"), _name(request.writer, "writer")
+            ttl_s = request.ttl_s or DEFAULT_HOLD_S
+            _within(ttl_s, MIN_HOLD_S, MAX_WAIT_S, "ttl_s")
+            return pb.AcquireResponse(holders=await self._calls.run(self._tables.acquire, table, writer, ttl_s))
 
     async def Release(self, request: pb.ReleaseRequest, context: rpc.Context) -> pb.ReleaseResponse:
         async with as_status(context):
-            names = _name(request.table, "table"), _name(request.writer, "writer")
-            return pb.ReleaseResponse(holders=await self._calls.run(self._tables.release, *names))
+            table, writer = _name(request.table, "table"), _name(request.writer, "writer")
+            return pb.ReleaseResponse(holders=await self._calls.run(self._tables.release, table, writer))
 
     async def Read(self, request: pb.ReadRequest, context: rpc.Context) -> AsyncIterator[pb.ReadResponse]:
         async with as_status(context):
             reader, sampler = _reader(request.reader), _sampler(request)
-            found = await self._retry(lambda: self._tables.read(reader, request.number, sampler), request.timeout_s)
-        number, serials = found or (0, [])
+            _within(request.timeout_s, 0, MAX_WAIT_S, "timeout_s")
+            attempt = partial(self._tables.read, reader, request.number, sampler)
+            found = await self._calls.retry(attempt, request.timeout_s)
+        if found is None:
+            yield pb.ReadResponse(outcome=pb.OUTCOME_TIMED_OUT)
+            return
+        number, serials = found
         if not serials:
-            yield pb.ReadResponse(outcome=pb.OUTCOME_END_OF_DATA if found else pb.OUTCOME_TIMED_OUT)
+            yield pb.ReadResponse(outcome=pb.OUTCOME_END_OF_DATA)
         while serials:
             payloads = await self._calls.read(stored.load_payloads, serials, _MESSAGE_BYTES)
             serials = serials[len(payloads) :]
@@ -78,17 +86,14 @@ class TableService(tables_pb2_grpc.TableServiceServicer):
     async def ListTables(self, request: pb.ListTablesRequest, context: rpc.Context) -> pb.ListTablesResponse:
         return pb.ListTablesResponse(tables=await self._calls.read(count_tables))
 
-    async def _retry(self, attempt: Callable[[], T | None], timeout_s: float) -> T | None:
-        _within(timeout_s, 0, MAX_WAIT_S, "timeout_s")
-        return await self._calls.retry(attempt, timeout_s)
-
 
 def _sampler(request: pb.ReadRequest) -> Sampler:
     _within(request.size, 1, MAX_GROUPS, "size")
     _within(request.max_uses, 0, MAX_STEPS, "max_uses")
     _within(len(request.tables), 1, MAX_TABLES, "the number of tables")
     for table, share in request.tables.items():
-        _within(share, 1e-9, 1e9, f"the share of '{_name(table, 'table')}'")
+        _name(table, "table")
+        _within(share, MIN_SHARE, MAX_SHARE, f"the share of '{table}'")
     if request.policy not in _POLICIES:
         raise ValueError(f"there is no policy {request.policy}")
     return Sampler(dict(request.tables), request.size, _POLICIES[request.policy], request.max_uses or None)
@@ -101,8 +106,9 @@ def _reader(name: str) -> str:
 
 
 def _name(name: str, what: str) -> str:
-    if not 1 <= len(name) <= 200 or "\0" in name:
-        raise ValueError(f"a {what}'s name should have 1 to 200 characters, none of them NUL")
+    """Return a name, if it is one that can be stored."""
+    if not 1 <= len(name) <= MAX_NAME or "\0" in name:
+        raise ValueError(f"a {what}'s name should have 1 to {MAX_NAME} characters, none of them NUL")
     return name
 
 

@@ -1,8 +1,9 @@
-"""What a table accepts from writers that have no assignment."""
+"""What the tables accept."""
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import sqlalchemy as sa
 
@@ -10,55 +11,65 @@ from tercet.config import BufferOnlyConfig, Config
 from tercet.config.base import MAX_TEMPERATURE, MIN_TEMPERATURE
 from tercet.models.source import Limits, model_limits
 from tercet.records import wire
-from tercet.records.experience import EVAL_TABLE, TRAIN_TABLE, Group
+from tercet.records.experience import Group
 from tercet.v1.episodes_pb2 import Completion
 from tercet_buffer.tables import stored
 
 
+@dataclass(frozen=True)
+class TableRoles:
+    """The tables that a run has a use for. Clients may read and write any other."""
+
+    trained: tuple[str, ...] = ()  # the trainer gets their groups
+    assigned: tuple[str, ...] = ()  # only assignments fill them
+    unreadable: tuple[str, ...] = ()  # a client's read would count as a use, and retention goes by uses
+
+
 class Admission:
-    def __init__(self, config: Config | BufferOnlyConfig) -> None:
-        self._limits = Limits()
-        self._trained: Mapping[str, float] = {}
-        self.assigned: tuple[str, ...] = ()  # the tables that only assignments fill
-        self.unreadable: tuple[str, ...] = ()  # a client's read would count as a use, and retention goes by uses
-        if isinstance(config, Config):
-            self._limits = model_limits(config.model)
-            self._trained = config.buffer.tables if config.mode == "train" else {TRAIN_TABLE: 1}
-            self.assigned = (EVAL_TABLE,) if config.mode == "train" else (TRAIN_TABLE, EVAL_TABLE)
-            self.unreadable = (EVAL_TABLE,) if config.mode == "explore" else self.assigned
-        self._vocab_size = min(filter(None, (config.buffer.vocab_size, self._limits.vocab_size)), default=None)
+    """Checks what is written, against the run's model and the roles of its tables."""
+
+    def __init__(self, config: Config | BufferOnlyConfig, roles: TableRoles) -> None:
+        self.roles = roles
+        limits = model_limits(config.model) if isinstance(config, Config) else Limits()
+        self._context = limits.context
+        vocab_sizes = [size for size in (config.buffer.vocab_size, limits.vocab_size) if size]
+        self._vocab_size = min(vocab_sizes, default=None)
 
     def decode(self, payload: bytes) -> Group:
-        """Refuses whatever would stop the trainer, which could never get past a batch that held it."""
+        """Decode a group. Refuses whatever would stop the trainer, which could never get past a batch that held it."""
         group = wire.decode_group(payload, self._vocab_size)
-        for experience in group.experiences if group.table in self._trained else ():
+        if group.table not in self.roles.trained:
+            return group
+        for experience in group.experiences:
             if experience.temperature < MIN_TEMPERATURE:
                 raise wire.MalformedError(f"training needs a sampling temperature of at least {MIN_TEMPERATURE}")
-            if (context := self._limits.context) and len(experience.tokens) > context:
-                raise wire.MalformedError(
-                    f"{len(experience.tokens):,} tokens exceed the model's context of {context:,}"
-                )
+            length = len(experience.tokens)
+            if self._context and length > self._context:
+                raise wire.MalformedError(f"{length:,} tokens exceed the model's context of {self._context:,}")
         return group
 
     def check_completion(self, completion: Completion) -> None:
-        """Refuses whatever would stop a commit, or the trainer after it."""
-        prompt, choices = completion.prompt_tokens, completion.choices
-        for tokens in (prompt, *(choice.tokens for choice in choices)):
+        """Refuse a served completion that would stop a commit, or the trainer after it."""
+        prompt, replies = completion.prompt_tokens, completion.choices
+        for tokens in (prompt, *(reply.tokens for reply in replies)):
             if not tokens or min(tokens) < 0 or max(tokens) >= (self._vocab_size or math.inf):
                 raise wire.MalformedError("a prompt or reply is empty, or has a token id outside the vocabulary")
-        if not choices or len(prompt) + max(len(each.tokens) for each in choices) > (self._limits.context or math.inf):
+        longest = max((len(reply.tokens) for reply in replies), default=0)
+        if not replies or len(prompt) + longest > (self._context or math.inf):
             raise wire.MalformedError("a completion needs choices that fit in the model's context")
-        if any(len(each.logprobs) != len(each.tokens) or not math.isfinite(sum(each.logprobs)) for each in choices):
-            raise wire.MalformedError("each sampled token needs a finite log-probability")
+        for reply in replies:
+            if len(reply.logprobs) != len(reply.tokens) or not math.isfinite(sum(reply.logprobs)):
+                raise wire.MalformedError("each sampled token needs a finite log-probability")
         if completion.temperature and not MIN_TEMPERATURE <= completion.temperature <= MAX_TEMPERATURE:
             raise wire.MalformedError(f"the temperature should be 0, or from {MIN_TEMPERATURE} to {MAX_TEMPERATURE}")
 
     def check_unassigned(self, group: Group) -> None:
-        if group.table in self.assigned:
+        """Refuse a group without an assignment, if its table takes no such groups."""
+        if group.table in self.roles.assigned:
             raise wire.MalformedError(f"the table '{group.table}' is filled by assignments, and has none '{group.id}'")
 
     def add(self, db: sa.Connection, decoded: Sequence[stored.Decoded]) -> list[bool]:
-        """Returns whether each group is new."""
+        """Store groups that have no assignment, each only once. Returns whether each was new."""
         known = stored.find_ids(db, [group for group, _ in decoded])
         are_new = []
         for group, _ in decoded:

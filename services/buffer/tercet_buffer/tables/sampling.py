@@ -10,7 +10,9 @@ import sqlalchemy as sa
 from tercet_buffer.db.schema import groups
 from tercet_buffer.tables import holds
 
-_ORDERS: dict[str, tuple[sa.ColumnElement[Any], ...]] = {
+Order = Literal["fifo", "replay", "priority"]
+
+_ORDERS: dict[Order, tuple[sa.ColumnElement[Any], ...]] = {
     "fifo": (groups.c.serial,),
     "replay": (groups.c.uses, groups.c.serial.desc()),
     "priority": ((sa.func.coalesce(groups.c.version, 0) - groups.c.uses).desc(), groups.c.serial.desc()),
@@ -20,9 +22,11 @@ _GOLDEN_RATIO = (math.sqrt(5) - 1) / 2
 
 @dataclass(frozen=True)
 class Sampler:
-    tables: Mapping[str, float]
+    """How a reader's batches are picked."""
+
+    tables: Mapping[str, float]  # each with its share of a batch
     size: int
-    policy: Literal["fifo", "replay", "priority"] = "fifo"
+    policy: Order = "fifo"
     max_uses: int | None = None
     # Whether to keep reusing the groups of a table that has ended, rather than take only its unread ones.
     reuse_after_end: bool = False
@@ -33,10 +37,12 @@ class Sampler:
         found = {table: self._candidates(db, table, ended=table in ended) for table in sorted(self.tables)}
         taken: dict[str, int] = {}
         # A table that has ended and cannot fill its share gives what it has, and the others make up the rest.
-        while sharing := {table: self.tables[table] for table in found if table not in taken}:
+        while len(taken) < len(found):
+            sharing = {table: self.tables[table] for table in found if table not in taken}
             wanted = shares(sharing, self.size - sum(taken.values()), number)
             short = [table for table in sharing if len(found[table]) < wanted[table]]
-            if drained := [table for table in short if table in ended]:
+            drained = [table for table in short if table in ended]
+            if drained:
                 taken |= {table: len(found[table]) for table in drained}
             elif short:
                 return None
@@ -45,6 +51,7 @@ class Sampler:
         return [serial for table, serials in found.items() for serial in serials[: taken[table]]]
 
     def largest_share(self) -> int:
+        """The most groups that a batch takes from one table, while all of them have enough."""
         return math.ceil(max(self.tables.values()) / math.fsum(self.tables.values()) * self.size)
 
     def _candidates(self, db: sa.Connection, table: str, *, ended: bool) -> list[int]:
@@ -58,9 +65,12 @@ class Sampler:
 
 def shares(weights: Mapping[str, float], size: int, number: int) -> dict[str, int]:
     """Split `size` by weight. Where it does not divide, the rounding turns with `number` and evens out over batches."""
-    offset, total = (0.5 + number * _GOLDEN_RATIO) % 1, math.fsum(weights.values())
+    offset = (0.5 + number * _GOLDEN_RATIO) % 1
+    total = math.fsum(weights.values())
     counts: dict[str, int] = {}
-    for table in weights:
-        so_far = math.fsum(weights[each] for each in (*counts, table))
-        counts[table] = min(size, math.floor(so_far / total * size + offset)) - sum(counts.values())
+    weights_so_far = []
+    for table, weight in weights.items():
+        weights_so_far.append(weight)
+        size_so_far = min(size, math.floor(math.fsum(weights_so_far) / total * size + offset))
+        counts[table] = size_so_far - sum(counts.values())
     return counts

@@ -36,11 +36,12 @@ Key = tuple[str, str]  # a group's table and id
 
 
 def find_group(db: sa.Connection, table: str, group_id: str) -> int | None:
+    """A group's serial, or None if it is not stored."""
     return db.scalar(_SERIAL, {"table": table, "id": group_id})
 
 
 def find_ids(db: sa.Connection, wanted: Sequence[Group]) -> set[Key]:
-    """The table and id of those that are stored."""
+    """The table and id of each of these groups that is stored."""
     return set(find_serials(db, [(group.table, group.id) for group in wanted]))
 
 
@@ -56,7 +57,7 @@ def find_serials(db: sa.Connection, keys: Collection[Key]) -> dict[Key, int]:
 
 
 def add_groups(db: sa.Connection, decoded: Sequence[Decoded]) -> list[int]:
-    """Payloads are stored as they came. Returns their serials."""
+    """Store groups, with their payloads as they came. Returns their serials."""
     rows = [
         {"table_name": group.table, "id": group.id, "version": _oldest_version(group), "stored_at": time.time()}
         for group, _ in decoded
@@ -67,8 +68,8 @@ def add_groups(db: sa.Connection, decoded: Sequence[Decoded]) -> list[int]:
     serials = [by_id[group.table, group.id] for group, _ in decoded]
     stored = list(zip(serials, decoded, strict=True))
     db.execute(_INSERT_PAYLOADS, [{"serial": serial, "payload": payload} for serial, (_, payload) in stored])
-    for serial, pair in stored:
-        _recent(db).add(serial, *pair)
+    for serial, (group, payload) in stored:
+        _recent(db).add(serial, group, payload)
     _STORED.inc(len(serials))
     return serials
 
@@ -85,13 +86,14 @@ def delete_groups(db: sa.Connection, serials: Sequence[int]) -> None:
 
 
 def is_recent(db: sa.Connection, serial: int) -> bool:
-    """If so, this buffer has checked it."""
+    """Whether a group is among the last that this buffer has stored, and therefore one that it has checked."""
     return _recent(db).get(serial) is not None
 
 
 def load_group(db: sa.Connection, serial: int) -> Group:
-    """It may be shared, so do not change it."""
-    return recent[0] if (recent := _recent(db).get(serial)) else wire.decode_group(load_payload(db, serial))
+    """A stored group. It may be shared with other callers, so do not change it."""
+    recent = _recent(db).get(serial)
+    return recent.group if recent else wire.decode_group(load_payload(db, serial))
 
 
 def load_payload(db: sa.Connection, serial: int) -> bytes:
@@ -100,17 +102,23 @@ def load_payload(db: sa.Connection, serial: int) -> bytes:
 
 
 def load_payloads(db: sa.Connection, serials: Sequence[int], max_bytes: int) -> list[bytes]:
-    """As many from the front as fit, and at least one; but none from the first that has been deleted."""
+    """Load payloads in order, as many as fit in `max_bytes` and at least one. It stops at one that is deleted."""
     found: list[bytes] = []
+    size = 0
     for serial in serials:
-        payload = recent[1] if (recent := _recent(db).get(serial)) else db.scalar(_PAYLOAD, {"serial": serial})
-        if payload is None or ((max_bytes := max_bytes - len(payload)) < 0 and found):
+        recent = _recent(db).get(serial)
+        payload = recent.payload if recent else db.scalar(_PAYLOAD, {"serial": serial})
+        if payload is None:
+            break
+        size += len(payload)
+        if found and size > max_bytes:
             break
         found.append(payload)
     return found
 
 
 def last_batch(db: sa.Connection, reader: str) -> int:
+    """The number of a reader's last recorded batch, or 0."""
     return db.scalar(_LAST_BATCH, {"reader": reader}) or 0
 
 
@@ -136,6 +144,7 @@ def count_unread(db: sa.Connection, table: str) -> int:
 
 
 def acknowledged(db: sa.Connection, reader: str) -> int:
+    """The last batch that a reader will not ask for again, or 0."""
     return db.scalar(sa.select(readers.c.acknowledged).filter_by(name=reader)) or 0
 
 
@@ -146,7 +155,7 @@ def acknowledge(db: sa.Connection, reader: str, number: int) -> None:
 
 
 def batch_hyperparameters(db: sa.Connection, reader: str, number: int) -> dict[str, float] | None:
-    """None if the batch is not recorded yet."""
+    """The settings of a batch's update, or None if the batch is not recorded."""
     return db.scalar(_HYPERPARAMETERS, {"reader": reader, "number": number})
 
 
@@ -158,6 +167,7 @@ def batch_members(db: sa.Connection, reader: str, number: int) -> list[tuple[int
 
 
 def add_dead_letter(db: sa.Connection, entry_id: str, reason: str, payload: bytes) -> None:
+    """Keep the start of a malformed message, with the reason. Only the newest are kept."""
     db.execute(dead_letters.delete().filter_by(id=entry_id))  # an entry comes again if its acknowledgement was lost
     row = {
         "id": entry_id,
@@ -175,4 +185,5 @@ def _recent(db: sa.Connection) -> RecentGroups:
 
 
 def _oldest_version(group: Group) -> int | None:
-    return min((each.version for each in group.experiences if each.version is not None), default=None)
+    versions = [experience.version for experience in group.experiences if experience.version is not None]
+    return min(versions, default=None)

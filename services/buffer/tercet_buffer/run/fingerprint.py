@@ -1,0 +1,119 @@
+"""A run's fingerprint: the settings without which the steps so far and the steps to come would not be one run."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from tercet.config import Config
+from tercet.config.algorithm import PARTS
+from tercet.errors import TercetError
+from tercet.weights import folders
+from tercet_buffer.run import plans
+from tercet_buffer.run.tasksets import TaskSets
+
+Fingerprint = dict[str, Any]
+
+# The values that older ledgers imply by not having recorded a setting.
+_UNRECORDED = {"model.quantize": None}
+# Two entries that are not settings. Each maps some of the settings to what is known of them.
+_FULL_PATHS = "full paths"
+_CHECKSUMS = "checksums"
+
+
+def of(config: Config, tasks: TaskSets) -> Fingerprint:
+    settings: Fingerprint = {"mode": config.mode}
+    settings |= _of_model(config)
+    settings |= _of_evaluation(config, tasks)
+    settings |= _of_algorithm(config)
+    if tasks.train:
+        settings |= _of_training_tasks(config, tasks)
+    settings |= plans.plan_class(config).fingerprint(config)
+    settings[_FULL_PATHS] = {"model.path": config.model.path, "buffer.source": str(config.buffer.source)}
+    settings[_CHECKSUMS] = _checksums_of_frozen_models(config)
+    return settings
+
+
+def is_same(before: Fingerprint, now: Fingerprint) -> bool:
+    return _UNRECORDED | before == now
+
+
+def check_unchanged(config: Config, before: Fingerprint, now: Fingerprint) -> None:
+    """Raise if a setting, or a frozen model, is not what the run had."""
+    before = _UNRECORDED | before
+    takes_over = plans.plan_class(config).takes_over_from == before["mode"]
+
+    def may_change(key: str) -> bool:
+        """What was only collected can be trained on in any way, though only with the same model."""
+        is_about_training = key in ("mode", "model.lora", "model.quantize") or key.startswith("algorithm.")
+        return takes_over and is_about_training
+
+    for key, value in now.items():
+        if key in (_FULL_PATHS, _CHECKSUMS) or before.get(key, value) == value or may_change(key):
+            continue
+        # Where only the run folder has moved, a relative path changes and the full one does not.
+        if key in now[_FULL_PATHS] and before.get(_FULL_PATHS, {}).get(key) == now[_FULL_PATHS][key]:
+            continue
+        raise TercetError(
+            f"The run in {config.run_dir} cannot resume with another `{key}`: it was {json.dumps(before[key])} "
+            f"and is now {json.dumps(value)}. Change it back, or choose a new `run_dir`."
+        )
+    for key, checksum in now[_CHECKSUMS].items():
+        if before.get(_CHECKSUMS, {}).get(key, checksum) != checksum and not may_change(key):
+            raise TercetError(
+                f"The run in {config.run_dir} cannot resume: the weights at `{key}` have changed, as they do when "
+                "the run that wrote them is trained further. Put the old folder back, or choose a new `run_dir`."
+            )
+
+
+def _of_model(config: Config) -> Fingerprint:
+    model = config.model
+    return {
+        # Relative, so that a project can be moved or mounted elsewhere.
+        "model.path": os.path.relpath(model.path, config.run_dir) if Path(model.path).is_absolute() else model.path,
+        "model.lora": model.lora.model_dump() if model.lora else None,
+        "model.quantize": model.quantize,
+    }
+
+
+def _of_evaluation(config: Config, tasks: TaskSets) -> Fingerprint:
+    held_out = config.eval
+    return {
+        "eval.path": tasks.held_out.checksum or None,
+        "eval.limit": held_out.limit if held_out else None,
+        "eval.samples": held_out.samples if held_out else None,
+        "eval.temperature": held_out.temperature if held_out else None,
+    }
+
+
+def _of_algorithm(config: Config) -> Fingerprint:
+    """A teacher, or a part of the user's own, counts by its name, wherever its file is."""
+    chosen = dict(config.algorithm)
+    settings = {}
+    for key in ("name", *PARTS, "teacher"):
+        settings[f"algorithm.{key}"] = Path(chosen[key]).name if chosen[key] else chosen[key]
+    return settings
+
+
+def _of_training_tasks(config: Config, tasks: TaskSets) -> Fingerprint:
+    return {
+        "seed": config.seed,
+        "rollout.samples": config.rollout.samples,
+        "tasks.path": tasks.train.checksum,
+        "tasks.sets": [[source.weight, source.prompt, source.demonstrations] for source in config.tasks.sets],
+        "tasks.prompt": config.tasks.prompt,
+        "tasks.chat": config.tasks.chat,
+        "tasks.per_step": config.tasks.per_step,
+        "tasks.shuffle": config.tasks.shuffle,
+    }
+
+
+def _checksums_of_frozen_models(config: Config) -> dict[str, str]:
+    """Identify the models that every start loads again. Only a folder that Tercet wrote has a checksum."""
+    paths = {}
+    if config.model.lora or config.algorithm.needs_reference:
+        paths["model.path"] = config.model.path
+    if config.algorithm.teacher:
+        paths["algorithm.teacher"] = config.algorithm.teacher
+    checksums = {key: folders.checksum_of(Path(path)) for key, path in paths.items()}
+    return {key: checksum for key, checksum in checksums.items() if checksum}
