@@ -34,11 +34,13 @@ def test_rows_are_stored_once_across_a_restart_and_no_version_is_kept_for_them(p
     tokenize(bench, bench.ledger.claim_rows(1))
     interrupted = bench.ledger.claim_rows(2)
     bench.let_leases_expire()  # however slow the tokenizer is, the buffer keeps them
-    assert ids(last := bench.ledger.claim_rows(9)) == ["2.1"]
+    last = bench.ledger.claim_rows(9)
+    assert ids(last) == ["2.1"]
 
     bench.open()
     bench.let_leases_expire()
-    assert ids(again := bench.ledger.claim_rows(9)) == ids(interrupted + last)
+    again = bench.ledger.claim_rows(9)
+    assert ids(again) == ids(interrupted + last)
     tokenize(bench, again)
     assert ids(bench.batch(1) + bench.batch(2)) == ["1.0", "1.1", "2.0", "2.1"] and len(bench.rows(schema.groups)) == 4
     assert [step for step in range(3) if Schedule(bench.config, 2).publishes(step)] == [0]

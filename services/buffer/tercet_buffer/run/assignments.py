@@ -232,12 +232,12 @@ def close(db: sa.Connection, rows: Sequence[Row], batch: int) -> Sequence[Row]:
 def count_open(db: sa.Connection) -> dict[str, int]:
     """How many assignments are in each of the open states."""
     counts = db.execute(sa.select(_column.state, sa.func.count()).where(_is_open).group_by(_column.state))
-    return dict.fromkeys(OPEN, 0) | dict(counts.tuples().all())
+    return dict.fromkeys(OPEN, 0) | dict(counts.all())
 
 
 def drops(db: sa.Connection) -> dict[str, int]:
     """How many assignments were dropped, by reason."""
-    return dict(db.execute(_DROPS).tuples().all())
+    return dict(db.execute(_DROPS).all())
 
 
 def _matching(version: int, table: str | None) -> dict[str, Any]:

@@ -71,7 +71,7 @@ def recent_rewards(db: sa.Connection) -> dict[int, float]:
     """The newest episodes' rewards, by serial. Waiting ones count, so that the first batch has a baseline too."""
     query = sa.select(episodes.c.serial, episodes.c.reward).where(episodes.c.state.in_(("waiting", "batched")))
     query = query.where(episodes.c.version.is_not(None))
-    return dict(db.execute(query.order_by(episodes.c.serial.desc()).limit(BASELINE_WINDOW)).tuples().all())
+    return dict(db.execute(query.order_by(episodes.c.serial.desc()).limit(BASELINE_WINDOW)).all())
 
 
 def running_baseline(reward: float, others: Sequence[float]) -> tuple[float, float]:

@@ -38,7 +38,7 @@ def reopen(db: sa.Connection, table: str) -> None:
 def holders(db: sa.Connection) -> dict[str, int]:
     """For each table that has ever been held, how many writers hold it now."""
     live = sa.func.count().filter(holds.c.expires_at > time.time())
-    return dict(db.execute(sa.select(holds.c.table_name, live).group_by(holds.c.table_name)).tuples().all())
+    return dict(db.execute(sa.select(holds.c.table_name, live).group_by(holds.c.table_name)).all())
 
 
 def has_expired(db: sa.Connection) -> bool:
