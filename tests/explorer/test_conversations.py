@@ -12,8 +12,8 @@ from tercet.net.rpc import RefusedError
 from tercet.v1.episodes_pb2 import Completion
 from tercet_explorer.engine.base import Reply
 from tercet_explorer.serve import requests
-from tercet_explorer.serve.choices import Choice
 from tercet_explorer.serve.conversations import Conversation
+from tercet_explorer.serve.reading import Choice
 from tercet_explorer.serve.templates import Template
 from tercet_explorer.serve.tool_calls import FORMATS, HERMES, Call, CallParser
 

@@ -6,7 +6,7 @@ import torch
 from support.decoding import decoder_for, finish, gaps_to, requests, run, scheduler_for, tokens_fed, tokens_of
 from support.models import EOS, FAST, PLAIN, plain_logprobs, tiny_model
 from tercet.models.transfers import Download
-from tercet_explorer.engine.base import PromptTooLongError, Request
+from tercet_explorer.engine.base import LengthLimitError, Request
 from tercet_explorer.engine.torch.scheduler import Weights
 
 
@@ -108,7 +108,7 @@ def test_when_the_cache_is_full_the_youngest_rows_wait_and_go_on_as_if_they_had_
 def test_what_the_cache_can_never_hold_is_refused_or_cut_short_and_the_others_are_served(name, caplog):
     work = [Request([2] * 300, 2, 5, 1.0, 0), Request([3] * 290, 3, 50, 1.0, 0), Request([4], 2, 5, 1.0, 0)]
     replies = run(decoder_for(name, slots=300), work, ())
-    assert isinstance(work[0].refusal, PromptTooLongError) and "memory for 300" in str(work[0].refusal)
+    assert isinstance(work[0].refusal, LengthLimitError) and "memory for 300" in str(work[0].refusal)
     assert [[len(tokens) for tokens in group] for group in replies] == [[0, 0], [10, 10, 10], [5, 5]]
     assert "A reply was cut short" in caplog.text
 

@@ -13,7 +13,7 @@ from support import vllm
 from support.models import EOS, plain_logprobs, save_tiny, tiny_model
 from support.projects import Project
 from tercet.weights import folders
-from tercet_explorer.engine.base import PromptTooLongError, Request, WrongVersionError
+from tercet_explorer.engine.base import LengthLimitError, Request, WrongVersionError
 from tercet_explorer.engine.pool import make_engine
 
 PROMPT = list(range(2, 42)) * 4  # longer than a block of vLLM's prefix cache
@@ -177,7 +177,7 @@ def test_a_reply_can_be_ended_and_a_caller_can_leave(bench):
 
 def test_the_context_bounds_prompts_and_replies(bench):
     bench.run(bench.load(tiny_model("wide")))
-    with pytest.raises(PromptTooLongError):
+    with pytest.raises(LengthLimitError):
         bench.sample([2] * 512, 1, 8, 1.0, 0)
     with pytest.raises(ValueError, match="outside the vocabulary"):
         bench.sample([9999], 1, 8, 1.0, 0)

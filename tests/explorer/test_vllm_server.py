@@ -21,9 +21,9 @@ from tercet.models import lora
 from tercet.net import rpc
 from tercet.v1 import buffer_pb2, buffer_pb2_grpc, trainer_pb2, trainer_pb2_grpc
 from tercet.weights.roads import VersionGoneError
-from tercet_explorer.engine.base import PromptTooLongError, Request
+from tercet_explorer.engine.base import LengthLimitError, Request
 from tercet_explorer.engine.pool import make_engine
-from tercet_explorer.engine.vllm.turns import POLL_S, may_share_with_trainer
+from tercet_explorer.engine.vllm.start_order import POLL_S, may_share_with_trainer
 
 LORA = ("model.lora={rank: 12}", "model.dtype=bfloat16")
 
@@ -163,7 +163,7 @@ def test_without_a_context_the_server_fits_one_to_its_memory_and_the_log_says_so
     async def scenario():
         async with running(project.config()) as engine:
             await engine.load(None, 0, EOS)
-            with pytest.raises(PromptTooLongError):
+            with pytest.raises(LengthLimitError):
                 await engine.generate(Request([2] * 100, 1, 1, 1.0, 0))
 
     asyncio.run(scenario())

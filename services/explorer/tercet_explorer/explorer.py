@@ -22,13 +22,13 @@ from tercet.v1.buffer_pb2_grpc import BufferServiceStub
 from tercet.v1.episodes_pb2_grpc import EpisodeServiceStub
 from tercet.weights.roads import Versions
 from tercet_explorer.claims import Claims
-from tercet_explorer.engine.base import PromptTooLongError, WrongVersionError
+from tercet_explorer.engine.base import LengthLimitError, WrongVersionError
 from tercet_explorer.engine.pool import Engines
 from tercet_explorer.fetching import fetch
 from tercet_explorer.generation import Generation
+from tercet_explorer.grpc_shell import ServeCalls
 from tercet_explorer.loader import Loader
 from tercet_explorer.serve.endpoint import Endpoint
-from tercet_explorer.serve.grpc_shell import ServeCalls
 
 _UNDER_WAY = Gauge("tercet_explorer_replies", "Replies that are being sampled or are queued")
 _VERSION = Gauge("tercet_explorer_version", "The oldest weights in an engine; -1 before the first")
@@ -56,7 +56,7 @@ class Explorer(ServeCalls, explorer_pb2_grpc.ExplorerServiceServicer):
         async with rpc.serving(self._listen, servicer, healthy=not self._endpoint) as set_health:
             loops = [self._engines.run(), self._main.run()]
             if self._endpoint:
-                from tercet_explorer.serve.http_shell import serve_http
+                from tercet_explorer.http_shell import serve_http
 
                 loops += [serve_http(self._config.serve, self._endpoint), self._endpoint.report_health(set_health)]
             await until_first_ends(*loops)
@@ -96,7 +96,7 @@ class Explorer(ServeCalls, explorer_pb2_grpc.ExplorerServiceServicer):
             if (length := max(len(each.tokens) for each in experiences)) > (
                 context_size := self._engines.all[0].context
             ):
-                raise PromptTooLongError(f"it has {length:,} tokens; the model's context is {context_size:,}")
+                raise LengthLimitError(f"it has {length:,} tokens; the model's context is {context_size:,}")
         return explorer_pb2.TokenizeResponse(group=wire.encode_group(Group(experiences, table=TRAIN_TABLE)))
 
     @asynccontextmanager
@@ -108,7 +108,7 @@ class Explorer(ServeCalls, explorer_pb2_grpc.ExplorerServiceServicer):
             yield self._engines.chat
         except WrongVersionError as error:
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
-        except PromptTooLongError as error:
+        except LengthLimitError as error:
             await context.abort(grpc.StatusCode.OUT_OF_RANGE, str(error))
         except rpc.RefusedError as error:
             await context.abort(error.code, str(error))

@@ -10,7 +10,7 @@ from tercet.data.shards import MAX_ROW_CHARS
 from tercet.v1 import explorer_pb2
 from tercet.v1.common_pb2 import Sampling
 from tercet.v1.episodes_pb2 import Completion
-from tercet_explorer.engine.base import PromptTooLongError, Request, check_prompt_length
+from tercet_explorer.engine.base import LengthLimitError, Request, check_prompt_length
 from tercet_explorer.engine.pool import Engines
 from tercet_explorer.serve.completions import Completions
 from tercet_explorer.serve.requests import parse_either
@@ -98,7 +98,7 @@ def _checked(sampling: Sampling) -> Sampling:
 
 def _prompt_tokens(chat: Chat, request: explorer_pb2.GenerateRequest) -> list[int]:
     if request.ByteSize() > MAX_ROW_CHARS:
-        raise PromptTooLongError(f"the prompt is larger than {MAX_ROW_CHARS:,} bytes")
+        raise LengthLimitError(f"the prompt is larger than {MAX_ROW_CHARS:,} bytes")
     match request.WhichOneof("prompt"):
         case "text":
             return chat.encode(request.text, request.system)

@@ -19,13 +19,13 @@ class WrongVersionError(Exception):
     """The engine does not hold the weights that a request needs."""
 
 
-class PromptTooLongError(ValueError):
+class LengthLimitError(ValueError):
     """The prompt leaves no room for a reply."""
 
 
 def check_prompt_length(prompt: Sequence[int], limit: int) -> None:
     if limit and len(prompt) > limit:
-        raise PromptTooLongError(f"the prompt has {len(prompt):,} tokens; `tasks.max_prompt_tokens` is {limit:,}")
+        raise LengthLimitError(f"the prompt has {len(prompt):,} tokens; `tasks.max_prompt_tokens` is {limit:,}")
 
 
 def check_finite(logprob: float) -> None:
@@ -172,6 +172,6 @@ class Engine(ABC):
         if not prompt:
             raise ValueError("the prompt has no tokens")
         if len(prompt) >= self.context:
-            raise PromptTooLongError(f"the prompt has {len(prompt):,} tokens; the model's context is {self.context:,}")
+            raise LengthLimitError(f"the prompt has {len(prompt):,} tokens; the model's context is {self.context:,}")
         if min(prompt) < 0 or max(prompt) >= self._vocab_size:
             raise ValueError(f"the prompt holds a token id outside the vocabulary of {self._vocab_size:,}")

@@ -13,10 +13,10 @@ from tercet.config.base import MIN_TEMPERATURE
 from tercet.errors import TercetError
 from tercet.net.rpc import RefusedError
 from tercet.v1.episodes_pb2 import Completion
-from tercet_explorer.engine.base import PromptTooLongError, Request, check_prompt_length
+from tercet_explorer.engine.base import LengthLimitError, Request, check_prompt_length
 from tercet_explorer.engine.pool import Engines
-from tercet_explorer.serve.choices import Choice
 from tercet_explorer.serve.conversations import Conversation, digest
+from tercet_explorer.serve.reading import Choice
 from tercet_explorer.serve.requests import ChatRequest, TextRequest
 from tercet_explorer.serve.responses import Json, Responses
 from tercet_explorer.serve.templates import Template
@@ -56,7 +56,7 @@ class Completions:
             async with aclosing(self._complete(asked, records, version, max_prompt_tokens)) as results:
                 async for result in results:
                     yield result
-        except PromptTooLongError as error:
+        except LengthLimitError as error:
             param = "messages" if isinstance(asked, ChatRequest) else "prompt"
             raise RefusedError(grpc.StatusCode.OUT_OF_RANGE, f"The prompt is too long: {error}.", param) from None
         except (ValueError, TercetError) as error:
@@ -123,9 +123,7 @@ class Completions:
     def _check_length(self, text: str) -> None:
         """Tokenizing megabytes takes seconds, for which every other request would wait."""
         if len(text) > self._context * self._template.longest_token:
-            raise PromptTooLongError(
-                f"it has {len(text):,} characters; the model's context is {self._context:,} tokens"
-            )
+            raise LengthLimitError(f"it has {len(text):,} characters; the model's context is {self._context:,} tokens")
 
     def _settings(self, asked: ChatRequest | TextRequest) -> Completion:
         rollout = self._config.rollout

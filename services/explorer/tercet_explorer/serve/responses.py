@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from tercet_explorer.engine.base import Request
-from tercet_explorer.serve.choices import Choice, Progress
+from tercet_explorer.serve.reading import Choice, Progress
 from tercet_explorer.serve.requests import ChatRequest, CompletionRequest
 from tercet_explorer.serve.templates import Template
 

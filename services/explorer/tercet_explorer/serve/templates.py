@@ -10,7 +10,7 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 from tercet.chat.renderer import Chat
 from tercet.errors import TercetError
 from tercet_explorer.serve.requests import Message, ToolCall
-from tercet_explorer.serve.tool_calls import FORMATS, HERMES, Call, CallParser, Format, Tools, load_json
+from tercet_explorer.serve.tool_calls import FORMATS, HERMES, Call, CallParser, Format, ToolSchemas, load_json
 
 Turn = dict[str, Any]
 
@@ -65,7 +65,7 @@ class Template:
         markers = (self.format.start, self.format.end, *self.format.inner_markers) if self.format else ()
         self.hidden = {token for token, text in spellings.items() if text not in markers}
 
-    def render(self, messages: Sequence[Message], tools: Tools) -> str:
+    def render(self, messages: Sequence[Message], tools: ToolSchemas) -> str:
         """Up to where the reply starts."""
         turns: list[Turn] = []
         for index, message in enumerate(messages):
@@ -100,7 +100,7 @@ class Template:
             return bytes.fromhex(piece[3:5])
         return bytes(_BYTES[each] for each in piece) if set(piece) <= _BYTES.keys() else text.encode()
 
-    def _render(self, turns: list[Turn], tools: Tools) -> str:
+    def _render(self, turns: list[Turn], tools: ToolSchemas) -> str:
         return self.chat.render(turns, tools=tools or None, add_generation_prompt=True, continue_final_message=False)
 
     def _try(self, turns: list[Turn]) -> str:

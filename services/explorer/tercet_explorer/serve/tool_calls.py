@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic_core import from_json
 
-Tools = Sequence[dict[str, Any]]
+ToolSchemas = Sequence[dict[str, Any]]
 
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 
@@ -24,7 +24,7 @@ class Call:
 class Format:
     start: str  # empty: the call is the whole reply
     end: str  # empty: the call runs to the next one, or to the end of the reply
-    read: Callable[[str, Tools], Call]  # raises ValueError if the text between them is malformed
+    read: Callable[[str, ToolSchemas], Call]  # raises ValueError if the text between them is malformed
     inner_markers: tuple[str, ...] = ()
 
 
@@ -40,27 +40,27 @@ def _call(name: object, arguments: object) -> Call:
     return Call(name, arguments)
 
 
-def _read_json(text: str, tools: Tools) -> Call:
+def _read_json(text: str, tools: ToolSchemas) -> Call:
     if not isinstance(call := load_json(text), dict):
         raise ValueError("not an object")
     return _call(call.get("name"), call.get("arguments", call.get("parameters", {})))
 
 
-def _read_unmarked_json(text: str, tools: Tools) -> Call:
+def _read_unmarked_json(text: str, tools: ToolSchemas) -> Call:
     if (call := _read_json(text, tools)).name not in [tool["function"]["name"] for tool in tools]:
         raise ValueError("a reply that happens to be JSON")
     return call
 
 
-def _read_name_and_json(text: str, tools: Tools) -> Call:
+def _read_name_and_json(text: str, tools: ToolSchemas) -> Call:
     name, _, arguments = text.partition("[ARGS]")
     return _call(name.strip(), arguments)
 
 
-def _tagged(whole: str, pair: str) -> Callable[[str, Tools], Call]:
+def _tagged(whole: str, pair: str) -> Callable[[str, ToolSchemas], Call]:
     """For formats that write each argument as bare text between tags."""
 
-    def read(text: str, tools: Tools) -> Call:
+    def read(text: str, tools: ToolSchemas) -> Call:
         if not (match := re.fullmatch(whole, text.strip(), re.DOTALL)):
             raise ValueError("no name")
         name, rest, arguments = match[1], match[2].strip(), {}
@@ -73,7 +73,7 @@ def _tagged(whole: str, pair: str) -> Callable[[str, Tools], Call]:
     return read
 
 
-def _typed(value: str, name: str, key: str, tools: Tools) -> Any:
+def _typed(value: str, name: str, key: str, tools: ToolSchemas) -> Any:
     """Only the schema can tell the number 7 from the text "7"."""
     schema: Any = next((tool["function"] for tool in tools if tool["function"]["name"] == name), None)
     for step in ("parameters", "properties", key):
@@ -120,7 +120,7 @@ def unfinished_marker(text: str, markers: Iterable[str]) -> int:
 class CallParser:
     """Yields text and calls. A call comes once it is whole, because a malformed one has to come as text instead."""
 
-    def __init__(self, format: Format, tools: Tools, *, thinking: bool = False) -> None:
+    def __init__(self, format: Format, tools: ToolSchemas, *, thinking: bool = False) -> None:
         self._format, self._tools = format, tools
         self._said = "<think>" if thinking else ""
         self._held = ""

@@ -28,8 +28,8 @@ from tercet.workflows.loading import load_workflow
 from tercet_explorer.jobs import Work
 from tercet_explorer.worker.board import Board
 from tercet_explorer.worker.episode_urls import EpisodeUrls
+from tercet_explorer.worker.explorer_client import BadPromptError, ExplorerClient
 from tercet_explorer.worker.outcomes import OutcomeWriter
-from tercet_explorer.worker.policy import BadPromptError, ExplorerPolicy
 
 _CONNECT_TIMEOUT_S = 0.5
 _REFUSALS: dict[type, str] = {PromptTooLongError: "prompt_too_long", BadPromptError: "bad_prompt"}
@@ -44,7 +44,7 @@ class _Rollout:
     assignment: Assignment
     task: dict[str, Any]
     reader: TaskReader
-    policy: ExplorerPolicy
+    policy: ExplorerClient
     user_code: Callable[[], AbstractAsyncContextManager[None]]  # runs the assignment's clock
 
 
@@ -68,7 +68,7 @@ class JobRunner:
         explorer, urls = ExplorerServiceStub(channel), EpisodeUrls()
 
         @asynccontextmanager
-        async def user_code(index: int, policy: ExplorerPolicy) -> AsyncIterator[None]:
+        async def user_code(index: int, policy: ExplorerClient) -> AsyncIterator[None]:
             await outcomes.flush()  # this code may never yield, and would take finished groups down with it
             with board.user_code(index, paused=lambda: policy.waiting):
                 yield
@@ -80,7 +80,7 @@ class JobRunner:
                 None if assignment.any_version else work.version,
             )
             limit = self._config.tasks.max_prompt_tokens
-            policy = ExplorerPolicy(explorer, urls, assignment.sampling, version, reader.source.system, limit)
+            policy = ExplorerClient(explorer, urls, assignment.sampling, version, reader.source.system, limit)
             fields = await self._outcome(_Rollout(assignment, task, reader, policy, partial(user_code, index, policy)))
             await outcomes.write(index, fields)
 

@@ -28,7 +28,7 @@ from tercet_buffer.run.tasksets import TaskSets
 from tercet_explorer.engine.pool import Engines
 from tercet_explorer.generation import Generation
 from tercet_explorer.worker.episode_urls import EpisodeUrls
-from tercet_explorer.worker.policy import ExplorerPolicy
+from tercet_explorer.worker.explorer_client import ExplorerClient
 from tercet_explorer.worker.rollouts import as_sample
 from tercet_trainer.learner import Learner
 from tercet_trainer.policy import load_base
@@ -72,7 +72,7 @@ class RepeatableCalls:
         replaying = SimpleNamespace(
             Generate=self._replaying(self._generation.generate), Converse=self._replaying(self._generation.converse)
         )
-        policy = ExplorerPolicy(cast(Any, replaying), self._urls, sampling, None, system, None)
+        policy = ExplorerClient(cast(Any, replaying), self._urls, sampling, None, system, None)
         try:
             returned = self._user_loop.run_until_complete(self._workflow(task, Model(policy, task.seed)))
             return [as_sample(each, task) for each in (returned if isinstance(returned, list | tuple) else [returned])]

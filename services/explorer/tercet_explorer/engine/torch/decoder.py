@@ -25,7 +25,7 @@ class Pass:
 
 
 @dataclass(frozen=True)
-class Admission:
+class Intake:
     rows: int = 0  # how many of the rows on offer now decode
     computed: int = 0  # tokens that are prefilled for them
     cached: int = 0  # tokens that did not have to be
@@ -38,7 +38,7 @@ class Decoder(Protocol):
     def room(self) -> int:
         """How many rows the next pass has memory for."""
 
-    def admit(self, tokens: Ints, rows: Ints, new_tokens: int, prefill: int) -> Admission:
+    def admit(self, tokens: Ints, rows: Ints, new_tokens: int, prefill: int) -> Intake:
         """Start the first few of some free rows on a sequence, each to add up to `new_tokens` to it.
 
         It aims to compute at most `prefill` tokens, so a long sequence may take several calls before any row starts.

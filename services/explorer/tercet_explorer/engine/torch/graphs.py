@@ -17,7 +17,7 @@ GRAPH_REPLAY = "Graph replay"
 ONE_AT_A_TIME = threading.RLock()
 
 # Records some work. Returns a function that does it again, and the tensors that it then leaves its results in.
-Recorder = Callable[[Callable[[], list[Tensor]]], tuple[Callable[[], None], list[Tensor]]]
+GraphRecorder = Callable[[Callable[[], list[Tensor]]], tuple[Callable[[], None], list[Tensor]]]
 
 
 def padded_size(rows: int) -> int:
@@ -41,7 +41,7 @@ class Graph:
 
 
 class Graphs:
-    def __init__(self, device: torch.device, recorder: Recorder) -> None:
+    def __init__(self, device: torch.device, recorder: GraphRecorder) -> None:
         self._device, self._recorder = device, recorder
         self._graphs: dict[Hashable, Graph] = {}
 

@@ -12,7 +12,7 @@ from tercet.models.logits import forward_at
 from tercet.models.memory import EngineSizes
 from tercet.models.transfers import Download, upload
 from tercet.models.trees import Ints
-from tercet_explorer.engine.torch.decoder import Admission, Pass
+from tercet_explorer.engine.torch.decoder import Intake, Pass
 from tercet_explorer.engine.torch.sampler import sample
 
 _CACHE_KEYWORDS = ("cache", "past_key_values", "cache_params", "state")
@@ -21,7 +21,7 @@ _PREFILLS_AT_ONCE = 16
 
 
 @dataclass(eq=False)
-class _Batch:
+class _Cohort:
     """Rows that started together on one sequence, and so need no padding."""
 
     rows: Ints
@@ -37,23 +37,23 @@ class PlainDecoder:
     def __init__(self, model: CausalLM, sizes: EngineSizes) -> None:
         self._model, self.sizes = model, sizes
         self._last_tokens = torch.zeros(sizes.rows, dtype=torch.int64, device=model.device)
-        self._batch_of: dict[int, _Batch] = {}
+        self._batch_of: dict[int, _Cohort] = {}
         self._reserved = 0
 
     @property
     def room(self) -> int:
         return self.sizes.rows
 
-    def admit(self, tokens: Ints, rows: Ints, new_tokens: int, prefill: int) -> Admission:
+    def admit(self, tokens: Ints, rows: Ints, new_tokens: int, prefill: int) -> Intake:
         length = len(tokens) + new_tokens
         fitting = (self.sizes.slots - self._reserved) // length
         if self._batch_of and (fitting < len(rows) or prefill <= 0):
-            return Admission()
+            return Intake()
         count = max(1, min(len(rows), fitting, _PREFILLS_AT_ONCE * self.sizes.prefill // len(tokens)))
-        batch = _Batch(rows[:count], tokens, count * length, count)
+        batch = _Cohort(rows[:count], tokens, count * length, count)
         self._batch_of |= dict.fromkeys(batch.rows.tolist(), batch)
         self._reserved += batch.reserved
-        return Admission(count, computed=count * len(tokens) - 1)
+        return Intake(count, computed=count * len(tokens) - 1)
 
     def prefill(self) -> None:
         """Does nothing: a batch's first decoding pass computes its whole sequence."""
@@ -80,7 +80,7 @@ class PlainDecoder:
     def reset(self) -> None:
         self._batch_of, self._reserved = {}, 0
 
-    def _forward(self, batch: _Batch) -> Tensor:
+    def _forward(self, batch: _Cohort) -> Tensor:
         """The next logits: [the batch's rows, vocabulary]. A row that has left is still fed, and ignored."""
         if batch.cache:
             ids = self._last_tokens[upload(batch.rows, self._model.device), None]

@@ -4,10 +4,10 @@ import numpy as np
 
 from tercet.models.transfers import Download
 from tercet.models.trees import Ints, Segment
-from tercet_explorer.engine.torch.decoder import Admission, Pass
+from tercet_explorer.engine.torch.decoder import Intake, Pass
 from tercet_explorer.engine.torch.rows import widened
 from tercet_explorer.engine.torch.runner import Runner
-from tercet_explorer.engine.torch.slots import Slots
+from tercet_explorer.engine.torch.slots import SlotPool
 
 # Tokens that each row must still have room for when others join, or they would be preempted at once.
 _HEADROOM = 64
@@ -24,7 +24,7 @@ class PooledDecoder:
 
     def __init__(self, runner: Runner) -> None:
         self.runner, self.sizes = runner, runner.sizes
-        self.slots = Slots(self.sizes.slots)
+        self.slots = SlotPool(self.sizes.slots)
         self._table = np.zeros((self.sizes.rows, 0), np.int32)  # [rows, positions]: the host's copy of the runner's
         self._lengths = np.zeros(self.sizes.rows, np.int64)  # how many slots each row holds
         self._running = 0
@@ -36,7 +36,7 @@ class PooledDecoder:
     def room(self) -> int:
         return self.slots.room
 
-    def admit(self, tokens: Ints, rows: Ints, new_tokens: int, prefill: int) -> Admission:
+    def admit(self, tokens: Ints, rows: Ints, new_tokens: int, prefill: int) -> Intake:
         prefix = tokens[:-1]
         slots = self.slots.find(prefix)
         self.slots.hold(slots)
@@ -51,7 +51,7 @@ class PooledDecoder:
         if count:
             self._seat(rows[:count], slots, int(tokens[-1]))
         self.slots.release(slots)
-        return Admission(count, computed, cached)
+        return Intake(count, computed, cached)
 
     def prefill(self) -> None:
         tokens, segments = self._tokens, self._segments

@@ -11,8 +11,8 @@ import torch
 from tercet.errors import is_out_of_memory
 from tercet.models.transfers import Download
 from tercet.models.trees import Ints
-from tercet_explorer.engine.base import PromptTooLongError, Reply, Request
-from tercet_explorer.engine.torch.decoder import Admission, Decoder
+from tercet_explorer.engine.base import LengthLimitError, Reply, Request
+from tercet_explorer.engine.torch.decoder import Decoder, Intake
 from tercet_explorer.engine.torch.rows import Rows, Seat
 
 log = logging.getLogger(__name__)
@@ -128,26 +128,26 @@ class Scheduler:
                 self._waiting.popleft()
         self._decoder.prefill()
 
-    def _seat(self, waiting: _Waiting, prefill: int) -> Admission:
+    def _seat(self, waiting: _Waiting, prefill: int) -> Intake:
         """Move as many waiting replies to rows as fit, computing at most `prefill` tokens for them."""
         request, tokens = waiting.request, waiting.tokens
         if self._alone and request is not self._latest:
             if self._rows:
-                return Admission()
+                return Intake()
             self._decoder.reset()
         self._latest = request
         limit = min(len(request.prompt) + request.max_new_tokens, self._decoder.sizes.longest)
         rows = self._rows.free()[: min(len(waiting.replies), self._max_rows - len(self._rows))]
-        admission = self._decoder.admit(tokens, rows, limit - len(tokens), prefill)
-        for row, reply in zip(rows[: admission.rows].tolist(), waiting.replies, strict=False):
+        intake = self._decoder.admit(tokens, rows, limit - len(tokens), prefill)
+        for row, reply in zip(rows[: intake.rows].tolist(), waiting.replies, strict=False):
             self._rows.seat(row, Seat(request, reply), tokens, limit)
-        del waiting.replies[: admission.rows]
+        del waiting.replies[: intake.rows]
 
-        if not request.prefilled_tokens and (admission.rows or admission.computed):
-            request.cached_tokens = admission.cached
+        if not request.prefilled_tokens and (intake.rows or intake.computed):
+            request.cached_tokens = intake.cached
             request.prefilled_tokens = 1  # the prompt's last token, which the first decoding pass computes
-        request.prefilled_tokens += admission.computed
-        return admission
+        request.prefilled_tokens += intake.computed
+        return intake
 
     def _decode(self) -> None:
         """Start the next pass before reading the last one's tokens, so that a GPU always has work."""
@@ -227,7 +227,7 @@ class Scheduler:
 
     def _refuse_first(self, cause: str) -> None:
         waiting = self._waiting.popleft()
-        waiting.request.refusal = PromptTooLongError(f"the sequence has {len(waiting.tokens):,} tokens; {cause}")
+        waiting.request.refusal = LengthLimitError(f"the sequence has {len(waiting.tokens):,} tokens; {cause}")
         self.cancel(waiting.request)
         self._news[waiting.request] = None
 

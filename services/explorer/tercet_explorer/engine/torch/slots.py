@@ -23,7 +23,7 @@ class _Node:
     children: dict[int, "_Node"] = field(default_factory=dict)  # by their first token
 
 
-class Slots:
+class SlotPool:
     """Slots 1 to `count`. One is free when no row holds it and the prefix tree does not name it."""
 
     def __init__(self, count: int) -> None:

@@ -27,7 +27,7 @@ from tercet.models.transfers import upload
 from tercet.models.trees import Segment
 from tercet_explorer.engine.torch import sampler
 from tercet_explorer.engine.torch.decoder import Decoder, Pass
-from tercet_explorer.engine.torch.graphs import GRAPH_REPLAY, ONE_AT_A_TIME, CudaRecorder, Graphs, Recorder
+from tercet_explorer.engine.torch.graphs import GRAPH_REPLAY, ONE_AT_A_TIME, CudaRecorder, GraphRecorder, Graphs
 from tercet_explorer.engine.torch.kernels import cpu, portable
 from tercet_explorer.engine.torch.kernels.interface import Kernel, LayerCache, Places
 from tercet_explorer.engine.torch.plain import PlainDecoder
@@ -101,7 +101,7 @@ def try_compiling(runner: Runner, compiler: Compiler) -> None:
     compiler.check(trial, model_tolerance(runner.model.dtype))
 
 
-def try_graphs(runner: Runner, recorder: Recorder) -> None:
+def try_graphs(runner: Runner, recorder: GraphRecorder) -> None:
     """Replay decoding passes, if a few in a row then give what they give when run directly."""
 
     def trial(graphs: Graphs) -> list[Tensor]:

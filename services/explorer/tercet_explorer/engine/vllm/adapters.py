@@ -25,7 +25,7 @@ Renaming = Mapping[str, str]  # from a prefix of a module's name to its replacem
 
 
 @dataclass(frozen=True)
-class Needs:
+class AdapterNeeds:
     """What a server must be started with to take an adapter."""
 
     rank: int
@@ -60,14 +60,14 @@ class Adapter:
         return cls(folder, settings, factors)
 
     @property
-    def needs(self) -> Needs:
+    def needs(self) -> AdapterNeeds:
         # peft doubles the rank where two projections are fused, and says so in `rank_pattern`.
         ranks = [self.settings["r"], *(self.settings.get("rank_pattern") or {}).values()]
         # Fused experts have two adapters: `experts.base_layer` for gate and up, and `experts` for down.
         targets = {module.removesuffix(".base_layer").rpartition(".")[2] for module in self.factors}
         # From 0.35 on, vLLM leaves the embeddings out unless it is asked for them.
         named = tuple(sorted(targets)) if targets & _EMBEDDINGS else ()
-        return Needs(max(ranks), "experts" in targets, named)
+        return AdapterNeeds(max(ranks), "experts" in targets, named)
 
     @property
     def scale(self) -> float:

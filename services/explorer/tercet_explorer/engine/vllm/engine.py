@@ -17,7 +17,7 @@ from tercet.weights.roads import VersionGoneError
 from tercet_explorer.engine.base import Engine, Reply, Request, derive_seed
 from tercet_explorer.engine.vllm.api import ServerError
 from tercet_explorer.engine.vllm.server import Server
-from tercet_explorer.engine.vllm.turns import TrainerWatch, may_share_with_trainer
+from tercet_explorer.engine.vllm.start_order import TrainerWatch, may_share_with_trainer
 
 if TYPE_CHECKING:
     from tercet.v1.buffer_pb2_grpc import BufferServiceAsyncStub

@@ -13,7 +13,7 @@ from tercet import vllm_setup
 from tercet.config import Config
 from tercet.errors import TercetError
 from tercet.models.loading import choose_device, choose_dtype
-from tercet_explorer.engine.vllm.adapters import Needs
+from tercet_explorer.engine.vllm.adapters import AdapterNeeds
 
 # A shell beside the server waits on a pipe from the explorer, and kills their process group when it closes.
 _TIED_TO_STDIN = 'exec 3<&0; (read _ <&3; kill -KILL 0) >/dev/null 2>&1 & exec "$@" </dev/null 3<&-'
@@ -26,7 +26,7 @@ _MEMORY_ADVICE = {
 
 
 def command(
-    config: Config, index: int, model: str, port: int, needs: Needs | None = None
+    config: Config, index: int, model: str, port: int, needs: AdapterNeeds | None = None
 ) -> tuple[list[str], dict[str, str]]:
     """A server's arguments, and what it needs in its environment. `needs` are those of its first adapter."""
     settings = config.rollout.vllm
@@ -51,7 +51,7 @@ def command(
         "enable-sleep-mode": settings.sleep and choose_device(config).type != "cpu",
     }
     arguments = [f"--{name}" if value is True else f"--{name}={value}" for name, value in flags.items() if value]
-    needs = needs or Needs.of_config(config)
+    needs = needs or AdapterNeeds.of_config(config)
     if needs:
         arguments += _lora_arguments(needs)
     environment = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1", "VLLM_NO_USAGE_STATS": "1"}
@@ -70,7 +70,7 @@ def gpus_of(config: Config, index: int) -> list[str]:
     return _visible(devices[index] if devices else [0]).split(",")
 
 
-def _lora_arguments(needs: Needs) -> list[str]:
+def _lora_arguments(needs: AdapterNeeds) -> list[str]:
     ranks = [rank for rank in vllm_setup.LORA_RANKS if rank >= needs.rank]
     if not ranks:
         raise TercetError(
@@ -105,7 +105,7 @@ class ServerProcess:
     def is_alive(self) -> bool:
         return self._process is not None and self._process.returncode is None
 
-    async def start(self, model: str, needs: Needs | None) -> str:
+    async def start(self, model: str, needs: AdapterNeeds | None) -> str:
         """Returns its URL, at which it will not answer for a while yet."""
         self.kill()
         await asyncio.to_thread(vllm_setup.check_lora, self._config)  # a service started by hand has had no preflight

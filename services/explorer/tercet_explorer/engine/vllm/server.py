@@ -15,11 +15,11 @@ from tercet.config import Config
 from tercet.errors import TercetError
 from tercet.models import lora
 from tercet.models.loading import choose_device
-from tercet_explorer.engine.vllm.adapters import Adapter, Needs
+from tercet_explorer.engine.vllm.adapters import Adapter, AdapterNeeds
 from tercet_explorer.engine.vllm.api import HEALTH_TIMEOUT_S, NEEDED, Api, ServerError
 from tercet_explorer.engine.vllm.probing import Prover
 from tercet_explorer.engine.vllm.process import ServerProcess, gpus_of
-from tercet_explorer.engine.vllm.turns import POLL_S, TrainerWatch, turn_on
+from tercet_explorer.engine.vllm.start_order import POLL_S, TrainerWatch, start_lock
 from tercet_explorer.engine.vllm.untying import tied_weights, untie
 
 log = logging.getLogger(__name__)
@@ -37,7 +37,7 @@ class Server:
         self._prover = Prover(self._api, is_ours=not urls)
         self._base = self._adapter = ""  # the server's names for its model and for our adapter
         self._label = ""  # names the weights that it holds; empty while those are unknown
-        self._needs: Needs | None = None  # of the adapter that it was started for
+        self._needs: AdapterNeeds | None = None  # of the adapter that it was started for
         self._has_untrained = False  # whether its own weights are those of `model.path`, which an adapter needs
         self._is_asleep = False
         self._tied: dict[str, str] | None = None
@@ -148,15 +148,15 @@ class Server:
                 "Have Tercet start it, with `rollout.vllm.python`."
             )
 
-    async def _connect(self, model: str, needs: Needs | None) -> None:
+    async def _connect(self, model: str, needs: AdapterNeeds | None) -> None:
         """Start the server or wait for it, and forget what was known of the one before."""
         if self._process:
-            await self._start_in_turn(self._process, model, needs)
+            await self._start_alone(self._process, model, needs)
         else:
             deadline = time.monotonic() + self._settings.start_timeout_s
             while not await self._is_up(deadline):
                 await asyncio.sleep(POLL_S)
-        self._needs = needs or Needs.of_config(self._config)
+        self._needs = needs or AdapterNeeds.of_config(self._config)
         self._has_untrained, self._adapter = False, ""
         self._prover = Prover(self._api, is_ours=self._process is not None)
         base, *adapters = json.loads(await self._api.call("/v1/models"))["data"]
@@ -166,9 +166,9 @@ class Server:
             if adapter["id"].startswith("tercet-"):  # left behind by an earlier explorer
                 await self._api.unload_adapter(adapter["id"])
 
-    async def _start_in_turn(self, process: ServerProcess, model: str, needs: Needs | None) -> None:
+    async def _start_alone(self, process: ServerProcess, model: str, needs: AdapterNeeds | None) -> None:
         await process.close()
-        async with turn_on(gpus_of(self._config, self._index)):
+        async with start_lock(gpus_of(self._config, self._index)):
             while True:
                 await self._trainer.wait_until_settled(self._settings.start_timeout_s)
                 self._api.url = await process.start(model, needs)

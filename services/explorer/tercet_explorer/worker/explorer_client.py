@@ -25,7 +25,7 @@ class BadPromptError(TercetError):
     """The explorer refused a request as malformed."""
 
 
-class ExplorerPolicy:
+class ExplorerClient:
     """Calls end on gRPC's own thread, so `waiting` is right even while user code blocks the event loop."""
 
     def __init__(

@@ -47,7 +47,7 @@ def may_share_with_trainer(config: Config, index: int) -> bool:
 
 
 @asynccontextmanager
-async def turn_on(gpus: Iterable[str]) -> AsyncIterator[None]:
+async def start_lock(gpus: Iterable[str]) -> AsyncIterator[None]:
     """Wait until no other server is starting on these GPUs, also from another explorer, and keep them waiting."""
     async with AsyncExitStack() as locks:
         for gpu in sorted(set(gpus)):  # in one order, so that two servers never wait for each other
