@@ -36,7 +36,8 @@ def python_of(config: Config) -> Path:
 def install(folder: Path) -> Path:
     """Make an environment with vLLM in `folder`, or bring the one there up to date. Returns its Python."""
     is_environment = (folder / "pyvenv.cfg").is_file()
-    if folder.exists() and not is_environment and (not folder.is_dir() or any(folder.iterdir())):
+    is_empty = folder.is_dir() and not any(folder.iterdir())
+    if folder.exists() and not (is_environment or is_empty):
         raise TercetError(f"{folder} exists and is not a virtual environment. Name a new or an empty folder.")
     if folder.resolve() == Path(sys.prefix).resolve():
         raise TercetError(f"{folder} is Tercet's own environment, whose packages vLLM would replace. Name another.")
@@ -57,40 +58,49 @@ def resolve() -> None:
 
 def check(config: Config) -> None:
     """Raise if the run samples with vLLM, and vLLM is missing or cannot take its settings."""
-    if config.rollout.engine != "vllm":
+    samples_nothing = config.algorithm.is_supervised and not config.eval
+    if config.rollout.engine != "vllm" or samples_nothing:
         return
     check_lora(config)
     if config.rollout.vllm.urls:
         return
-    python, probe = python_of(config), "import importlib.util as u; exit(not u.find_spec('vllm'))"
-    try:
-        missing = subprocess.run([python, "-c", probe], capture_output=True, timeout=_PROBE_TIMEOUT_S).returncode
-    except (OSError, subprocess.TimeoutExpired) as error:
-        raise TercetError(f"rollout.vllm.python: {python} cannot be run: {error}") from None
-    if missing and config.rollout.vllm.python:
+    python = python_of(config)
+    if _has_vllm(python):
+        return
+    if config.rollout.vllm.python:
         raise TercetError(
             f"rollout.vllm.python: {python} has no vLLM. Name a Python that has, "
             "or leave this key out and run `tercet install-vllm`."
         )
-    if missing:
-        raise TercetError(
-            f"{python} has no vLLM, which needs an environment of its own. Run `tercet install-vllm` to make one, "
-            "or name the Python of yours in `rollout.vllm.python`."
-        )
+    raise TercetError(
+        f"{python} has no vLLM, which needs an environment of its own. Run `tercet install-vllm` to make one, "
+        "or name the Python of yours in `rollout.vllm.python`."
+    )
+
+
+def _has_vllm(python: Path) -> bool:
+    probe = "import importlib.util as u; exit(not u.find_spec('vllm'))"
+    try:
+        return subprocess.run([python, "-c", probe], capture_output=True, timeout=_PROBE_TIMEOUT_S).returncode == 0
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise TercetError(f"rollout.vllm.python: {python} cannot be run: {error}") from None
 
 
 def check_lora(config: Config) -> None:
     """Raise if vLLM cannot run the run's adapter."""
-    if not (settings := config.model.lora):
+    settings = config.model.lora
+    if not settings:
         return
     largest = LORA_RANKS[-1]
     if settings.rank > largest:
         raise TercetError(f"model.lora.rank is {settings.rank}, and vLLM takes no rank above {largest}.")
-    if 2 * settings.rank > largest and (rank := _largest_rank(config)) > largest:
-        raise TercetError(
-            f"model.lora.rank is {settings.rank}, which becomes {rank} where this model's experts fuse two "
-            f"projections. vLLM takes no rank above {largest}."
-        )
+    if 2 * settings.rank > largest:  # fusing at most doubles a rank, and finding out takes seconds
+        rank = _largest_rank(config)
+        if rank > largest:
+            raise TercetError(
+                f"model.lora.rank is {settings.rank}, which becomes {rank} where this model's experts fuse two "
+                f"projections. vLLM takes no rank above {largest}."
+            )
     has_own_dtype = bool(config.rollout.vllm.urls)
     if not has_own_dtype and _samples_in_float32(config):
         here = "" if config.model.dtype == "float32" else ", which means float32 in this run"

@@ -10,10 +10,10 @@ from support.projects import Project
 from tercet.chat.renderer import Chat
 from tercet.net.rpc import RefusedError
 from tercet.v1.episodes_pb2 import Completion
+from tercet_explorer.apis import openai
 from tercet_explorer.engine.base import Reply
-from tercet_explorer.serve import requests
 from tercet_explorer.serve.conversations import Conversation
-from tercet_explorer.serve.reading import Choice
+from tercet_explorer.serve.reading import ReplyReader
 from tercet_explorer.serve.templates import Template
 from tercet_explorer.serve.tool_calls import FORMATS, HERMES, Call, CallParser
 
@@ -62,7 +62,8 @@ class Agent:
 
     def conversation(self):
         body = json.dumps({"messages": self.messages, "tools": self.tools})
-        return Conversation(self.template, requests.parse(requests.ChatRequest, body))
+        query = openai.parse_either(body).as_query()
+        return Conversation(self.template, query.messages, query.tools)
 
     def prompt(self):
         conversation = self.conversation()
@@ -74,12 +75,12 @@ class Agent:
         conversation, prompt = self.conversation(), self.prompt()
         tokens = [token for piece in pieces for token in self.template.encode(piece)]
         reply = Reply(random.Random(), tokens, finish_reason=ending)
-        self.choice = choice = Choice(reply, self.template, stops, conversation.parser())
-        choice.advance()
-        key, tokens = conversation.key_with_reply(choice.text, choice.calls), tokens[: choice.length]
+        self.reader = reader = ReplyReader(reply, self.template, stops, conversation.parser())
+        reader.advance()
+        key, tokens = conversation.key_with_reply(reader.text, reader.calls), tokens[: reader.length]
         self.recorded[key] = Completion(prompt_tokens=prompt, choices=[{"tokens": tokens, "turn_key": key}])
-        calls = [{"id": c.id, "function": {"name": c.name, "arguments": json.dumps(c.arguments)}} for c in choice.calls]
-        self.messages.append({"role": "assistant", "content": choice.text or None, "tool_calls": calls})
+        calls = [{"id": c.id, "function": {"name": c.name, "arguments": json.dumps(c.arguments)}} for c in reader.calls]
+        self.messages.append({"role": "assistant", "content": reader.text or None, "tool_calls": calls})
         return prompt + tokens
 
     def tell(self, role, content, **fields):
@@ -94,9 +95,9 @@ def test_calls_are_parsed_and_ids_built_turn_by_turn_equal_the_full_rendering(te
     agent = Agent(template_of(name))
     assert "Adds." in agent.conversation().text
     so_far = agent.hear(CALLS[name])
-    assert agent.choice.calls == [Call("add", {"a": 1, "note": "7"})] and agent.choice.finish_reason == "tool_calls"
+    assert agent.reader.calls == [Call("add", {"a": 1, "note": "7"})] and agent.reader.finish_reason == "tool_calls"
     for result in ("first result", "second result"):
-        agent.tell("tool", result, tool_call_id=agent.choice.calls[0].id)
+        agent.tell("tool", result, tool_call_id=agent.reader.calls[0].id)
     assert agent.prompt() == agent.full_rendering() and agent.prompt()[: len(so_far)] == so_far
     assert "first result" in (text := agent.conversation().text) and "second result" in text
 
@@ -106,7 +107,7 @@ def test_a_call_spelled_in_another_way_keeps_its_sampled_ids(template_of, name):
     agent = Agent(template_of(name))
     so_far = agent.hear(CALLS[name].replace('": 1, ', '":1.0,').replace("</parameter>\n", "</parameter>"))
     agent.messages[-1]["tool_calls"][0]["function"]["arguments"] = '{"note":"7",\n"a":1}'
-    agent.tell("tool", "result", tool_call_id=agent.choice.calls[0].id)
+    agent.tell("tool", "result", tool_call_id=agent.reader.calls[0].id)
     assert agent.prompt()[: len(so_far)] == so_far
     assert agent.template.decode(agent.prompt()[len(so_far) :]).count("result") == 1
 
@@ -142,7 +143,7 @@ def test_a_reply_that_was_cut_short_gets_its_end_token(template_of):
 def test_a_stop_string_is_trained_on_but_left_out_of_the_next_prompt(template_of):
     agent = Agent(template_of("smollm2"), tools=())
     so_far = agent.hear("he", "llo", " STOP and more", stops=["never", "STOP"], ending="length")
-    assert (agent.choice.text, agent.choice.finish_reason) == ("hello ", "stop")
+    assert (agent.reader.text, agent.reader.finish_reason) == ("hello ", "stop")
     assert agent.template.decode(so_far).endswith("hello STOP")
     agent.tell("user", "go on")
     assert agent.prompt()[: len(so_far) - 4] == so_far[:-4]
@@ -160,7 +161,7 @@ def test_thinking_that_the_template_strips_is_not_in_the_next_prompt(template_of
 def test_a_malformed_call_is_text_and_keeps_its_ids(template_of):
     agent = Agent(template_of("qwen2_5"))
     so_far = agent.hear("he", "llo", broken := '\n<tool_call>{"name": "add", </tool_call>', "<|im_end|>")
-    assert (agent.choice.text, agent.choice.calls, agent.choice.finish_reason) == (f"hello{broken}", [], "stop")
+    assert (agent.reader.text, agent.reader.calls, agent.reader.finish_reason) == (f"hello{broken}", [], "stop")
     agent.tell("user", "that was not JSON")
     assert agent.prompt()[: len(so_far)] == so_far
 
@@ -181,18 +182,19 @@ def test_an_unknown_call_format_is_refused_only_when_tools_are_offered(template_
 
 def test_characters_that_take_several_tokens_come_whole(template_of):
     template, reply = template_of("smollm2"), Reply(random.Random())
-    choice, pieces = Choice(reply, template, ["語!"]), []
+    reader, pieces = ReplyReader(reply, template, ["語!"]), []
     for token in template.encode("é😀<|im_start|>日本語?"):
         reply.tokens.append(token)
-        pieces.append(choice.advance().text)
+        known = len(reader.text)
+        reader.advance()
+        pieces.append(reader.text[known:])
     assert [piece for piece in pieces if piece] == ["é", "😀", "日", "本", "語?"]
 
 
 def test_parts_of_a_character_have_their_bytes(template_of):
     template = template_of("smollm2")
-    assert (
-        b"".join(template.bytes_of(each, template.decode([each])) for each in template.encode("é😀")) == "é😀".encode()
-    )
+    parts = [template.bytes_of(token, template.decode([token])) for token in template.encode("é😀")]
+    assert b"".join(parts) == "é😀".encode()
 
 
 def parsed(parser, pieces):

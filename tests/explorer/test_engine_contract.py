@@ -98,8 +98,8 @@ def test_replies_have_the_models_logprobs_and_end_as_they_say(bench, temperature
 
 def test_a_seed_repeats_its_replies_and_they_follow_the_distribution(bench):
     bench.run(bench.load(model := tiny_model("wide")))
-    first, again, other = ([each.tokens for each in bench.sample([2, 3], 4, 12, 1.0, seed)] for seed in (1, 1, 2))
-    assert first == again != other and len({tuple(each) for each in first}) == 4
+    first, again, other = ([reply.tokens for reply in bench.sample([2, 3], 4, 12, 1.0, seed)] for seed in (1, 1, 2))
+    assert first == again != other and len({tuple(tokens) for tokens in first}) == 4
     counts = Counter(reply.tokens[0] for reply in bench.sample([2, 3], 400, 1, 1.0, 0))
     for token, chance in enumerate(model(torch.tensor([[2, 3]])).logits[0, -1].softmax(-1).tolist()):
         assert abs(counts[token] - 400 * chance) < 4 * math.sqrt(400 * chance) + 2

@@ -11,7 +11,7 @@ from tercet_explorer.worker.board import Board
 
 def test_assignments_are_spread_over_the_workers_and_suspects_run_alone():
     assignments = [Assignment(id=str(n), alone=n == 2) for n in range(6)]
-    assert [[each.id for each in job] for job in split_into_jobs(assignments, 2)] == [
+    assert [[assignment.id for assignment in job] for job in split_into_jobs(assignments, 2)] == [
         ["0", "1", "3"],
         ["4", "5"],
         ["2"],

@@ -21,8 +21,8 @@ ENVIRONMENT = {
 
 def servers_under(pid):
     """Each API server's own process."""
-    children = psutil.Process(pid).children()
-    return [each for each in children if each.status() != psutil.STATUS_ZOMBIE and str(PYTHON) in each.cmdline()[:1]]
+    alive = [child for child in psutil.Process(pid).children() if child.status() != psutil.STATUS_ZOMBIE]
+    return [child for child in alive if str(PYTHON) in child.cmdline()[:1]]
 
 
 _TEXT = {

@@ -15,16 +15,20 @@ from tercet.net import rpc, streams
 from tercet.net.service import SerialThread, until_first_ends, wait
 from tercet.v1.buffer_pb2 import Assignment, ClaimRequest, RenewRequest
 from tercet_explorer.jobs import Dispatcher, Work
-from tercet_explorer.loader import Loader
+from tercet_explorer.loader import POLL_S, Loader
 
 if TYPE_CHECKING:
     from tercet.v1.buffer_pb2_grpc import BufferServiceAsyncStub
 
-POLL_S = 1.0
-JOB_SIZE = 64
+JOB_SIZE = 64  # assignments
+# In async mode, one claim fills one in so many of the free workers. The others are left for the next claims.
+_FREE_WORKERS_A_JOB = 3
+_REDIS_RETRY_PAUSE_S = 0.25
 
 
 class Claims:
+    """The assignments that this explorer holds, from their claim until the buffer has their outcome."""
+
     def __init__(
         self,
         config: Config,
@@ -45,6 +49,7 @@ class Claims:
         self.idle.set()
 
     def wake(self) -> None:
+        """Ask the buffer for work now."""
         self._wake.set()
 
     async def run(self) -> None:
@@ -53,54 +58,71 @@ class Claims:
     async def _claim_forever(self) -> None:
         while True:
             self._wake.clear()
+            jobs = self._jobs_to_fill()
             # Refilling in whole jobs keeps them large; a trickle of small ones would each occupy a worker.
-            room = (self._workers * JOB_SIZE - len(self._held)) // JOB_SIZE * JOB_SIZE
-            room = min(room, (jobs := self._jobs_to_fill()) * JOB_SIZE)
-            claimed = await rpc.call_buffer(self._buffer.Claim, ClaimRequest(address=self._address, limit=room))
+            empty_jobs = self._workers - math.ceil(len(self._held) / JOB_SIZE)
+            limit = min(jobs, empty_jobs) * JOB_SIZE
+            claimed = await rpc.call_buffer(self._buffer.Claim, ClaimRequest(address=self._address, limit=limit))
             if claimed.assignments:
                 self._held |= dict.fromkeys(assignment.lease for assignment in claimed.assignments)
                 self._holding.set()
                 self.idle.clear()
                 self._undispatched += claimed.assignments
-            if claimed.HasField("weights") and await self._loader.load(claimed.weights):
-                # Leases may have run out meanwhile, if the weights came over a link that broke.
-                held = [assignment for assignment in self._undispatched if assignment.lease in self._held]
-                self._undispatched = []
-                await self._dispatch(claimed.weights.step, held, jobs)
+            if claimed.HasField("weights"):
+                is_loaded = await self._loader.load(claimed.weights)
+                if is_loaded:
+                    await self._dispatch(claimed.weights.step, jobs)
             await wait(self._wake, POLL_S)
 
     def _jobs_to_fill(self) -> int:
-        """A worker is taken until its job's slowest task ends. In async mode, where work comes all the time, it
-        therefore waits in the ledger and not in the queue, and some workers are left for the next claim."""
+        """How many jobs the next claim is spread over.
+
+        A worker is taken until its job's slowest task ends. In async mode, where work comes all the time, work
+        therefore waits in the ledger and not in the queue.
+        """
         if not self._is_async:
             return self._workers
-        return math.ceil(max(0, self._workers + 1 - len(set(self._held.values()))) / 3)
+        busy = len(set(self._held.values()))
+        free = max(0, self._workers + 1 - busy)  # one job may wait in the queue, for the next worker that ends
+        return math.ceil(free / _FREE_WORKERS_A_JOB)
 
-    async def _dispatch(self, version: int, assignments: Sequence[Assignment], jobs: int) -> None:
+    async def _dispatch(self, version: int, jobs: int) -> None:
+        """Queue the assignments that were waiting for this version."""
+        # Leases may have run out meanwhile, if the weights came over a link that broke.
+        assignments = [assignment for assignment in self._undispatched if assignment.lease in self._held]
+        self._undispatched = []
         for job in split_into_jobs(assignments, max(1, jobs)):
             job_id = await self._enqueue(Work(self._address, version, job))
-            self._held |= {each.lease: job_id for each in job if each.lease in self._held}
+            for assignment in job:
+                if assignment.lease in self._held:
+                    self._held[assignment.lease] = job_id
 
     async def _enqueue(self, work: Work) -> str:
-        """The leases are kept while Redis is away, so that an outage costs their assignments nothing."""
+        """Queue a job and return its id. It waits while Redis is away, so an outage costs its assignments nothing."""
         deadline = time.monotonic() + rpc.RECONNECT_TIMEOUT_S
         while True:
+            job_id = uuid.uuid4().hex
             try:
-                await self._redis_thread(self._dispatcher.enqueue, job_id := uuid.uuid4().hex, work)
+                await self._redis_thread(self._dispatcher.enqueue, job_id, work)
                 return job_id
             except redis.RedisError as error:
                 if time.monotonic() > deadline:
                     raise TercetError(f"Waited {rpc.RECONNECT_TIMEOUT_S} s for Redis: {error}") from None
-                await asyncio.sleep(0.25)
+                await asyncio.sleep(_REDIS_RETRY_PAUSE_S)
 
     async def _renew_forever(self) -> None:
-        while await self._holding.wait():
+        """Renew the leases of live jobs, give back those of vanished ones, and forget those that have ended."""
+        while True:
+            await self._holding.wait()
             asked = dict(self._held)
             jobs = list({job for job in asked.values() if job})
             vanished = await self._redis_thread(self._dispatcher.vanished, jobs)
             request = RenewRequest()
             for lease, job in asked.items():
-                (request.lost if job in vanished else request.leases).append(lease)
+                if job in vanished:
+                    request.lost.append(lease)
+                else:
+                    request.leases.append(lease)
             renewed = await rpc.call_buffer(self._buffer.Renew, request)
             for lease in asked.keys() - set(renewed.leases):
                 del self._held[lease]
@@ -111,7 +133,7 @@ class Claims:
 
 
 def split_into_jobs(assignments: Sequence[Assignment], workers: int) -> list[Sequence[Assignment]]:
-    """A job for each worker, so that slow rewards run in parallel; then one each for those that must run alone."""
+    """Make a job for each worker, so that slow rewards run in parallel, and one for each assignment that runs alone."""
     together = [assignment for assignment in assignments if not assignment.alone]
     size = max(1, math.ceil(len(together) / workers))
     jobs: list[Sequence[Assignment]] = [together[start : start + size] for start in range(0, len(together), size)]

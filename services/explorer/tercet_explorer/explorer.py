@@ -23,7 +23,7 @@ from tercet.v1.episodes_pb2_grpc import EpisodeServiceStub
 from tercet.weights.roads import Versions
 from tercet_explorer.claims import Claims
 from tercet_explorer.engine.base import LengthLimitError, WrongVersionError
-from tercet_explorer.engine.pool import Engines
+from tercet_explorer.engine.pool import Engines, version_number
 from tercet_explorer.fetching import fetch
 from tercet_explorer.generation import Generation
 from tercet_explorer.grpc_shell import ServeCalls
@@ -35,28 +35,33 @@ _VERSION = Gauge("tercet_explorer_version", "The oldest weights in an engine; -1
 
 
 class Explorer(ServeCalls, explorer_pb2_grpc.ExplorerServiceServicer):
+    """Samples for workers or, in serve mode, for agents. `explorer.proto` describes its calls."""
+
     def __init__(self, config: Config, addresses: Addresses, buffer: grpc.aio.Channel) -> None:
         self._config, self._listen = config, addresses.listen
+        ledger = BufferServiceStub(buffer)
         versions = Versions(config, partial(fetch, addresses.buffer))
-        self._engines, self._endpoint = Engines(config, versions, BufferServiceStub(buffer)), None
+        self._engines = Engines(config, versions, ledger)
         loader = Loader(self._engines, versions, addresses.buffer)
         self._generation = Generation(config, self._engines)
-        self._main: Claims | Endpoint
-        ledger, address = BufferServiceStub(buffer), addresses.reachable
+        self._endpoint = None
+        self._main: Claims | Endpoint  # the loop that decides which version the engines hold
         if config.mode == "serve":
             episodes = EpisodeServiceStub(buffer)
-            self._main = self._endpoint = Endpoint(config, self._engines, loader, ledger, episodes, address)
+            self._endpoint = Endpoint(config, self._engines, loader, ledger, episodes, addresses.reachable)
+            self._main = self._endpoint
         else:
-            self._main = Claims(config, ledger, addresses.redis, address, loader)
+            self._main = Claims(config, ledger, addresses.redis, addresses.reachable, loader)
 
     async def run(self) -> None:
+        """Serve until cancelled, or until one of its loops fails."""
         _UNDER_WAY.set_function(lambda: sum(engine.replies_under_way for engine in self._engines.all))
-        _VERSION.set_function(lambda: min(-1 if each.version is None else each.version for each in self._engines.all))
+        _VERSION.set_function(lambda: min(version_number(engine) for engine in self._engines.all))
         servicer = explorer_pb2_grpc.add_ExplorerServiceServicer_to_server, self
         async with rpc.serving(self._listen, servicer, healthy=not self._endpoint) as set_health:
             loops = [self._engines.run(), self._main.run()]
             if self._endpoint:
-                from tercet_explorer.http_shell import serve_http
+                from tercet_explorer.http_shell import serve_http  # other modes start sooner without the HTTP stack
 
                 loops += [serve_http(self._config.serve, self._endpoint), self._endpoint.report_health(set_health)]
             await until_first_ends(*loops)
@@ -93,15 +98,14 @@ class Explorer(ServeCalls, explorer_pb2_grpc.ExplorerServiceServicer):
                 )
             except (TypeError, LookupError, AttributeError) as error:
                 raise ValueError(f"row_json is not as the proto describes it: {error}") from None
-            if (length := max(len(each.tokens) for each in experiences)) > (
-                context_size := self._engines.all[0].context
-            ):
-                raise LengthLimitError(f"it has {length:,} tokens; the model's context is {context_size:,}")
+            length = max(len(experience.tokens) for experience in experiences)
+            if length > self._engines.context:
+                raise LengthLimitError(f"it has {length:,} tokens; the model's context is {self._engines.context:,}")
         return explorer_pb2.TokenizeResponse(group=wire.encode_group(Group(experiences, table=TRAIN_TABLE)))
 
     @asynccontextmanager
     async def _loaded(self, context: rpc.Context) -> AsyncIterator[Chat]:
-        """Also answers a caller's mistake with its gRPC status."""
+        """Yield the tokenizer if the engines are ready. Answer a caller's mistake in the block with its gRPC status."""
         try:
             if not self._engines.chat or self._engines.all[0].version is None:
                 raise WrongVersionError("the explorer holds no weights yet")
@@ -113,4 +117,4 @@ class Explorer(ServeCalls, explorer_pb2_grpc.ExplorerServiceServicer):
         except rpc.RefusedError as error:
             await context.abort(error.code, str(error))
         except (ValueError, RecursionError, TercetError) as error:
-            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error)[:1000])
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error)[: rpc.MAX_DETAIL_CHARS])

@@ -19,10 +19,12 @@ from tercet.weights.roads import VersionGoneError
 log = logging.getLogger(__name__)
 
 _CHECK_TIMEOUT_S = 600  # the trainer may have to checksum a large model
+_STATUS_TIMEOUT_S = 5
+_RETRY_PAUSE_S = 0.5
 
 
 def fetch(buffer: str, name: str, out: Path) -> None:
-    """Blocks. The caller checks the result against its manifest."""
+    """Download one of the trainer's folders to `out`. It blocks, and leaves checking the files to the caller."""
     out.mkdir()
     _fetch_file(buffer, name, folders.MANIFEST, out)
     for file in folders.checksums(out):
@@ -42,12 +44,12 @@ def ask_to_rebuild(buffer: str, version: Snapshot) -> bool:
 
 def _channel_to_trainer(buffer: str) -> grpc.Channel:
     with rpc.blocking_channel(buffer) as channel:
-        trainer = BufferServiceStub(channel).GetStatus(GetStatusRequest(), timeout=5).trainer
+        trainer = BufferServiceStub(channel).GetStatus(GetStatusRequest(), timeout=_STATUS_TIMEOUT_S).trainer
     return rpc.blocking_channel(trainer)
 
 
 def _fetch_file(buffer: str, name: str, file: str, out: Path) -> None:
-    """Goes on where it was, across a partition or a restart of the trainer, which may then be elsewhere."""
+    """Download one file. It goes on where it was after a partition, or a restart of the trainer on any host."""
     (out / file).parent.mkdir(parents=True, exist_ok=True)
     last_news = time.monotonic()
     with (out / file).open("wb") as target:
@@ -68,4 +70,4 @@ def _fetch_file(buffer: str, name: str, file: str, out: Path) -> None:
                         f"{error.details()}"
                     ) from None
                 log.info("Waiting for the trainer, to fetch %s: %s", name, error.details())
-                time.sleep(0.5)
+                time.sleep(_RETRY_PAUSE_S)

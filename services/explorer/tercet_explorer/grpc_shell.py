@@ -3,7 +3,6 @@
 import json
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing, asynccontextmanager
-from typing import TYPE_CHECKING
 
 import grpc
 
@@ -11,24 +10,21 @@ from tercet.config import Config
 from tercet.net import rpc
 from tercet.v1 import episodes_pb2
 from tercet.v1 import explorer_pb2 as pb
-from tercet_explorer.serve import requests
-
-if TYPE_CHECKING:
-    from tercet_explorer.serve.endpoint import Endpoint
-    from tercet_explorer.serve.responses import Json
+from tercet_explorer.apis import openai
+from tercet_explorer.apis.bodies import Json
+from tercet_explorer.serve.endpoint import Endpoint
 
 
 class ServeCalls:
-    """Part of the explorer's servicer."""
+    """The calls of the explorer's servicer that only serve mode answers. Completions travel as OpenAI's JSON."""
 
     _config: Config
-    _endpoint: "Endpoint | None"
+    _endpoint: Endpoint | None
 
     async def Complete(self, request: pb.CompleteRequest, context: rpc.Context) -> pb.CompleteResponse:
         async with self._serving(context) as endpoint:
-            (body,) = [each async for each in self._complete(endpoint, request.body_json, stream=False)]
-        texts = [each["text"] if "text" in each else each["message"]["content"] or "" for each in body["choices"]]
-        return pb.CompleteResponse(body_json=json.dumps(body), id=body["id"], texts=texts)
+            (body,) = [body async for body in self._complete(endpoint, request.body_json, stream=False)]
+        return pb.CompleteResponse(body_json=json.dumps(body), id=body["id"], texts=openai.texts_in(body))
 
     async def CompleteStream(
         self, request: pb.CompleteStreamRequest, context: rpc.Context
@@ -60,17 +56,19 @@ class ServeCalls:
         async with self._serving(context) as endpoint:
             return episodes_pb2.GetMetricsResponse(metrics=await endpoint.metrics())
 
-    def _complete(self, endpoint: "Endpoint", body: str, *, stream: bool) -> "AsyncGenerator[Json, None]":
-        if len(body) > (limit := self._config.serve.max_body_bytes):
-            raise rpc.RefusedError(
-                grpc.StatusCode.OUT_OF_RANGE, f"The body is over {limit:,} bytes (`serve.max_body_bytes`)."
-            )
-        asked = requests.parse_either(body)
-        asked.stream = stream
-        return endpoint.complete(asked)
+    def _complete(self, endpoint: Endpoint, body: str, *, stream: bool) -> AsyncGenerator[Json, None]:
+        limit = self._config.serve.max_body_bytes
+        if len(body) > limit:
+            problem = f"The body is over {limit:,} bytes (`serve.max_body_bytes`)."
+            raise rpc.RefusedError(grpc.StatusCode.OUT_OF_RANGE, problem)
+        request = openai.parse_either(body)
+        request.stream = stream
+        exchange = openai.Exchange(request, endpoint.model)
+        return exchange.bodies(endpoint.complete(exchange.query))
 
     @asynccontextmanager
-    async def _serving(self, context: rpc.Context) -> "AsyncIterator[Endpoint]":
+    async def _serving(self, context: rpc.Context) -> AsyncIterator[Endpoint]:
+        """Yield the endpoint, and answer a refusal inside the block with its gRPC status."""
         if not self._endpoint:
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, "This run was not started with `tercet serve`.")
         try:

@@ -5,11 +5,10 @@ import json
 import logging
 import time
 from collections.abc import AsyncGenerator, Mapping
-from contextlib import AbstractContextManager, aclosing, nullcontext
+from contextlib import aclosing
 from urllib.parse import urlsplit
 
 import grpc
-import uvicorn
 from starlette.applications import Starlette
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
@@ -20,12 +19,14 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tercet.config.serve import ServeConfig
-from tercet.net import rpc, security
+from tercet.net import http_server, rpc, security
 from tercet.net.service import listen, until_first_ends
 from tercet.v1.episodes_pb2 import FeedbackRequest
-from tercet_explorer.serve import prometheus, requests
+from tercet_explorer.apis import openai
+from tercet_explorer.apis.bodies import Json, parse
+from tercet_explorer.apis.feedback import Commit, Feedback
+from tercet_explorer.serve import prometheus
 from tercet_explorer.serve.endpoint import Endpoint
-from tercet_explorer.serve.responses import Json
 
 log = logging.getLogger(__name__)
 
@@ -39,52 +40,56 @@ _STATUSES = {
     grpc.StatusCode.RESOURCE_EXHAUSTED: (429, "rate_limit_exceeded"),
     grpc.StatusCode.UNAVAILABLE: (503, "unavailable"),
 }
-# Longer than clients keep an idle connection, so that it is never closed under a request that is just leaving.
-_KEEP_ALIVE_S = 620
 _STALLED_READER_S = 300
 
 
 class Routes:
+    """Each of the endpoint's operations, at its path."""
+
     def __init__(self, config: ServeConfig, endpoint: Endpoint) -> None:
         self._config, self._endpoint, self._started = config, endpoint, int(time.time())
 
     def app(self) -> Starlette:
-        """Every route is there with and without /v1, so that an OpenAI client can reach all of them."""
-        routes = [
-            Route(prefix + path, handler, methods=[method])
-            for prefix in ("/v1", "")
-            for method, path, handler in (
-                ("POST", "/chat/completions", self._chat),
-                ("POST", "/completions", self._text),
-                ("POST", "/feedback", self._feedback),
-                ("POST", "/commit", self._commit),
-                ("GET", "/metrics", self._metrics),
-                ("GET", "/health", self._health),
-                ("GET", "/models", self._models),
-                ("GET", "/models/{name:path}", self._models),
-            )
-        ]
+        """An app with every route both with and without /v1, so that an OpenAI client can reach all of them."""
+        routes = []
+        for prefix in ("/v1", ""):
+            routes += [
+                Route(f"{prefix}/chat/completions", self._chat, methods=["POST"]),
+                Route(f"{prefix}/completions", self._text, methods=["POST"]),
+                Route(f"{prefix}/feedback", self._feedback, methods=["POST"]),
+                Route(f"{prefix}/commit", self._commit, methods=["POST"]),
+                Route(f"{prefix}/metrics", self._metrics),
+                Route(f"{prefix}/health", self._health),
+                Route(f"{prefix}/models", self._models),
+                Route(f"{prefix}/models/{{name:path}}", self._models),
+            ]
         handlers = dict.fromkeys((rpc.RefusedError, HTTPException, ClientDisconnect, Exception), _on_error)
-        return Starlette(routes=routes, middleware=[Middleware(_Guard)], exception_handlers=handlers)
+        return Starlette(routes=routes, middleware=[Middleware(_AccessCheck)], exception_handlers=handlers)
 
     async def _chat(self, request: Request) -> Response:
-        asked = requests.parse(requests.ChatRequest, await self._body(request))
-        return _Completion(self._endpoint.complete(asked), stream=asked.stream)
+        return self._complete(parse(openai.ChatRequest, await self._body(request)))
 
     async def _text(self, request: Request) -> Response:
-        asked = requests.parse(requests.TextRequest, await self._body(request))
-        return _Completion(self._endpoint.complete(asked), stream=asked.stream)
+        return self._complete(parse(openai.TextRequest, await self._body(request)))
+
+    def _complete(self, asked: openai.ChatRequest | openai.TextRequest) -> Response:
+        exchange = openai.Exchange(asked, self._endpoint.model)
+        results = self._endpoint.complete(exchange.query)
+        return _CompletionResponse(exchange.bodies(results), stream=asked.stream)
 
     async def _feedback(self, request: Request) -> Response:
-        asked = requests.parse(requests.Feedback, await self._body(request))
-        return JSONResponse(rpc.as_json(await self._endpoint.feedback(FeedbackRequest(**asked.model_dump()))))
+        feedback = parse(Feedback, await self._body(request))
+        response = await self._endpoint.feedback(FeedbackRequest(**feedback.model_dump()))
+        return JSONResponse(rpc.as_json(response))
 
     async def _commit(self, request: Request) -> Response:
-        asked = requests.parse(requests.Commit, await self._body(request) or b"{}")
-        return JSONResponse(rpc.as_json(await self._endpoint.commit(asked.commit_id)))
+        commit = parse(Commit, await self._body(request) or b"{}")
+        response = await self._endpoint.commit(commit.commit_id)
+        return JSONResponse(rpc.as_json(response))
 
     async def _metrics(self, request: Request) -> Response:
-        metrics, accepted = await self._endpoint.metrics(), request.headers.get("accept", "")
+        metrics = await self._endpoint.metrics()
+        accepted = request.headers.get("accept", "")
         wants_text = ("text/plain" in accepted or "openmetrics" in accepted) and "application/json" not in accepted
         if wants_text or request.query_params.get("format") == "prometheus":
             return Response(prometheus.as_text(metrics), media_type=prometheus.MEDIA_TYPE)
@@ -96,7 +101,7 @@ class Routes:
         return JSONResponse({"status": "ok"})
 
     async def _models(self, request: Request) -> Response:
-        model = {"id": self._endpoint.model, "object": "model", "created": self._started, "owned_by": "tercet"}
+        model = openai.model_body(self._endpoint.model, self._started)
         return JSONResponse(model if request.path_params else {"object": "list", "data": [model]})
 
     async def _body(self, request: Request) -> bytes:
@@ -111,17 +116,23 @@ class Routes:
         return bytes(body)
 
 
-class _Completion(Response):
-    """Sends nothing until the first result, so that a refusal keeps its status. Stops if the client leaves."""
+class _CompletionResponse(Response):
+    """Sends one body, or a stream of them, and stops the sampling if the client leaves.
 
-    def __init__(self, results: AsyncGenerator[Json, None], *, stream: bool) -> None:
-        self._results, self._stream = results, stream
+    It sends nothing until the first body is there, so that a refusal keeps its status.
+    """
+
+    def __init__(self, bodies: AsyncGenerator[Json, None], *, stream: bool) -> None:
+        self._bodies, self._stream = bodies, stream
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def respond() -> None:
-            async with aclosing(self._results):
-                first = await anext(self._results)
-                await (self._send_events(first, send) if self._stream else JSONResponse(first)(scope, receive, send))
+            async with aclosing(self._bodies):
+                first = await anext(self._bodies)
+                if self._stream:
+                    await self._send_events(first, send)
+                else:
+                    await JSONResponse(first)(scope, receive, send)
 
         async def until_disconnected() -> None:
             while (await receive())["type"] != "http.disconnect":
@@ -130,27 +141,33 @@ class _Completion(Response):
         await until_first_ends(respond(), until_disconnected())
 
     async def _send_events(self, first: Json, send: Send) -> None:
-        async def event(data: str, *, last: bool = False) -> None:
+        async def send_event(data: str, *, last: bool = False) -> None:
             async with asyncio.timeout(_STALLED_READER_S):
-                await send({"type": "http.response.body", "body": f"data: {data}\n\n".encode(), "more_body": not last})
+                await send({"type": "http.response.body", "body": openai.event(data).encode(), "more_body": not last})
 
         headers = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
-        await event(json.dumps(first))
+        await send_event(json.dumps(first))
         try:
-            async for chunk in self._results:
-                await event(json.dumps(chunk))
+            async for chunk in self._bodies:
+                await send_event(json.dumps(chunk))
         except rpc.RefusedError as error:
-            await event(bytes(_refusal(error).body).decode())
-        await event("[DONE]", last=True)
+            await send_event(bytes(_refusal(error).body).decode())
+        await send_event(openai.END_OF_STREAM, last=True)
 
 
-class _Guard:
+class _AccessCheck:
+    """Middleware that asks for the token if there is one, and else keeps other sites' pages out."""
+
     def __init__(self, app: ASGIApp) -> None:
         self._app, self._token = app, security.token()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await (self._objection(scope["path"], Headers(scope=scope)) or self._app)(scope, receive, send)
+        objection = self._objection(scope["path"], Headers(scope=scope))
+        if objection:
+            await objection(scope, receive, send)
+        else:
+            await self._app(scope, receive, send)
 
     def _objection(self, path: str, headers: Headers) -> Response | None:
         if self._token:
@@ -174,10 +191,10 @@ def _on_error(request: Request, error: Exception) -> Response:
     if isinstance(error, rpc.RefusedError):
         return _refusal(error)
     if isinstance(error, HTTPException):
-        about = (
-            error.detail if error.status_code == 413 else f"{error.detail}: {request.method} {request.url.path:.200}"
-        )
-        return _error(error.status_code, None, about, headers=error.headers)
+        message = error.detail
+        if error.status_code != 413:  # Starlette's own, such as "Not Found", do not say what was asked for
+            message += f": {request.method} {request.url.path:.200}"
+        return _error(error.status_code, None, message, headers=error.headers)
     if isinstance(error, ClientDisconnect):
         return _error(400, None, "The body was cut off.")
     return _error(500, None, "The server failed. The cause is in the explorer's log.")
@@ -193,32 +210,16 @@ def _refusal(error: rpc.RefusedError) -> Response:
 def _error(
     status: int, code: str | None, message: str, param: str | None = None, headers: Mapping[str, str] | None = None
 ) -> Response:
-    kind = "server_error" if status >= 500 else "rate_limit_error" if status == 429 else "invalid_request_error"
-    return JSONResponse({"error": {"message": message, "type": kind, "param": param, "code": code}}, status, headers)
-
-
-class _Server(uvicorn.Server):
-    def capture_signals(self) -> AbstractContextManager[None]:  # type: ignore[override]
-        return nullcontext()  # a service stops by exiting at once
+    return JSONResponse(openai.error_body(status, message, code, param), status, headers)
 
 
 async def serve_http(config: ServeConfig, endpoint: Endpoint) -> None:
+    """Serve the endpoint at `serve.host` and `serve.port`, until cancelled."""
     security.check_listening(config.host)
     if config.tls_cert and config.tls_key:
         security.check_certificate(config.tls_cert, config.tls_key)
     listener = listen(config.host, config.port)
     # Each client that leaves in mid-stream would otherwise be a warning.
     logging.getLogger("asyncio").addFilter(lambda record: "socket.send()" not in record.getMessage())
-    settings = uvicorn.Config(
-        Routes(config, endpoint).app(),
-        lifespan="off",
-        ws="none",
-        log_config=None,
-        access_log=False,
-        server_header=False,
-        timeout_keep_alive=_KEEP_ALIVE_S,
-        ssl_certfile=config.tls_cert,
-        ssl_keyfile=config.tls_key,
-    )
     log.info("Serving HTTP on %s, port %d", *listener.getsockname()[:2])
-    await _Server(settings).serve([listener])
+    await http_server.serve(Routes(config, endpoint).app(), listener, config.tls_cert, config.tls_key)

@@ -21,11 +21,14 @@ GRACE_S = 1.5  # covers the moment between leaving the queue and the first heart
 RUNNING, ENDED = b"running", b"ended"
 # After a job ends, its leases are renewed for up to two minutes while the buffer catches up with the stream.
 HEARTBEAT_TTL_S = {RUNNING: 3, ENDED: 120}
+_FAILURE_TTL_S = 60  # how long rq keeps a job that failed
 
 
 @dataclass(frozen=True)
 class Work:
-    explorer: str
+    """What a job holds."""
+
+    explorer: str  # the address at which its replies are sampled
     version: int
     assignments: Sequence[Assignment]
 
@@ -39,12 +42,13 @@ class RolloutJob(Job):
         super().restore({key: value for key, value in raw_data.items() if key in self._FIELDS})
 
     def work(self) -> Work:
+        """Decode the job's arguments. Raises if it is not a job that an explorer would send."""
         if self.func_name != FUNCTION:
             raise ValueError(f"a job may only run {FUNCTION}")
         explorer, version, assignments = self.args
         if not 1 <= len(assignments) <= MAX_ASSIGNMENTS:
             raise ValueError(f"a job should have from 1 to {MAX_ASSIGNMENTS:,} assignments")
-        return Work(str(explorer), int(version), [ParseDict(each, Assignment()) for each in assignments])
+        return Work(str(explorer), int(version), [ParseDict(fields, Assignment()) for fields in assignments])
 
 
 def open_queue(client: redis.Redis) -> rq.Queue:
@@ -56,20 +60,22 @@ def heartbeat_key(job_id: str) -> str:
 
 
 def worker_alive_key() -> str:
-    """Present while a worker on this host is alive, for a container's health check."""
+    """The key that exists while a worker on this host is alive, for a container's health check."""
     return f"tercet:worker:{socket.gethostname()}"
 
 
 class Dispatcher:
-    """The explorer's side. Calls block on Redis."""
+    """The explorer's side of the queue: it adds jobs and watches them. Its calls block on Redis."""
 
     def __init__(self, client: redis.Redis) -> None:
         self._client, self._queue = client, open_queue(client)
         self._last_seen: dict[str, float] = {}
 
     def enqueue(self, job_id: str, work: Work) -> None:
-        arguments = (work.explorer, work.version, [MessageToDict(each) for each in work.assignments])
-        self._queue.enqueue_call(FUNCTION, arguments, job_id=job_id, description=FUNCTION, result_ttl=0, failure_ttl=60)
+        arguments = (work.explorer, work.version, [MessageToDict(assignment) for assignment in work.assignments])
+        self._queue.enqueue_call(
+            FUNCTION, arguments, job_id=job_id, description=FUNCTION, result_ttl=0, failure_ttl=_FAILURE_TTL_S
+        )
 
     def vanished(self, job_ids: Sequence[str]) -> set[str]:
         """The jobs that are neither queued nor have a heartbeat: their worker died, or Redis lost them."""
@@ -79,14 +85,14 @@ class Dispatcher:
             pipeline.lpos(self._queue.key, job_id)
             pipeline.get(heartbeat_key(job_id))
         try:
-            backlog, *replies = pipeline.execute()
+            backlog, *answers = pipeline.execute()
         except redis.RedisError:
             return set()  # handing them out again would not help until Redis is back, and then we shall see
         # What an ended job sent is either in the stream or has been taken by the buffer, unless Redis lost it.
-        beats = (RUNNING, ENDED) if backlog else (RUNNING,)
+        signs_of_life = (RUNNING, ENDED) if backlog else (RUNNING,)
         now = time.monotonic()
-        self._last_seen = {
-            job_id: now if place is not None or beat in beats else self._last_seen.get(job_id, now)
-            for job_id, place, beat in zip(job_ids, replies[::2], replies[1::2], strict=True)
-        }
+        seen_before, self._last_seen = self._last_seen, {}
+        for job_id, place_in_queue, heartbeat in zip(job_ids, answers[::2], answers[1::2], strict=True):
+            is_there = place_in_queue is not None or heartbeat in signs_of_life
+            self._last_seen[job_id] = now if is_there else seen_before.get(job_id, now)
         return {job_id for job_id, seen in self._last_seen.items() if now - seen > GRACE_S}

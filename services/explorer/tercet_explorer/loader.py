@@ -12,6 +12,7 @@ from tercet_explorer.fetching import ask_to_rebuild
 
 log = logging.getLogger(__name__)
 
+POLL_S = 1.0  # between asking the buffer for a version or work, in case the trainer's notice was lost
 MAX_FAILURES = 3  # to open one version of which the trainer has a sound copy
 
 
@@ -21,7 +22,10 @@ class Loader:
         self._failures: Counter[str] = Counter()
 
     async def load(self, weights: Snapshot, only: Engine | None = None) -> bool:
-        """Returns False if the version is gone. Ask the buffer again then: it is being rebuilt, or is not needed."""
+        """Have the engines, or `only` one, hold a version.
+
+        Returns False if it is gone. Ask the buffer again then: it is being rebuilt, or is not needed.
+        """
         if self._engines.hold(weights.step, only):
             return True
         was_here = self._versions.is_here(weights)
@@ -31,7 +35,8 @@ class Loader:
             was_deleted_meanwhile = was_here and not self._versions.is_here(weights)
             if not (isinstance(error, VersionGoneError) or was_deleted_meanwhile):
                 raise
-            if await asyncio.to_thread(ask_to_rebuild, self._buffer, weights):
+            is_whole_at_trainer = await asyncio.to_thread(ask_to_rebuild, self._buffer, weights)
+            if is_whole_at_trainer:
                 self._failures[weights.folder] += 1
             if self._failures[weights.folder] >= MAX_FAILURES:
                 raise

@@ -15,7 +15,9 @@ from tercet.errors import TercetError, did_you_mean
 from tercet.net import rpc
 from tercet.v1 import episodes_pb2, explorer_pb2
 from tercet.v1.explorer_pb2_grpc import ExplorerServiceStub
-from tercet_explorer.serve import requests
+from tercet_explorer.apis.bodies import parse
+from tercet_explorer.apis.feedback import Commit, Feedback
+from tercet_explorer.apis.openai import AnyRequest
 
 OPERATIONS = ("chat", "complete", "feedback", "commit", "metrics", "models", "health")
 
@@ -58,10 +60,10 @@ def _results(address: str, operation: str, body: str) -> Iterator[Any]:
                 yield from _complete(explorer, _as_body(body, chat=operation == "chat"))
                 return
             case "feedback":
-                fields = requests.parse(requests.Feedback, body or "{}").model_dump()
+                fields = parse(Feedback, body or "{}").model_dump()
                 answer = explorer.Feedback(episodes_pb2.FeedbackRequest(**fields))
             case "commit":
-                fields = requests.parse(requests.Commit, body or "{}").model_dump()
+                fields = parse(Commit, body or "{}").model_dump()
                 answer = explorer.Commit(episodes_pb2.CommitRequest(**fields))
             case "models":
                 answer = explorer.ListModels(explorer_pb2.ListModelsRequest())
@@ -86,7 +88,7 @@ def _as_body(body: str, *, chat: bool) -> str:
 
 
 def _complete(explorer: ExplorerServiceStub, body: str) -> Iterator[Any]:
-    if requests.parse(requests.AnyRequest, body).stream:
+    if parse(AnyRequest, body).stream:
         for chunk in explorer.CompleteStream(explorer_pb2.CompleteStreamRequest(body_json=body)):
             yield json.loads(chunk.chunk_json)
     else:

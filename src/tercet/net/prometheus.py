@@ -1,42 +1,33 @@
 """A service's own Prometheus endpoint. It has the process's memory and CPU, and whatever the service registers."""
 
-import threading
-from collections.abc import Iterable
-from socketserver import ThreadingMixIn
-from typing import Any
-from wsgiref.simple_server import WSGIRequestHandler, WSGIServer, make_server
-
-from prometheus_client import make_wsgi_app
+import socket
 
 from tercet.errors import LocalError
 from tercet.net import security
 
 
-class _Server(ThreadingMixIn, WSGIServer):
-    daemon_threads = True
-
-
-class _Handler(WSGIRequestHandler):
-    timeout = 10
-
-    def log_message(self, format: str, *args: Any) -> None:
-        """Not every scrape belongs in the log."""
-
-
 def serve(address: str) -> None:
+    """Answer scrapes of any path at HOST:PORT, until the process exits. They need the token if there is one."""
+    # Imported here, so that a service that is not scraped starts sooner.
+    from prometheus_client import make_asgi_app
+    from starlette.datastructures import Headers
+    from starlette.responses import Response
+    from starlette.types import Receive, Scope, Send
+
+    from tercet.net import http_server
+
     host, _, port = address.rpartition(":")
     security.check_listening(host)
-    metrics, token = make_wsgi_app(), security.token()
+    metrics, token = make_asgi_app(), security.token()
 
-    def app(request: dict[str, Any], respond: Any) -> Iterable[bytes]:
-        if token and not security.is_authorized(request.get("HTTP_AUTHORIZATION"), token):
-            respond("401 Unauthorized", [("WWW-Authenticate", "Bearer")])
-            return []
-        body: Iterable[bytes] = metrics(request, respond)
-        return body
+    async def app(scope: Scope, receive: Receive, send: Send) -> None:
+        if token and not security.is_authorized(Headers(scope=scope).get("authorization"), token):
+            await Response(status_code=401, headers={"WWW-Authenticate": "Bearer"})(scope, receive, send)
+        else:
+            await metrics(scope, receive, send)
 
     try:
-        server = make_server(host, int(port), app, _Server, _Handler)
+        listener = socket.create_server((host, int(port)))
     except (OSError, ValueError, OverflowError) as error:
         raise LocalError(f"Cannot serve metrics on {address}: {error}.") from None
-    threading.Thread(target=server.serve_forever, args=[60], daemon=True).start()
+    http_server.serve_in_thread(app, listener)

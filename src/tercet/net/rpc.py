@@ -23,6 +23,8 @@ log = logging.getLogger(__name__)
 MAX_MESSAGE_BYTES = 128 << 20
 CALL_TIMEOUT_S = 30
 RECONNECT_TIMEOUT_S = 300
+MAX_DETAIL_CHARS = 1000  # of an error's message, which may quote a request, and has to fit in gRPC's headers
+_RETRY_PAUSE_S = 0.1
 
 _OPTIONS = [
     ("grpc.max_send_message_length", MAX_MESSAGE_BYTES),
@@ -50,7 +52,7 @@ Context = grpc.aio.ServicerContext[Any, Any]
 
 
 class BufferGoneError(LocalError):
-    """It has not answered for minutes."""
+    """The buffer has not answered for minutes."""
 
 
 class RefusedError(Exception):
@@ -62,18 +64,22 @@ class RefusedError(Exception):
 
 
 def channel(address: str) -> grpc.aio.Channel:
-    bearers: Any = [UnaryBearer(token), StreamBearer(token)] if (token := security.token()) else None
+    """An asyncio channel, with the token and TLS that the environment gives."""
+    token = security.token()
+    bearers: Any = [UnaryBearer(token), StreamBearer(token)] if token else None
     if tls := _client_tls():
         return grpc.aio.secure_channel(address, tls, _CHANNEL_OPTIONS, interceptors=bearers)
     return grpc.aio.insecure_channel(address, _CHANNEL_OPTIONS, interceptors=bearers)
 
 
 def blocking_channel(address: str) -> grpc.Channel:
+    """A channel for threads, with the token and TLS that the environment gives."""
     if tls := _client_tls():
         opened = grpc.secure_channel(address, tls, _CHANNEL_OPTIONS)
     else:
         opened = grpc.insecure_channel(address, _CHANNEL_OPTIONS)
-    return grpc.intercept_channel(opened, BlockingBearer(token)) if (token := security.token()) else opened
+    token = security.token()
+    return grpc.intercept_channel(opened, BlockingBearer(token)) if token else opened
 
 
 def _client_tls() -> grpc.ChannelCredentials | None:
@@ -82,6 +88,7 @@ def _client_tls() -> grpc.ChannelCredentials | None:
 
 
 def server_tls() -> grpc.ServerCredentials | None:
+    """A service's credentials, or None without TLS. Raises if the environment has only some of what TLS needs."""
     certificate, key = security.read_file(security.TLS_CERT), security.read_file(security.TLS_KEY)
     if certificate is None and key is None and not _client_tls():
         return None
@@ -95,16 +102,18 @@ def server_tls() -> grpc.ServerCredentials | None:
 async def serving(
     address: str, *servicers: Servicer, healthy: bool = True
 ) -> AsyncIterator[Callable[[bool], Awaitable[None]]]:
-    """Serve them, with health and reflection, inside the block.
+    """Serve the servicers, with health and reflection, inside the block.
 
     Yields a function that sets what the health service answers.
     """
-    guards = [Guard(token)] if (token := security.token()) else []
+    token = security.token()
+    guards = [Guard(token)] if token else []
     server = grpc.aio.server(options=_SERVER_OPTIONS, interceptors=guards)
     names = []
     for add, servicer in servicers:
         add(servicer, server)
-        names.append(f"tercet.v1.{add.__name__.removeprefix('add_').removesuffix('Servicer_to_server')}")
+        service = add.__name__.removeprefix("add_").removesuffix("Servicer_to_server")
+        names.append(f"tercet.v1.{service}")
     checks: Any = health.aio.HealthServicer()
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)
 
@@ -114,8 +123,12 @@ async def serving(
 
     await set_health(healthy)
     reflection.enable_server_reflection([*names, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
+    tls = server_tls()
     try:
-        server.add_secure_port(address, tls) if (tls := server_tls()) else server.add_insecure_port(address)
+        if tls:
+            server.add_secure_port(address, tls)
+        else:
+            server.add_insecure_port(address)
     except RuntimeError:
         raise LocalError(f"Cannot listen on {address}: the address is in use, or is not this machine's.") from None
     await server.start()
@@ -127,10 +140,12 @@ async def serving(
 
 
 def as_json(message: Message) -> dict[str, Any]:
+    """A message as JSON values, under its proto's field names and with its defaults."""
     return MessageToDict(message, always_print_fields_with_no_presence=True, preserving_proto_field_name=True)
 
 
 def is_serving(address: str, timeout_s: float) -> bool:
+    """Whether a service at this address says that it is healthy."""
     with blocking_channel(address) as connection:
         return answers(connection, timeout_s)
 
@@ -161,4 +176,4 @@ async def call_buffer(method: Callable[..., Awaitable[Response]], request: Any) 
             if time.monotonic() > deadline:
                 raise BufferGoneError(f"Waited {RECONNECT_TIMEOUT_S} s for the buffer: {error.details()}") from None
             log.info("Waiting for the buffer: %s", error.details())
-            await asyncio.sleep(0.1)
+            await asyncio.sleep(_RETRY_PAUSE_S)

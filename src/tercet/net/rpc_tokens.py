@@ -29,6 +29,8 @@ async def _refuse(requests: Any, context: Any) -> Any:
 
 
 class _Bearer:
+    """Adds the token to a client's calls."""
+
     def __init__(self, token: str) -> None:
         self._metadata = grpc.aio.Metadata(("authorization", f"Bearer {token}"))
 

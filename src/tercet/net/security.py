@@ -14,14 +14,21 @@ TLS_CERT, TLS_KEY, TLS_CA = "TERCET_TLS_CERT", "TERCET_TLS_KEY", "TERCET_TLS_CA"
 
 
 def token() -> str | None:
-    value = os.environ.get(TOKEN) or (read_file(TOKEN_FILE) or b"").decode(errors="replace")
-    if (value := value.strip()) and not re.fullmatch(r"[\x21-\x7e]{1,1000}", value):
+    """The token that services and clients share, or None if the environment gives none."""
+    value = os.environ.get(TOKEN)
+    if not value:
+        saved = read_file(TOKEN_FILE) or b""
+        value = saved.decode(errors="replace")
+    value = value.strip()
+    if value and not re.fullmatch(r"[\x21-\x7e]{1,1000}", value):
         raise LocalError(f"{TOKEN} should be up to 1,000 ASCII letters, digits and punctuation marks, with no spaces.")
     return value or None
 
 
 def read_file(variable: str) -> bytes | None:
-    if not (path := os.environ.get(variable)):
+    """The content of the file that an environment variable names, or None if that is not set."""
+    path = os.environ.get(variable)
+    if not path:
         return None
     try:
         return Path(path).read_bytes()
@@ -30,7 +37,12 @@ def read_file(variable: str) -> bytes | None:
 
 
 def is_authorized(header: str | bytes | None, expected: str) -> bool:
-    scheme, _, given = (header.encode() if isinstance(header, str) else header or b"").partition(b" ")
+    """Whether an `Authorization` header bears the expected token."""
+    if header is None:
+        return False
+    if isinstance(header, str):
+        header = header.encode()
+    scheme, _, given = header.partition(b" ")
     return scheme.lower() == b"bearer" and hmac.compare_digest(given.strip(), expected.encode())
 
 
@@ -42,6 +54,7 @@ def is_loopback(host: str) -> bool:
 
 
 def check_listening(host: str) -> None:
+    """Raise if a server on this host would let other machines in without a token."""
     if not is_loopback(host) and not token():
         raise LocalError(
             f"Listening on {host} lets other machines in, so it needs a token. "
@@ -50,6 +63,7 @@ def check_listening(host: str) -> None:
 
 
 def check_certificate(certificate: str | Path, key: str | Path) -> None:
+    """Raise unless a server can use these two files for TLS."""
     try:
         ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(certificate, key, password="")
     except OSError as error:

@@ -23,9 +23,14 @@ log = logging.getLogger(__name__)
 P = ParamSpec("P")
 T = TypeVar("T")
 
+_STATUS_POLL_S = 2
+_FAIL_TIMEOUT_S = 5
+
 
 @dataclass(frozen=True)
 class Addresses:
+    """Where a service finds Redis and the buffer, where it listens, and what it tells others to call."""
+
     redis: str
     buffer: str = ""
     listen: str = ""
@@ -36,17 +41,19 @@ class Addresses:
         """Where others find this service. One that listens on every interface is reached by its host's name."""
         host, _, port = self.listen.rpartition(":")
         if self.advertise:
-            return self.advertise if re.search(r":\d+$", self.advertise) else f"{self.advertise}:{port}"
+            has_port = re.search(r":\d+$", self.advertise)
+            return self.advertise if has_port else f"{self.advertise}:{port}"
         return f"{socket.gethostname()}:{port}" if host in ("0.0.0.0", "[::]") else self.listen
 
 
 def listen(host: str, port: int) -> socket.socket:
+    """A listening socket for an HTTP server. Port 0 takes a free one."""
     try:
         family, _, _, _, address = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)[0]
         listener = socket.create_server(address, family=family)
     except (OSError, UnicodeError) as error:
         raise LocalError(f"Cannot listen on {host}, port {port} (`serve.host`, `serve.port`): {error}.") from None
-    # Connections inherit this. Without it, a reply's body waits 40 ms for the acknowledgement of its headers.
+    # Connections inherit this. Without it, a response's body waits 40 ms for the acknowledgement of its headers.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
 
@@ -62,6 +69,7 @@ class SerialThread:
 
 
 async def wait(event: asyncio.Event, timeout_s: float) -> None:
+    """Return when the event is set or the time is up, whichever is first."""
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(timeout_s):
             await event.wait()
@@ -74,7 +82,10 @@ async def until_first_ends(*coroutines: Coroutine[Any, Any, None]) -> None:
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         done.pop().result()
     finally:
-        while unfinished := [task for task in tasks if task.cancel()]:  # a library may swallow a cancellation
+        # Again until they have ended, since a library may swallow a cancellation.
+        while unfinished := [task for task in tasks if not task.done()]:
+            for task in unfinished:
+                task.cancel()
             await asyncio.wait(unfinished, timeout=1)
         await asyncio.gather(*tasks, return_exceptions=True)
 
@@ -96,31 +107,30 @@ async def take_part(
 
         async def watch() -> None:
             while await running():
-                await asyncio.sleep(2)
+                await asyncio.sleep(_STATUS_POLL_S)
 
         try:
             if await running():
                 await until_first_ends(watch(), work(channel))
             log.info("The run is finished")
         except Exception as error:
-            if isinstance(error, LocalError) or not (cause := lasting_cause(error)):
+            cause = lasting_cause(error)
+            if isinstance(error, LocalError) or not cause:
                 raise
             with contextlib.suppress(grpc.aio.AioRpcError):
-                await buffer.Fail(buffer_pb2.FailRequest(reason=cause, explorer=explorer), timeout=5)
+                await buffer.Fail(buffer_pb2.FailRequest(reason=cause, explorer=explorer), timeout=_FAIL_TIMEOUT_S)
             raise TercetError(cause) from error
 
 
 def lasting_cause(error: BaseException) -> str | None:
-    """The message for an error that would only come again after a restart."""
+    """The message for an error that would only come again after a restart, or None for any other."""
     if isinstance(error, TercetError):
         return str(error)
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return DISK_FULL
     # safetensors, torch and SQLite each wrap a full disk in an error of their own.
     text = str(error).lower()
-    if (
-        getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
-        or "no space left" in text
-        or "disk is full" in text
-    ):
+    if "no space left" in text or "disk is full" in text:
         return DISK_FULL
     if is_out_of_memory(error):
         return OUT_OF_MEMORY

@@ -23,6 +23,8 @@ FULL_STREAM_TIMEOUT_S = 600.0
 
 # redis-py's default of 5 s would end calls to a server that is merely busy.
 _SOCKET_TIMEOUT_S = 30
+_READ_WAIT_MS = 1000
+_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.002, 0.25  # between tries at a full stream
 _ADD_IF_ROOM = """
 if redis.call('XLEN', KEYS[1]) >= tonumber(ARGV[1]) then return 0 end
 redis.call('XADD', KEYS[1], '*', unpack(ARGV, 2))
@@ -50,22 +52,25 @@ class Setback:
     def decode(cls, payload: bytes) -> "Setback":
         message = unpack(payload)
         values: list[Any] = [message.get(name, "") for name in ("lease", "kind", "reason", "detail")]
-        if not all(isinstance(value, str) and "\0" not in value for value in values) or values[1] not in get_args(Kind):
+        is_text = all(isinstance(value, str) and "\0" not in value for value in values)
+        if not is_text or message.get("kind") not in get_args(Kind):
             raise MalformedError("a setback needs a lease, a known kind and a reason, all as text")
         return cls(*values)
 
 
 def check_url(url: str) -> None:
+    """Raise if a Redis URL is malformed, or names another machine and has no password."""
     try:
         settings = connect_blocking(url).get_connection_kwargs()
     except ValueError as error:
         raise TercetError(f"The address of Redis should be like redis://127.0.0.1:6379: {error}") from None
-    if not security.is_loopback(host := settings.get("host", "localhost")) and not settings.get("password"):
+    host = settings.get("host", "localhost")
+    if not security.is_loopback(host) and not settings.get("password"):
         raise TercetError(f"Redis on {host} needs a password. Set {security.TOKEN} to it, or put it in the URL.")
 
 
 def connect(url: str) -> redis.asyncio.Redis:
-    """A client that never retries by itself: after a lost reply, only the caller knows what is safe."""
+    """A client that never retries by itself: after a lost answer, only the caller knows what is safe."""
     return redis.asyncio.from_url(url, **_options(url, redis.asyncio.retry.Retry))
 
 
@@ -74,11 +79,12 @@ def connect_blocking(url: str) -> redis.Redis:
 
 
 def _options(url: str, retry: Any) -> dict[str, Any]:
-    """What the URL itself says comes first."""
+    """A client's settings. What the URL itself says overrides them."""
     options = {"socket_timeout": _SOCKET_TIMEOUT_S, "retry": retry(NoBackoff(), 0), "protocol": 2}
     if token := security.token():
         options |= {"username": "default", "password": token}  # with a name, a server with no password accepts it too
-    if url.startswith("rediss:") and (trusted := os.environ.get(security.TLS_CA)):
+    trusted = os.environ.get(security.TLS_CA)
+    if trusted and url.startswith("rediss:"):
         options["ssl_ca_certs"] = trusted
     return options
 
@@ -86,13 +92,13 @@ def _options(url: str, retry: Any) -> dict[str, Any]:
 async def add(client: redis.asyncio.Redis, stream: str, fields: Fields, window: int, timeout_s: float) -> None:
     """Append an entry, waiting while the stream holds `window` entries that are not yet acknowledged."""
     deadline = time.monotonic() + timeout_s
-    arguments = [item for pair in fields.items() for item in pair]
-    pause = 0.002
+    arguments = list(itertools.chain(*fields.items()))
+    pause = _FIRST_PAUSE_S
     while not await client.eval(_ADD_IF_ROOM, 1, stream, window, *arguments):
         if time.monotonic() > deadline:
             raise TercetError(f"Waited {timeout_s:g} s for the reader of {stream} to make room.")
         await asyncio.sleep(pause)
-        pause = min(2 * pause, 0.25)
+        pause = min(2 * pause, _LONGEST_PAUSE_S)
 
 
 def add_what_fits(client: redis.Redis, stream: str, entries: list[Fields], window: int) -> list[Fields]:
@@ -106,6 +112,7 @@ def add_what_fits(client: redis.Redis, stream: str, entries: list[Fields], windo
 
 
 async def ensure_group(client: redis.asyncio.Redis, stream: str) -> None:
+    """Create a stream and its consumer group, unless they exist."""
     try:
         await client.xgroup_create(stream, CONSUMER_GROUP, id="0", mkstream=True)
     except redis.ResponseError as error:
@@ -114,13 +121,17 @@ async def ensure_group(client: redis.asyncio.Redis, stream: str) -> None:
 
 
 async def read(client: redis.asyncio.Redis, stream: str, count: int, *, pending: bool = False) -> dict[bytes, Fields]:
-    """New entries by id, after waiting up to a second; or those read before and never acknowledged."""
-    reply: Any = await client.xreadgroup(CONSUMER_GROUP, "reader", {stream: "0" if pending else ">"}, count, 1000)
-    return dict(reply[0][1]) if reply else {}
+    """Read new entries, by id, waiting up to a second. With `pending`, read those that were never acknowledged."""
+    start = "0" if pending else ">"
+    answer: Any = await client.xreadgroup(CONSUMER_GROUP, "reader", {stream: start}, count, _READ_WAIT_MS)
+    if not answer:
+        return {}
+    _, entries = answer[0]
+    return dict(entries)
 
 
 async def acknowledge(client: redis.asyncio.Redis, stream: str, ids: list[bytes]) -> None:
-    """Acknowledging also deletes, so a stream's length is its backlog."""
+    """Acknowledge entries and delete them, so that a stream's length is its backlog."""
     pipeline = client.pipeline()
     pipeline.xack(stream, CONSUMER_GROUP, *ids)
     pipeline.xdel(stream, *ids)

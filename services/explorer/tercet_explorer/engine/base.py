@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 import xxhash
 from prometheus_client import Counter
@@ -20,10 +21,11 @@ class WrongVersionError(Exception):
 
 
 class LengthLimitError(ValueError):
-    """The prompt leaves no room for a reply."""
+    """A sequence is longer than the model, the device or the config allows."""
 
 
 def check_prompt_length(prompt: Sequence[int], limit: int) -> None:
+    """Raise if a prompt has more tokens than `tasks.max_prompt_tokens`. A `limit` of 0 is none."""
     if limit and len(prompt) > limit:
         raise LengthLimitError(f"the prompt has {len(prompt):,} tokens; `tasks.max_prompt_tokens` is {limit:,}")
 
@@ -40,14 +42,18 @@ def derive_seed(seed: int, number: int) -> int:
 
 @dataclass(eq=False)
 class Reply:
+    """What the model writes once for a prompt. An engine extends it until it has a finish reason."""
+
     seed: int
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
-    likeliest: list[list[tuple[int, float]]] = field(default_factory=list)
+    likeliest: list[list[tuple[int, float]]] = field(default_factory=list)  # at each position: (token, logprob) pairs
     finish_reason: str | None = None
 
 
 class Request:
+    """A prompt, how to sample from it, and the replies that an engine fills in."""
+
     def __init__(self, prompt: Sequence[int], samples: int, max_new_tokens: int, temperature: float, seed: int) -> None:
         self.prompt, self.max_new_tokens, self.temperature = prompt, max_new_tokens, temperature
         self.replies = [Reply(derive_seed(seed, index)) for index in range(samples)]
@@ -62,14 +68,14 @@ class Request:
 
     @property
     def version(self) -> int:
-        """The oldest that has drawn a token."""
+        """The oldest version that has drawn a token for it."""
         return min(self.versions)
 
     def unfinished(self) -> list[Reply]:
         return [reply for reply in self.replies if not reply.finish_reason]
 
     def extend(self, reply: Reply, token: int, logprob: float, version: int, end_tokens: Collection[int]) -> None:
-        """Other threads read replies, so a token is appended after all that describes it."""
+        """Add a token to a reply, which may end it. Other threads read replies, so the token follows its logprob."""
         check_finite(logprob)
         self.versions.add(version)
         reply.logprobs.append(logprob)
@@ -80,9 +86,21 @@ class Request:
             reply.finish_reason = "length"
 
 
+class _Caller(NamedTuple):
+    """Whoever is waiting for a request."""
+
+    news: asyncio.Event
+    version: int | None  # that it needs; None if any will do
+
+
 class Engine(ABC):
+    """Samples replies from one version of the weights.
+
+    A new kind implements `run`, `end`, `_load` and `_begin`, and calls `_announce` when a request has news.
+    """
+
     def __init__(self) -> None:
-        self._pending: dict[Request, tuple[asyncio.Event, int | None]] = {}
+        self._pending: dict[Request, _Caller] = {}
         self._vocab_size = self.context = 0
         self.version: int | None = None  # of the weights that were last loaded
         self.loading = False
@@ -94,7 +112,7 @@ class Engine(ABC):
 
     @abstractmethod
     async def run(self) -> None:
-        """Must be running for anything else to work. Raises if the engine cannot go on."""
+        """Do the engine's work until cancelled; nothing else works without it. Raises if the engine cannot go on."""
 
     @abstractmethod
     def end(self, reply: Reply) -> None:
@@ -110,10 +128,10 @@ class Engine(ABC):
         Requests that named the old version fail. The others wait, and go on under the new one.
         """
         self.loading = True
-        for request, (news, wanted) in self._pending.items():
-            if wanted is not None:
+        for request, caller in self._pending.items():
+            if caller.version is not None:
                 request.cancelled = True
-                news.set()
+                caller.news.set()
         await self._load(folder, version, end_token)
         self.version, self.loading = version, False
 
@@ -124,13 +142,15 @@ class Engine(ABC):
         return request.version
 
     async def follow(self, request: Request, version: int | None = None) -> AsyncGenerator[None, None]:
-        """Yields when `request.replies` are whole and, if it is watched, as they grow. Closing it frees their rows."""
-        if self.version is None or (version is not None and (self.loading or version != self.version)):
-            held = "no weights now" if self.version is None or self.loading else f"version {self.version}"
-            raise WrongVersionError(f"the explorer holds {held}")
-        self._check(request.prompt)
+        """Fill in `request.replies`. Yields when they are whole and, if the request is watched, as they grow.
+
+        Closing the generator stops the work on them.
+        """
+        self._check_version(version)
+        self._check_prompt(request.prompt)
         request.max_new_tokens = min(request.max_new_tokens, self.context - len(request.prompt))
-        self._pending[request] = (news := asyncio.Event()), version
+        news = asyncio.Event()
+        self._pending[request] = _Caller(news, version)
         self._begin(request)
         try:
             whole = False
@@ -151,24 +171,35 @@ class Engine(ABC):
 
     @abstractmethod
     async def _load(self, folder: Path | None, version: int, end_token: int | None) -> None:
-        """Also sets the vocabulary's size, the context and the end tokens."""
+        """Replace the weights, and set `_vocab_size`, `context` and `end_tokens`."""
 
     @abstractmethod
-    def _begin(self, request: Request) -> None: ...
+    def _begin(self, request: Request) -> None:
+        """Start work on a request, and return at once."""
 
     def _abandon(self, request: Request) -> None:
         """Stop work on a request whose caller has left. Engines that poll `request.cancelled` need not."""
         return
 
     def _announce(self, requests: Iterable[Request]) -> None:
+        """Wake the callers of requests that have grown, ended or been refused. Call it on the event loop."""
         for request in self._pending.keys() & requests:
-            self._pending[request][0].set()
+            self._pending[request].news.set()
 
     def _end_at(self, *declared: int | list[int] | None) -> None:
-        tokens = (token for each in declared for token in (each if isinstance(each, list) else [each]))
+        """Set the end tokens, from however the tokenizer and the model's config declare them."""
+        tokens: list[int | None] = []
+        for declaration in declared:
+            tokens += declaration if isinstance(declaration, list) else [declaration]
         self.end_tokens = {token for token in tokens if token is not None}
 
-    def _check(self, prompt: Sequence[int]) -> None:
+    def _check_version(self, wanted: int | None) -> None:
+        if self.version is None or (wanted is not None and self.loading):
+            raise WrongVersionError("the explorer holds no weights now")
+        if wanted is not None and wanted != self.version:
+            raise WrongVersionError(f"the explorer holds version {self.version}")
+
+    def _check_prompt(self, prompt: Sequence[int]) -> None:
         if not prompt:
             raise ValueError("the prompt has no tokens")
         if len(prompt) >= self.context:

@@ -4,7 +4,7 @@ import asyncio
 from collections import Counter
 from contextlib import ExitStack
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from tercet import run_folder
 from tercet.chat.renderer import Chat
@@ -13,19 +13,37 @@ from tercet.net.service import SerialThread, until_first_ends
 from tercet.v1.common_pb2 import Snapshot
 from tercet.weights.roads import Versions
 from tercet_explorer.engine.base import Engine
+from tercet_explorer.engine.idle import IdleEngine
 
 if TYPE_CHECKING:
     from tercet.v1.buffer_pb2_grpc import BufferServiceAsyncStub
 
 
+class _OpenVersion(NamedTuple):
+    folder: Path | None  # None for the untrained model
+    closer: ExitStack
+
+
 class Engines:
+    """Loads versions into the engines, chooses between them, and holds the tokenizer that they share."""
+
     def __init__(self, config: Config, versions: Versions, buffer: "BufferServiceAsyncStub | None" = None) -> None:
         self._config, self._versions = config, versions
-        self.all = [make_engine(config, index, buffer) for index in range(config.rollout.engine_count)]
+        self._only_tokenizes = config.algorithm.is_supervised and not config.eval
+        self.all: list[Engine]
+        if self._only_tokenizes:
+            self.all = [IdleEngine(config)]
+        else:
+            self.all = [make_engine(config, index, buffer) for index in range(config.rollout.engine_count)]
         self.tokenizer_thread, self._file_thread = SerialThread("tokenizer"), SerialThread("versions")
         self.chat: Chat | None = None  # the trainer saves the tokenizer with version 0
-        self._turns: Counter[int] = Counter()
-        self._open: dict[Engine, tuple[Path | None, ExitStack]] = {}  # the folders that vLLM servers have loaded
+        self._times_chosen: Counter[int] = Counter()
+        self._open: dict[Engine, _OpenVersion] = {}  # what vLLM servers have loaded
+
+    @property
+    def context(self) -> int:
+        """The most tokens in a prompt and its reply. It is known once a version is loaded."""
+        return self.all[0].context
 
     async def run(self) -> None:
         await until_first_ends(*(engine.run() for engine in self.all))
@@ -33,7 +51,7 @@ class Engines:
     def hold(self, version: int, only: Engine | None = None) -> bool:
         """Whether the engines have a version, so that it need not be loaded again even if it has been rebuilt."""
         engines = [only] if only else self.all
-        open_folders = (self._open[engine][0] for engine in engines if engine in self._open)
+        open_folders = (self._open[engine].folder for engine in engines if engine in self._open)
         are_loaded = all(engine.version == version and not engine.loading for engine in engines)
         return are_loaded and all(folder is None or folder.is_dir() for folder in open_folders)
 
@@ -43,6 +61,10 @@ class Engines:
         Raises VersionGoneError, with the engines as they were, if it is missing or damaged.
         """
         engines = [only] if only else self.all
+        if self._only_tokenizes:
+            end_token = await self._file_thread(self._load_tokenizer, weights)
+            await self.all[0].load(None, weights.step, end_token)
+            return
         if self._config.rollout.engine == "vllm":
             await asyncio.gather(*(self._load_and_keep_open(engine, weights) for engine in engines))
             return
@@ -52,39 +74,50 @@ class Engines:
                 await engine.load(folder, weights.step, end_token)
 
     def choose(self, preferred: int | None = None) -> int:
-        """The preferred engine if it has weights; else the least loaded that is not loading. Equals take turns."""
+        """The index of the engine for a request: the preferred one if it has weights, or else the least busy."""
         if preferred is not None and preferred < len(self.all) and self.all[preferred].version is not None:
             return preferred
 
         def burden(index: int) -> tuple[bool, bool, int, int]:
             engine = self.all[index]
-            return engine.version is None, engine.loading, engine.replies_under_way, self._turns[index]
+            return engine.version is None, engine.loading, engine.replies_under_way, self._times_chosen[index]
 
-        self._turns[chosen := min(range(len(self.all)), key=burden)] += 1
+        chosen = min(range(len(self.all)), key=burden)
+        self._times_chosen[chosen] += 1
         return chosen
 
     async def _load_and_keep_open(self, engine: Engine, weights: Snapshot) -> None:
-        """A vLLM server reads the folder again if it restarts, so the trainer must not use it for another version."""
+        """Load a version, and keep the trainer from reusing its folder: a vLLM server that restarts reads it again."""
         with ExitStack() as stack:
             folder, end_token = await self._file_thread(self._open_version, weights, stack)
             await engine.load(folder, weights.step, end_token)
             if engine in self._open:
-                self._open[engine][1].close()
-            self._open[engine] = folder, stack.pop_all()
+                self._open[engine].closer.close()
+            self._open[engine] = _OpenVersion(folder, stack.pop_all())
 
     def _open_version(self, weights: Snapshot, stack: ExitStack) -> tuple[Path | None, int | None]:
-        """Its folder, or None for the untrained model, and the tokenizer's end token."""
+        """Open a version on the stack. Returns its folder, or None for the untrained model, and the end token."""
         folder = stack.enter_context(self._versions.open(weights)) if weights.folder else None
-        self.chat = self.chat or self._load_chat(weights)
-        return folder, self.chat.tokenizer.eos_token_id
+        return folder, self._load_tokenizer(weights)
 
-    def _load_chat(self, weights: Snapshot) -> Chat:
-        if weights.folder.startswith(run_folder.VERSIONS):
-            return Chat(self._config, self._versions.tokenizer(weights))
-        return Chat.of_run(self._config)
+    def _load_tokenizer(self, weights: Snapshot) -> int | None:
+        """Load the run's tokenizer, if that has not been done. Returns its end token."""
+        if self.chat is None:
+            if weights.folder.startswith(run_folder.VERSIONS):
+                self.chat = Chat(self._config, self._versions.tokenizer(weights))
+            else:
+                self.chat = Chat.of_run(self._config)
+        end_token: int | None = self.chat.tokenizer.eos_token_id
+        return end_token
+
+
+def version_number(engine: Engine) -> int:
+    """An engine's version as metrics show it, which is -1 before its first."""
+    return -1 if engine.version is None else engine.version
 
 
 def make_engine(config: Config, index: int = 0, buffer: "BufferServiceAsyncStub | None" = None) -> Engine:
+    """One engine of the kind that `rollout.engine` names. Only that kind's code is imported."""
     if config.rollout.engine == "vllm":
         from tercet_explorer.engine.vllm.engine import VllmEngine
 
@@ -92,4 +125,6 @@ def make_engine(config: Config, index: int = 0, buffer: "BufferServiceAsyncStub 
     from tercet_explorer.engine.torch.engine import TorchEngine
 
     devices = config.rollout.devices
-    return TorchEngine(config.with_own_device(devices[index % len(devices)]) if devices else config)
+    if devices:
+        config = config.with_own_device(devices[index % len(devices)])
+    return TorchEngine(config)

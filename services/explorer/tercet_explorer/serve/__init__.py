@@ -1,0 +1,1 @@
+"""Answer queries from agents: conversations, tool calls, and serve mode. Nothing here knows a dialect."""

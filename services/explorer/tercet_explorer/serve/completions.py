@@ -1,38 +1,54 @@
-"""One OpenAI request, from an agent or a workflow: its prompt, its sampling, and its record."""
+"""Answer one query, from an agent or a workflow: build its prompt, sample its replies, and record its completion."""
 
 import secrets
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from functools import cached_property
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import grpc
 
 from tercet.config import Config
 from tercet.config.base import MIN_TEMPERATURE
 from tercet.errors import TercetError
-from tercet.net.rpc import RefusedError
+from tercet.net.rpc import MAX_DETAIL_CHARS, RefusedError
 from tercet.v1.episodes_pb2 import Completion
 from tercet_explorer.engine.base import LengthLimitError, Request, check_prompt_length
 from tercet_explorer.engine.pool import Engines
 from tercet_explorer.serve.conversations import Conversation, digest
-from tercet_explorer.serve.reading import Choice
-from tercet_explorer.serve.requests import ChatRequest, TextRequest
-from tercet_explorer.serve.responses import Json, Responses
+from tercet_explorer.serve.queries import Answer, Piece, Query
+from tercet_explorer.serve.reading import ReplyReader
 from tercet_explorer.serve.templates import Template
+
+_SEED_BITS = 64
 
 
 class Records(Protocol):
     """Where completions are kept: the ledger in serve mode, and the caller for a workflow."""
 
-    wants_whole: bool  # after the chunks of a stream
-
-    async def find_turn(self, turn_keys: list[str]) -> Completion | None: ...
+    async def find_turn(self, turn_keys: list[str]) -> Completion | None:
+        """The completion of the last of these turns that is known, with that reply alone."""
 
     async def record(self, completion: Completion) -> None: ...
 
 
-class Completions:
+class _Prompt(NamedTuple):
+    tokens: list[int]
+    conversation: Conversation | None = None
+    earlier: Completion | None = None  # the turn that it continues
+
+
+class _Mark(NamedTuple):
+    """How much of a reply had been read at some moment."""
+
+    tokens: int = 0
+    characters: int = 0
+    calls: int = 0
+
+
+class Completer:
+    """Answers queries with an explorer's engines. Use it only once an engine has weights."""
+
     def __init__(self, config: Config, engines: Engines) -> None:
         self._config, self._engines = config, engines
 
@@ -41,120 +57,138 @@ class Completions:
         assert self._engines.chat
         return Template(self._engines.chat, self._engines.all[0].end_tokens)
 
-    @property
-    def _context(self) -> int:
-        return self._engines.all[0].context
-
     async def complete(
-        self, asked: ChatRequest | TextRequest, records: Records, version: int | None = None, max_prompt_tokens: int = 0
-    ) -> AsyncGenerator[Json, None]:
-        """Yields chunks if `asked.stream`, else the one response. A refusal comes before anything is yielded.
-
-        Call it only once an engine has weights.
-        """
+        self, query: Query, records: Records, version: int | None = None, max_prompt_tokens: int = 0
+    ) -> AsyncGenerator[Piece | Answer, None]:
+        """Yield the replies' pieces if `query.stream`, and then the answer. Raises RefusedError for a bad query."""
         try:
-            async with aclosing(self._complete(asked, records, version, max_prompt_tokens)) as results:
+            async with aclosing(self._complete(query, records, version, max_prompt_tokens)) as results:
                 async for result in results:
                     yield result
         except LengthLimitError as error:
-            param = "messages" if isinstance(asked, ChatRequest) else "prompt"
+            param = "messages" if query.prompt is None else "prompt"
             raise RefusedError(grpc.StatusCode.OUT_OF_RANGE, f"The prompt is too long: {error}.", param) from None
         except (ValueError, TercetError) as error:
-            raise RefusedError(grpc.StatusCode.INVALID_ARGUMENT, str(error)[:1000]) from None
+            raise RefusedError(grpc.StatusCode.INVALID_ARGUMENT, str(error)[:MAX_DETAIL_CHARS]) from None
 
     async def _complete(
-        self, asked: ChatRequest | TextRequest, records: Records, version: int | None, max_prompt_tokens: int
-    ) -> AsyncGenerator[Json, None]:
-        conversation, earlier, prompt = await self._prompt(asked, records)
-        check_prompt_length(prompt, max_prompt_tokens)
-        record = self._settings(asked)
-        job = self._job(asked, prompt, record)
-        one_call = isinstance(asked, ChatRequest) and not asked.parallel_tool_calls
-        choices = [
-            Choice(reply, self._template, asked.stop, conversation.parser(), one_call=one_call)
-            if conversation
-            else Choice(reply, self._template, asked.stop, after=prompt[-1:])
-            for reply in job.replies
-        ]
-        responses = Responses(asked, job, choices, self._template, model_name(self._config))
-        opening = responses.opening_chunks()
+        self, query: Query, records: Records, version: int | None, max_prompt_tokens: int
+    ) -> AsyncGenerator[Piece | Answer, None]:
+        prompt = await self._prompt(query, records)
+        check_prompt_length(prompt.tokens, max_prompt_tokens)
+        completion = self._settings(query)
+        request = _engine_request(query, prompt.tokens, completion)
+        readers = self._readers(query, prompt, request)
 
-        record.engine = self._engines.choose(earlier.engine if earlier else None)
-        engine = self._engines.all[record.engine]
-        async with aclosing(engine.follow(job, version)) as steps:
+        completion.engine = self._engines.choose(prompt.earlier.engine if prompt.earlier else None)
+        engine = self._engines.all[completion.engine]
+        async with aclosing(engine.follow(request, version)) as steps:
             async for _ in steps:
-                for index, choice in enumerate(choices):
-                    if choice.finish_reason:
+                for index, reader in enumerate(readers):
+                    if reader.finish_reason:
                         continue
-                    progress = choice.advance()
-                    if choice.finish_reason and not choice.reply.finish_reason:
-                        engine.end(choice.reply)
-                    for chunk in (*opening, *responses.chunks(index, progress)) if asked.stream else ():
-                        yield chunk
-                if all(choice.finish_reason for choice in choices):
+                    before = _mark(reader)
+                    reader.advance()
+                    if reader.finish_reason and not reader.reply.finish_reason:
+                        engine.end(reader.reply)
+                    if query.stream and _mark(reader) != before:
+                        yield _piece(query, request, index, reader, before)
+                if all(reader.finish_reason for reader in readers):
                     break
 
-        record.id, record.version = responses.id, job.version
-        record.prefilled_tokens, record.cached_tokens = job.prefilled_tokens, job.cached_tokens
-        record.prompt_tokens[:], record.opening = prompt, earlier.opening if earlier else digest(str(prompt))
-        record.choices.extend(_recorded(choice, conversation) for choice in choices)
-        await records.record(record)  # before any finish reason is sent: a client may answer that with feedback at once
-        for result in responses.closing_chunks() if asked.stream else ():
-            yield result
-        if not asked.stream or records.wants_whole:
-            yield responses.whole()
+        _note_results(completion, prompt, request, readers)
+        # Before any finish reason is sent, since a client may answer that with feedback at once.
+        await records.record(completion)
+        replies = [_piece(query, request, index, reader, _Mark()) for index, reader in enumerate(readers)]
+        yield Answer(request.version, prompt.tokens, replies, [reader.finish_reason or "" for reader in readers])
 
-    async def _prompt(
-        self, asked: ChatRequest | TextRequest, records: Records
-    ) -> tuple[Conversation | None, Completion | None, list[int]]:
-        """The conversation, the turn that it continues, and its token ids."""
+    async def _prompt(self, query: Query, records: Records) -> _Prompt:
         on_thread = self._engines.tokenizer_thread
-        if isinstance(asked, TextRequest):
-            if not isinstance(asked.prompt, str):
-                return None, None, asked.prompt
-            self._check_length(asked.prompt)
-            return None, None, await on_thread(self._template.chat.encode_raw, asked.prompt)
-        conversation, earlier = await on_thread(Conversation, self._template, asked), None
+        if isinstance(query.prompt, list):
+            return _Prompt(query.prompt)
+        if isinstance(query.prompt, str):
+            self._check_length(query.prompt)
+            return _Prompt(await on_thread(self._template.chat.encode_raw, query.prompt))
+        conversation = await on_thread(Conversation, self._template, query.messages, query.tools)
         self._check_length(conversation.text)
-        if conversation.turn_keys:
-            earlier = await records.find_turn(conversation.turn_keys)
-        return conversation, earlier, await on_thread(conversation.prompt_tokens, earlier)
+        earlier = await records.find_turn(conversation.turn_keys) if conversation.turn_keys else None
+        return _Prompt(await on_thread(conversation.prompt_tokens, earlier), conversation, earlier)
 
     def _check_length(self, text: str) -> None:
-        """Tokenizing megabytes takes seconds, for which every other request would wait."""
-        if len(text) > self._context * self._template.longest_token:
-            raise LengthLimitError(f"it has {len(text):,} characters; the model's context is {self._context:,} tokens")
+        """Refuse a text that cannot fit. Tokenizing megabytes takes seconds, for which every other query would wait."""
+        context = self._engines.context
+        if len(text) > context * self._template.longest_token:
+            raise LengthLimitError(f"it has {len(text):,} characters; the model's context is {context:,} tokens")
 
-    def _settings(self, asked: ChatRequest | TextRequest) -> Completion:
+    def _settings(self, query: Query) -> Completion:
+        """A new completion with the sampling settings: the query's, and the run's where it has none."""
         rollout = self._config.rollout
-        temperature = rollout.temperature if asked.temperature is None else asked.temperature
+        temperature = rollout.temperature if query.temperature is None else query.temperature
         return Completion(
+            id=query.id,
             temperature=temperature if temperature >= MIN_TEMPERATURE else 0,
-            top_p=asked.top_p,
-            top_k=max(0, asked.top_k),
-            seed=secrets.randbits(64) if asked.seed is None else asked.seed % (1 << 64),
-            max_tokens=min(asked.max_completion_tokens or asked.max_tokens or rollout.max_new_tokens, self._context),
-            stop=asked.stop,
+            top_p=query.top_p,
+            top_k=query.top_k,
+            seed=secrets.randbits(_SEED_BITS) if query.seed is None else query.seed % (1 << _SEED_BITS),
+            max_tokens=min(query.max_tokens or rollout.max_new_tokens, self._engines.context),
+            stop=query.stops,
         )
 
-    def _job(self, asked: ChatRequest | TextRequest, prompt: list[int], settings: Completion) -> Request:
-        job = Request(prompt, asked.n, settings.max_tokens, settings.temperature, settings.seed)
-        job.top_p, job.top_k = settings.top_p, settings.top_k
-        if asked.alternatives is not None:
-            job.likeliest = asked.alternatives or int(not settings.temperature)
-        job.watched = bool(asked.stream or asked.stop or (isinstance(asked, ChatRequest) and asked.tools))
-        return job
+    def _readers(self, query: Query, prompt: _Prompt, request: Request) -> list[ReplyReader]:
+        template, conversation = self._template, prompt.conversation
+        if not conversation:
+            return [ReplyReader(reply, template, query.stops, after=prompt.tokens[-1:]) for reply in request.replies]
+        return [
+            ReplyReader(reply, template, query.stops, conversation.parser(), one_call=query.one_call)
+            for reply in request.replies
+        ]
 
 
 def model_name(config: Config) -> str:
+    """The name that clients see: `serve.model_name`, a Hub name, or the last part of a folder's path."""
+    if config.serve.model_name:
+        return config.serve.model_name
     path = config.model.path
-    return config.serve.model_name or (path.rpartition("/")[2] if path.startswith("/") else path)
+    return path.rpartition("/")[2] if path.startswith("/") else path
 
 
-def _recorded(choice: Choice, conversation: Conversation | None) -> Completion.Choice:
-    return Completion.Choice(
-        tokens=choice.reply.tokens[: choice.length],
-        logprobs=choice.reply.logprobs[: choice.length],
-        finish_reason=choice.finish_reason or "",
-        turn_key=conversation.key_with_reply(choice.text, choice.calls) if conversation else "",
+def _engine_request(query: Query, prompt: list[int], settings: Completion) -> Request:
+    request = Request(prompt, query.samples, settings.max_tokens, settings.temperature, settings.seed)
+    request.top_p, request.top_k = settings.top_p, settings.top_k
+    if query.alternatives is not None:
+        fewest = 0 if settings.temperature else 1  # a greedy token's log-probability is read from the likeliest
+        request.likeliest = max(query.alternatives, fewest)
+    request.watched = bool(query.stream or query.stops or query.tools)
+    return request
+
+
+def _mark(reader: ReplyReader) -> _Mark:
+    return _Mark(reader.length, len(reader.text), len(reader.calls))
+
+
+def _piece(query: Query, request: Request, index: int, reader: ReplyReader, start: _Mark) -> Piece:
+    """What has been read of a reply since `start`."""
+    positions = range(start.tokens, reader.length)
+    return Piece(
+        index=index,
+        version=request.version,
+        text=reader.text[start.characters :],
+        calls=dict(enumerate(reader.calls[start.calls :], start.calls)),
+        tokens=reader.reply.tokens[start.tokens : reader.length],
+        logprobs=reader.logprobs(positions, query.alternatives or 0, is_greedy=not request.temperature),
     )
+
+
+def _note_results(completion: Completion, prompt: _Prompt, request: Request, readers: list[ReplyReader]) -> None:
+    completion.version = request.version
+    completion.prefilled_tokens = request.prefilled_tokens
+    completion.cached_tokens = request.cached_tokens
+    completion.prompt_tokens[:] = prompt.tokens
+    completion.opening = prompt.earlier.opening if prompt.earlier else digest(str(prompt.tokens))
+    for reader in readers:
+        completion.choices.add(
+            tokens=reader.reply.tokens[: reader.length],
+            logprobs=reader.reply.logprobs[: reader.length],
+            finish_reason=reader.finish_reason or "",
+            turn_key=prompt.conversation.key_with_reply(reader.text, reader.calls) if prompt.conversation else "",
+        )

@@ -1,24 +1,19 @@
 """From a reply's token ids to what its client sees, one token at a time."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+import math
+from collections.abc import Iterator, Sequence
 
 from tercet_explorer.engine.base import Reply
-from tercet_explorer.serve.templates import Template
+from tercet_explorer.serve.queries import Logprob
+from tercet_explorer.serve.templates import INCOMPLETE, Template
 from tercet_explorer.serve.tool_calls import Call, CallParser, unfinished_marker
 
 
-@dataclass
-class Progress:
-    """What a choice has gained."""
+class ReplyReader:
+    """Reads the text and tool calls of a reply that the engine is extending.
 
-    positions: range  # of its tokens
-    text: str = ""
-    calls: list[tuple[int, Call]] = field(default_factory=list)  # each with its index
-
-
-class Choice:
-    """Follows a reply that the engine is extending. It ends at an exact token, however far the engine has run on."""
+    At a stop string or a last call it ends at that exact token, however far the engine has run on.
+    """
 
     def __init__(
         self,
@@ -33,31 +28,49 @@ class Choice:
         """`after` is the end of a prompt that the text continues, on which its first space may depend."""
         self.reply, self._template, self._parser, self._one_call = reply, template, parser, one_call
         self._stops = [stop for stop in stops if stop]
-        self._window, self._decoded = list(after), len(after)
-        self._held = ""
-        self.length, self.text, self.calls = 0, "", list[Call]()
+        self._window = list(after)  # the latest tokens, which are decoded together
+        self._decoded = len(after)  # how many of those have given their text
+        self._held = ""  # text that may turn out to begin a stop string
+        self.length = 0  # in tokens that have been read
+        self.text = ""
+        self.calls: list[Call] = []
         self.finish_reason: str | None = None
 
-    def whole(self) -> Progress:
-        return Progress(range(self.length), self.text, list(enumerate(self.calls)))
-
-    def advance(self) -> Progress:
-        length, said, called = self.length, len(self.text), len(self.calls)
-        ended, available = self.reply.finish_reason, len(self.reply.tokens)  # in this order: the engine is a thread
+    def advance(self) -> None:
+        """Read the tokens that have come since the last call."""
+        # The engine is another thread. Once the reason is there, so are all the tokens, so it is read first.
+        ending = self.reply.finish_reason
+        available = len(self.reply.tokens)
         while not self.finish_reason and self.length < available:
+            token = self.reply.tokens[self.length]
             self.length += 1
-            self._take(self.reply.tokens[self.length - 1], ended if self.length == available else None)
-        if ended and not self.finish_reason:
-            self._take(None, ended)
-        return Progress(range(length, self.length), self.text[said:], list(enumerate(self.calls))[called:])
+            self._take(token, ending if self.length == available else None)
+        if ending and not self.finish_reason:
+            self._take(None, ending)
+
+    def logprobs(self, positions: range, alternatives: int, *, is_greedy: bool) -> Iterator[Logprob]:
+        """The log-probabilities at these positions. A greedy reply gets the model's own, since its are all 0."""
+        for position in positions:
+            likeliest = self.reply.likeliest[position] if self.reply.likeliest else []
+            others = [self._logprob(token, value) for token, value in likeliest[:alternatives] if math.isfinite(value)]
+            own = likeliest[0][1] if is_greedy else self.reply.logprobs[position]
+            yield self._logprob(self.reply.tokens[position], own, others)
+
+    def _logprob(self, token: int, value: float, alternatives: Sequence[Logprob] = ()) -> Logprob:
+        text = self._template.decode([token])
+        return Logprob(text, self._template.bytes_of(token, text), value, alternatives)
 
     def _take(self, token: int | None, ending: str | None) -> None:
+        """Read one token, or none. `ending` is the engine's finish reason if nothing follows."""
         self._held += self._decode(token, last=bool(ending))
-        if found := [self._held.index(stop) for stop in self._stops if stop in self._held]:
-            self._held, ending = self._held[: min(found)], "stop"
+        stops_at = [self._held.index(stop) for stop in self._stops if stop in self._held]
+        if stops_at:
+            self._held = self._held[: min(stops_at)]
+            ending = "stop"
         certain = len(self._held) if ending else unfinished_marker(self._held, self._stops)
         text, self._held = self._held[:certain], self._held[certain:]
-        for part in self._parser.feed(text, last=bool(ending)) if self._parser else [text]:
+        parts = self._parser.feed(text, last=bool(ending)) if self._parser else [text]
+        for part in parts:
             if isinstance(part, str):
                 self.text += part
                 continue
@@ -69,11 +82,11 @@ class Choice:
             self.finish_reason = "tool_calls" if self.calls and ending == "stop" else ending
 
     def _decode(self, token: int | None, *, last: bool) -> str:
-        """A token's text can depend on the one before, and a character can take several."""
+        """The text that a token adds. That can depend on the token before, and a character can take several."""
         if token is not None and token not in self._template.hidden:
             self._window.append(token)
         text = self._template.decode(self._window)
-        if len(self._window) == self._decoded or (text.endswith("\ufffd") and not last):
+        if len(self._window) == self._decoded or (text.endswith(INCOMPLETE) and not last):
             return ""
         known = self._template.decode(self._window[: self._decoded])
         self._window = self._window[self._decoded :]

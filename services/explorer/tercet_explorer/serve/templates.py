@@ -9,10 +9,12 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from tercet.chat.renderer import Chat
 from tercet.errors import TercetError
-from tercet_explorer.serve.requests import Message, ToolCall
-from tercet_explorer.serve.tool_calls import FORMATS, HERMES, Call, CallParser, Format, ToolSchemas, load_json
+from tercet_explorer.serve.queries import Message
+from tercet_explorer.serve.tool_calls import FORMATS, HERMES, Call, CallParser, Format, ToolSchemas
 
-Turn = dict[str, Any]
+_Entry = dict[str, Any]  # a message as chat templates take it
+
+INCOMPLETE = "\ufffd"  # what a part of a character is decoded as
 
 # Put inside a special token that a message spells out, which is then encoded in two pieces, as the text that it is.
 BREAK = "\ufdd0"
@@ -33,8 +35,14 @@ _PROBE_TOOL = {
 }
 
 
+_NOTHING = "(?!)"  # a pattern that never matches
+
+
 class Template:
-    """What the template supports is found by trying it. What it lacks is written into the messages' text."""
+    """A model's chat template and tokenizer, for conversations with tools.
+
+    What the template supports is found by trying it. What it lacks is written into the messages' text.
+    """
 
     def __init__(self, chat: Chat, end_tokens: Collection[int]) -> None:
         self.chat, self.end_tokens = chat, end_tokens
@@ -42,49 +50,48 @@ class Template:
         special = {*chat.tokenizer.all_special_ids, *(token for token, about in added.items() if about.special)}
         spellings = {token: self.decode([token]) for token in (*special, *end_tokens)}
         self.end_marks = [spellings[token] for token in end_tokens if spellings[token]]
-        long_enough = sorted(
-            {spellings[token] for token in special if len(spellings[token]) > 1}, key=len, reverse=True
-        )
-        self._special = re.compile("|".join(map(re.escape, long_enough)) or "(?!)")
-        self.longest_token = max(map(len, chat.tokenizer.get_vocab()))
+        breakable = {spellings[token] for token in special if len(spellings[token]) > 1}
+        longest_first = sorted(breakable, key=len, reverse=True)
+        self._special = re.compile("|".join(map(re.escape, longest_first)) or _NOTHING)
+        self.longest_token = max(map(len, chat.tokenizer.get_vocab()))  # in characters
 
-        question: Turn = {"role": "user", "content": "probe_question"}
-        call = {
-            "id": "probe_id0",
-            "type": "function",
-            "function": {"name": _PROBE_CALL.name, "arguments": _PROBE_CALL.arguments},
-        }
-        called: Turn = {"role": "assistant", "content": "", "tool_calls": [call]}
-        answer: Turn = {"role": "tool", "content": "probe_result", "tool_call_id": call["id"]}
+        question: _Entry = {"role": "user", "content": "probe_question"}
+        function = {"name": _PROBE_CALL.name, "arguments": _PROBE_CALL.arguments}
+        call = {"id": "probe_id0", "type": "function", "function": function}
+        called: _Entry = {"role": "assistant", "content": "", "tool_calls": [call]}
+        result: _Entry = {"role": "tool", "content": "probe_result", "tool_call_id": call["id"]}
         self._shows_tools = _PROBE_CALL.name in self._try([question])
         self._shows_system = "probe_rule" in self._try([{"role": "system", "content": "probe_rule"}, question])
-        self._shows_results = "probe_result" in self._try([question, called, answer])
-        written = self._try([question, called, answer]).rpartition("probe_question")[2]
-        self._shows_calls = "probe_value" in written
-        self.format = self._find_format(written) if self._shows_calls else HERMES
+        whole = self._try([question, called, result])
+        self._shows_results = "probe_result" in whole
+        after_question = whole.rpartition("probe_question")[2]
+        self._shows_calls = "probe_value" in after_question
+        self.format = self._find_format(after_question) if self._shows_calls else HERMES
         markers = (self.format.start, self.format.end, *self.format.inner_markers) if self.format else ()
-        self.hidden = {token for token, text in spellings.items() if text not in markers}
+        self.hidden = {token for token, text in spellings.items() if text not in markers}  # left out of a reply's text
 
     def render(self, messages: Sequence[Message], tools: ToolSchemas) -> str:
-        """Up to where the reply starts."""
-        turns: list[Turn] = []
-        for index, message in enumerate(messages):
-            turn = self._as_turn(message)
-            if message.role == "tool" and not self._shows_results and index and messages[index - 1].role == "tool":
-                turns[-1]["content"] += f"\n{turn['content']}"  # some templates want the roles to alternate
+        """The conversation's text, up to where the reply starts."""
+        entries: list[_Entry] = []
+        previous_role = None
+        for message in messages:
+            entry = self._as_entry(message)
+            if message.role == previous_role == "tool" and not self._shows_results:
+                entries[-1]["content"] += f"\n{entry['content']}"  # some templates want the roles to alternate
             else:
-                turns.append(turn)
+                entries.append(entry)
+            previous_role = message.role
         if tools and not self._shows_tools:
-            listing = _TOOLS_PROMPT.format(
-                "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
-            )
-            if self._shows_system and turns[0]["role"] != "system":
-                turns.insert(0, {"role": "system", "content": listing})
+            lines = [json.dumps(tool["function"], ensure_ascii=False) for tool in tools]
+            listing = _TOOLS_PROMPT.format("\n".join(lines))
+            if self._shows_system and entries[0]["role"] != "system":
+                entries.insert(0, {"role": "system", "content": listing})
             else:
-                turns[0]["content"] += f"\n\n{listing}"
-        return self._render(self._broken(turns), self._broken(tools) if self._shows_tools else ())
+                entries[0]["content"] += f"\n\n{listing}"
+        return self._render(self._broken(entries), self._broken(list(tools)) if self._shows_tools else ())
 
     def encode(self, text: str) -> list[int]:
+        """The ids of a rendered text, in which no token spans a `BREAK`."""
         pieces = self.chat.tokenizer(text.split(BREAK), add_special_tokens=False, verbose=False).input_ids
         return [token for piece in pieces for token in piece]
 
@@ -92,25 +99,28 @@ class Template:
         return str(self.chat.tokenizer.decode(tokens, clean_up_tokenization_spaces=False))
 
     def bytes_of(self, token: int, text: str) -> bytes:
-        """`text` is the token decoded, which hides a part of a character."""
-        if "\ufffd" not in text:
+        """A token's bytes. `text` is the token decoded, which does not show them if they are part of a character."""
+        if INCOMPLETE not in text:
             return text.encode()
-        piece = self.chat.tokenizer.convert_ids_to_tokens(token)
-        if re.fullmatch(r"<0x[0-9A-F]{2}>", piece):
-            return bytes.fromhex(piece[3:5])
-        return bytes(_BYTES[each] for each in piece) if set(piece) <= _BYTES.keys() else text.encode()
+        spelling = self.chat.tokenizer.convert_ids_to_tokens(token)
+        if byte_token := re.fullmatch(r"<0x([0-9A-F]{2})>", spelling):
+            return bytes.fromhex(byte_token[1])
+        if set(spelling) <= _BYTES.keys():
+            return bytes(_BYTES[character] for character in spelling)
+        return text.encode()
 
-    def _render(self, turns: list[Turn], tools: ToolSchemas) -> str:
-        return self.chat.render(turns, tools=tools or None, add_generation_prompt=True, continue_final_message=False)
+    def _render(self, entries: list[_Entry], tools: ToolSchemas) -> str:
+        return self.chat.render(entries, tools=tools or None, add_generation_prompt=True, continue_final_message=False)
 
-    def _try(self, turns: list[Turn]) -> str:
+    def _try(self, entries: list[_Entry]) -> str:
+        """Render with the probe's tool. The text is empty if the template refuses."""
         try:
-            return self._render(turns, [_PROBE_TOOL])
+            return self._render(entries, [_PROBE_TOOL])
         except TercetError:
             return ""
 
     def _find_format(self, written: str) -> Format | None:
-        """The one that reads the probe's call back from the template's own rendering of it."""
+        """The format that reads the probe's call back from the template's own rendering of it."""
         for mark in self.end_marks:
             written = written.replace(mark, BREAK)
         turn = next(piece for piece in written.split(BREAK) if "probe_value" in piece)
@@ -120,35 +130,38 @@ class Template:
                 return format
         return None
 
-    def _as_turn(self, message: Message) -> Turn:
-        turn = message.model_dump(exclude={"tool_calls"}, exclude_none=True)
-        calls = [{"name": call.function.name, "arguments": arguments_of(call)} for call in message.tool_calls]
+    def _as_entry(self, message: Message) -> _Entry:
+        if message.role == "tool" and not self._shows_results:
+            return {"role": "user", "content": f"<tool_response>{message.content}</tool_response>"}
+        fields = {"role": message.role, "content": message.content, "name": message.name}
+        fields["tool_call_id"] = message.call_id
+        entry: _Entry = {key: value for key, value in fields.items() if value is not None}
+        functions = [{"name": call.name, "arguments": call.arguments} for call in message.calls]
         if message.role == "developer":
-            turn["role"] = "system"
-        elif message.role == "tool" and not self._shows_results:
-            turn = {"role": "user", "content": f"<tool_response>{message.content}</tool_response>"}
-        elif calls and self._shows_calls:
-            pairs = zip(message.tool_calls, calls, strict=True)
-            turn["tool_calls"] = [{"id": given.id, "type": "function", "function": call} for given, call in pairs]
-        elif calls:
-            written = (f"{HERMES.start}{json.dumps(call, ensure_ascii=False)}{HERMES.end}" for call in calls)
-            turn["content"] = "\n".join(filter(None, (message.content, *written)))
-        return turn
+            entry["role"] = "system"
+        elif functions and self._shows_calls:
+            pairs = zip(message.calls, functions, strict=True)
+            entry["tool_calls"] = [
+                {"id": call.id, "type": "function", "function": function} for call, function in pairs
+            ]
+        elif functions:
+            lines = [message.content] if message.content else []
+            for function in functions:
+                lines.append(f"{HERMES.start}{json.dumps(function, ensure_ascii=False)}{HERMES.end}")
+            entry["content"] = "\n".join(lines)
+        return entry
 
     def _broken(self, value: Any) -> Any:
-        """So that nothing a user or a tool wrote can end a turn or pose as another role."""
+        """Put a `BREAK` in each special token that a value spells, so that no text ends a turn or poses as a role."""
         if isinstance(value, str):
-            return self._special.sub(lambda token: token[0][0] + BREAK + token[0][1:], value)
+            return self._special.sub(_with_break, value)
         if isinstance(value, dict):
-            return {self._broken(key): self._broken(each) for key, each in value.items()}
-        return [self._broken(each) for each in value] if isinstance(value, list) else value
+            return {self._broken(key): self._broken(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self._broken(item) for item in value]
+        return value
 
 
-def arguments_of(call: ToolCall) -> Any:
-    """Parsed, as templates expect them. Text that is not JSON stays text."""
-    if not isinstance(given := call.function.arguments, str):
-        return given
-    try:
-        return load_json(given or "{}")
-    except ValueError:
-        return given
+def _with_break(match: re.Match[str]) -> str:
+    spelling = match.group()
+    return spelling[0] + BREAK + spelling[1:]

@@ -14,14 +14,18 @@ import numpy as np
 
 _WAITING = 0.0  # any other value is the deadline of user code that is running now
 _TICK_S = 0.05
+_CELL = np.dtype(np.float64)
 
 
 class Board:
+    """A clock for each assignment of a job. The fork runs the clocks, and the worker reads their deadlines."""
+
     def __init__(self, assignments: int, timeout_s: float) -> None:
-        self._cells = np.frombuffer(mmap.mmap(-1, 8 * assignments), np.float64)
+        self._cells = np.frombuffer(mmap.mmap(-1, _CELL.itemsize * assignments), _CELL)
         self._time_left: defaultdict[int, float] = defaultdict(lambda: timeout_s)
-        self._running: dict[int, Callable[[], bool]] = {}
-        self._lock, self._ticker = threading.Lock(), threading.Thread(target=self._credit_waits, daemon=True)
+        self._running: dict[int, Callable[[], bool]] = {}  # for each clock that runs, whether it is paused
+        self._lock = threading.Lock()
+        self._ticker = threading.Thread(target=self._credit_waits, daemon=True)
 
     def use_only(self, assignments: int) -> None:
         """Have this process look at the first cells alone."""
@@ -29,30 +33,38 @@ class Board:
 
     @contextmanager
     def user_code(self, index: int, paused: Callable[[], bool]) -> Iterator[None]:
-        """An assignment's clock runs only inside these blocks, and not while it is `paused` for the model."""
+        """Run an assignment's clock inside the block, except while it is `paused` for the model."""
         if not self._ticker.ident:
             self._ticker.start()
         with self._lock:
-            self._cells[index], self._running[index] = time.monotonic() + self._time_left[index], paused
+            self._cells[index] = time.monotonic() + self._time_left[index]
+            self._running[index] = paused
         try:
             yield
         finally:
             with self._lock:
-                self._time_left[index], self._cells[index] = self._cells[index] - time.monotonic(), _WAITING
+                self._time_left[index] = self._cells[index] - time.monotonic()
+                self._cells[index] = _WAITING
                 del self._running[index]
 
     def _credit_waits(self) -> None:
-        """Deadlines are pushed back, never lifted: code that holds the interpreter's lock stops this thread too."""
+        """Push back the deadlines of paused clocks, tick by tick.
+
+        They are never lifted, since code that holds the interpreter's lock stops this thread too.
+        """
         while True:
             started = time.monotonic()
             time.sleep(_TICK_S)
             with self._lock:
                 for index, paused in self._running.items():
-                    self._cells[index] += (time.monotonic() - started) * paused()
+                    if paused():
+                        self._cells[index] += time.monotonic() - started
 
     def in_user_code(self) -> list[int]:
-        return np.flatnonzero(self._cells > 0).tolist()
+        """The assignments whose clock is running."""
+        return np.flatnonzero(self._cells > _WAITING).tolist()
 
     def overdue(self) -> list[int]:
+        """The assignments that are past their deadline."""
         cells = self._cells.copy()
-        return np.flatnonzero((cells > 0) & (cells < time.monotonic())).tolist()
+        return np.flatnonzero((cells > _WAITING) & (cells < time.monotonic())).tolist()

@@ -12,13 +12,13 @@ from tercet.data.tasks import Prompt
 from tercet.errors import TercetError
 from tercet.v1.common_pb2 import Sampling
 from tercet.v1.episodes_pb2 import Completion
-from tercet.v1.explorer_pb2 import ConverseRequest, GenerateRequest, TokenizeRequest
+from tercet.v1.explorer_pb2 import ConverseRequest, ConverseResponse, GenerateRequest, GenerateResponse, TokenizeRequest
 from tercet.v1.explorer_pb2_grpc import ExplorerServiceStub
 from tercet.workflows.episodes import Episode, PromptTooLongError
 from tercet_explorer.worker.episode_urls import EpisodeUrls
 
 T = TypeVar("T")
-Answer = tuple[Completion, list[str]]
+_Sampled = tuple[Completion, list[str]]  # what is recorded, and the texts that the workflow sees
 
 
 class BadPromptError(TercetError):
@@ -26,7 +26,10 @@ class BadPromptError(TercetError):
 
 
 class ExplorerClient:
-    """Calls end on gRPC's own thread, so `waiting` is right even while user code blocks the event loop."""
+    """The `ReplySource` of one assignment, over gRPC.
+
+    Calls end on gRPC's own thread, so `waiting` is right even while user code blocks the event loop.
+    """
 
     def __init__(
         self,
@@ -45,19 +48,20 @@ class ExplorerClient:
 
     @property
     def waiting(self) -> bool:
+        """Whether a call is under way."""
         return bool(self._calls)
 
     def url_of(self, episode: Episode) -> str:
         return self._urls.of(episode)
 
-    def generate(self, prompt: Prompt, seed: int) -> Future[Answer]:
+    def generate(self, prompt: Prompt, seed: int) -> Future[_Sampled]:
         request = GenerateRequest(sampling=self._seeded(seed), system=self._system, **self._shared)
         if isinstance(prompt, str):
             request.text = prompt
         else:
             request.messages_json = json.dumps(prompt, default=str)
 
-        def read(response: Any) -> Answer:
+        def read(response: GenerateResponse) -> _Sampled:
             completion = Completion(
                 prompt_tokens=response.prompt_tokens,
                 version=response.version,
@@ -71,11 +75,13 @@ class ExplorerClient:
 
         return self._call(self._explorer.Generate, request, read)
 
-    def converse(self, body_json: str, earlier: Sequence[Completion], seed: int) -> Future[Answer]:
+    def converse(self, body_json: str, earlier: Sequence[Completion], seed: int) -> Future[_Sampled]:
         request = ConverseRequest(body_json=body_json, earlier=earlier, sampling=self._seeded(seed), **self._shared)
-        return self._call(
-            self._explorer.Converse, request, lambda each: (each.completion, [*each.chunks_json, each.body_json])
-        )
+
+        def read(response: ConverseResponse) -> _Sampled:
+            return response.completion, [*response.chunks_json, response.body_json]
+
+        return self._call(self._explorer.Converse, request, read)
 
     def tokenize(self, given: dict[str, Any]) -> Future[bytes]:
         request = TokenizeRequest(row_json=json.dumps(given | {"system": self._system}, default=str))
@@ -88,6 +94,7 @@ class ExplorerClient:
         )
 
     def _call(self, method: Any, request: Any, read: Callable[[Any], T]) -> Future[T]:
+        """Start a call. Its future gets what `read` makes of the response, and cancelling that cancels the call."""
         answer: Future[T] = Future()
 
         def settle(call: "grpc.Future[Any]") -> None:
@@ -98,12 +105,14 @@ class ExplorerClient:
                 except grpc.RpcError as error:
                     answer.set_exception(self._translate(error))
 
-        self._calls.add(call := method.future(request))
+        call = method.future(request)
+        self._calls.add(call)
         call.add_done_callback(settle)
         answer.add_done_callback(lambda _: call.cancel())
         return answer
 
     def _translate(self, error: grpc.RpcError) -> Exception:
+        """The error that the workflow sees. One that is not the request's fault also sets `lost`."""
         if error.code() == grpc.StatusCode.OUT_OF_RANGE:
             return PromptTooLongError(error.details())
         if error.code() == grpc.StatusCode.INVALID_ARGUMENT:

@@ -22,9 +22,9 @@ log = logging.getLogger(__name__)
 
 
 class Fork:
-    """The worker's end of it."""
+    """Forks a process for one job, and is the worker's handle on it."""
 
-    def __init__(self, rollouts: JobRunner, timeout_s: float, likely_explorer: str | None) -> None:
+    def __init__(self, runner: JobRunner, timeout_s: float, likely_explorer: str | None) -> None:
         self.board = Board(MAX_ASSIGNMENTS, timeout_s)
         its_pipe, self._pipe = multiprocessing.Pipe(duplex=False)
         our_socket, its_socket = socket.socketpair()
@@ -32,7 +32,7 @@ class Fork:
         if self._pid == 0:
             self._pipe.close()
             our_socket.close()
-            _live(rollouts, its_pipe, OutcomeWriter(its_socket), self.board, likely_explorer)
+            _live(runner, its_pipe, OutcomeWriter(its_socket), self.board, likely_explorer)
         its_pipe.close()
         its_socket.close()
         self.outcomes = OutcomeReader(our_socket)
@@ -60,7 +60,7 @@ class Fork:
 
 
 def _live(
-    rollouts: JobRunner, pipe: Connection, outcomes: OutcomeWriter, board: Board, likely_explorer: str | None
+    runner: JobRunner, pipe: Connection, outcomes: OutcomeWriter, board: Board, likely_explorer: str | None
 ) -> NoReturn:
     """Wait for a job, run it, and exit."""
     code = 1
@@ -69,7 +69,7 @@ def _live(
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         random.seed()
-        asyncio.run(rollouts.run(pipe.recv, outcomes, board, likely_explorer))
+        asyncio.run(runner.run(pipe.recv, outcomes, board, likely_explorer))
         code = 0
     except EOFError:
         pass  # the worker has gone

@@ -16,7 +16,7 @@ _READ_BYTES = 1 << 18
 
 
 class OutcomeWriter:
-    """The fork's end. What it has written survives a kill of the fork."""
+    """The fork's end of the socket. What it has written survives a kill of the fork."""
 
     def __init__(self, connection: socket.socket) -> None:
         connection.setblocking(False)
@@ -33,7 +33,7 @@ class OutcomeWriter:
 
 
 class OutcomeReader:
-    """The worker's end. It never waits for the rest of a message, since the fork may be stuck."""
+    """The worker's end of the socket. It never waits for the rest of a message, since the fork may be stuck."""
 
     def __init__(self, connection: socket.socket) -> None:
         self._connection = connection

@@ -27,20 +27,23 @@ from tercet.workflows.episodes import Episode, Model, PromptTooLongError, Task
 from tercet.workflows.loading import load_workflow
 from tercet_explorer.jobs import Work
 from tercet_explorer.worker.board import Board
-from tercet_explorer.worker.episode_urls import EpisodeUrls
+from tercet_explorer.worker.episode_urls import EpisodeUrls, import_server
 from tercet_explorer.worker.explorer_client import BadPromptError, ExplorerClient
 from tercet_explorer.worker.outcomes import OutcomeWriter
 
 _CONNECT_TIMEOUT_S = 0.5
+_LOST_PAUSE_S = 1  # without it, an explorer that cannot be reached would use up a task's chances at once
 _REFUSALS: dict[type, str] = {PromptTooLongError: "prompt_too_long", BadPromptError: "bad_prompt"}
 
 
 class _WorkflowError(Exception):
-    pass
+    """The user's workflow raised, or returned what cannot be trained on."""
 
 
 @dataclass(frozen=True)
 class _Rollout:
+    """One assignment, and what running it takes."""
+
     assignment: Assignment
     task: dict[str, Any]
     reader: TaskReader
@@ -49,13 +52,17 @@ class _Rollout:
 
 
 class JobRunner:
-    """Created before the fork, so that the user's code is imported once."""
+    """Runs a job's assignments. It is created before any fork, so that the user's code is imported once."""
 
     def __init__(self, config: Config) -> None:
         self._config = config
-        sources = {TRAIN_TABLE: config.train_sources, EVAL_TABLE: config.eval_sources}
-        self._readers = {table: [TaskReader(config, source) for source in each] for table, each in sources.items()}
+        self._readers = {
+            TRAIN_TABLE: [TaskReader(config, source) for source in config.train_sources],
+            EVAL_TABLE: [TaskReader(config, source) for source in config.eval_sources],
+        }
         self._scorer, self._workflow = Scorer(config), load_workflow(config)
+        if ":" in config.rollout.workflow:  # only a user's own can ask for a URL
+            import_server()
 
     async def run(
         self, receive: Callable[[], Work], outcomes: OutcomeWriter, board: Board, likely_explorer: str | None
@@ -75,18 +82,17 @@ class JobRunner:
 
         async def deliver(index: int, assignment: Assignment) -> None:
             task = json.loads(assignment.task_json)
-            reader, version = (
-                self._readers[assignment.table][task["set"]],
-                None if assignment.any_version else work.version,
-            )
+            reader = self._readers[assignment.table][task["set"]]
+            version = None if assignment.any_version else work.version
             limit = self._config.tasks.max_prompt_tokens
             policy = ExplorerClient(explorer, urls, assignment.sampling, version, reader.source.system, limit)
-            fields = await self._outcome(_Rollout(assignment, task, reader, policy, partial(user_code, index, policy)))
-            await outcomes.write(index, fields)
+            rollout = _Rollout(assignment, task, reader, policy, partial(user_code, index, policy))
+            await outcomes.write(index, await self._outcome(rollout))
 
-        await asyncio.gather(*(deliver(*numbered) for numbered in enumerate(work.assignments)))
+        await asyncio.gather(*(deliver(index, assignment) for index, assignment in enumerate(work.assignments)))
 
     async def _outcome(self, rollout: _Rollout) -> streams.Fields:
+        """Run an assignment. Returns its entry for the experience stream: a group, or a setback."""
         lease, setback, payload = rollout.assignment.lease, None, b""
         try:
             group = await (self._demonstrate if rollout.reader.source.demonstrations else self._sample)(rollout)
@@ -97,7 +103,7 @@ class JobRunner:
         except (_WorkflowError, ConnectionError) as error:
             setback = Setback(lease, "failed", "workflow_error", str(error))
         if rollout.policy.lost:
-            await asyncio.sleep(1)  # or an explorer that cannot be reached would use up a task's chances at once
+            await asyncio.sleep(_LOST_PAUSE_S)
             setback = Setback(lease, "lost", "lost", rollout.policy.lost)
         elif len(payload) > wire.MAX_GROUP_BYTES:
             setback = Setback(lease, "refused", "too_large", f"the group has {len(payload):,} bytes")
@@ -110,6 +116,7 @@ class JobRunner:
         return wire.decode_group(await asyncio.wrap_future(rollout.policy.tokenize(given)))
 
     async def _sample(self, rollout: _Rollout) -> Group:
+        """Play a task's episodes, score them, and make a group of them."""
         assignment, source = rollout.assignment, rollout.reader.source
         async with rollout.user_code():
             prompt, row = rollout.reader.prepare(rollout.task["row"])
@@ -137,20 +144,28 @@ class JobRunner:
         return group
 
     async def _play(self, rollout: _Rollout, task: Task) -> tuple[list[Episode], list[Sample]]:
+        """Run the workflow. Returns its episodes, and what the rewards see of each."""
         is_ours = self._config.rollout.workflow == "single_turn"
         async with nullcontext() if is_ours else rollout.user_code():
             try:
                 returned = await self._workflow(task, Model(rollout.policy, task.seed))
-                episodes = [returned] if isinstance(returned, Episode) else returned
-                if not (isinstance(episodes, list | tuple) and all(isinstance(each, Episode) for each in episodes)):
-                    raise TypeError(f"it should return a list of episodes, not {returned!r:.80}")
-                if not (episodes := [episode for episode in dict.fromkeys(episodes) if episode._turns]):
-                    raise ValueError("it returned no episode in which the model said anything")
+                episodes = _episodes_to_train_on(returned)
                 return episodes, [as_sample(episode, task) for episode in episodes]
             except (PromptTooLongError, BadPromptError):
                 raise
             except USER_ERRORS as error:
                 raise _WorkflowError(f"The workflow failed:\n{describe_failure(error)}") from None
+
+
+def _episodes_to_train_on(returned: object) -> list[Episode]:
+    """The distinct episodes with a turn, among what a workflow returned. Raises if there are none."""
+    listed = [returned] if isinstance(returned, Episode) else returned
+    if not (isinstance(listed, list | tuple) and all(isinstance(item, Episode) for item in listed)):
+        raise TypeError(f"it should return a list of episodes, not {returned!r:.80}")
+    episodes = [episode for episode in dict.fromkeys(listed) if episode._turns]
+    if not episodes:
+        raise ValueError("it returned no episode in which the model said anything")
+    return episodes
 
 
 def _connected(address: str) -> grpc.Channel | None:
@@ -163,18 +178,19 @@ def _connected(address: str) -> grpc.Channel | None:
 
 
 def as_sample(episode: Episode, task: Task) -> Sample:
-    choices = [completion.choices[position] for completion, position in episode._turns]
-    said = [
+    """What the rewards see of an episode. It also makes the episode's `info` plain data."""
+    replies = [completion.choices[position] for completion, position in episode._turns]
+    own_turns = [
         place
-        for place, each in enumerate(episode.messages)
-        if each.get("role") == "assistant" and each not in task.messages
+        for place, message in enumerate(episode.messages)
+        if message.get("role") == "assistant" and message not in task.messages
     ]
     episode.info = as_plain_data(dict(episode.info))
     return Sample(
         episode.text,
-        list(itertools.chain.from_iterable(choice.tokens[:] for choice in choices)),
-        "length" if choices[-1].finish_reason == "length" else "stop",
-        episode.messages[said[0] :] if said else None,
+        list(itertools.chain.from_iterable(reply.tokens[:] for reply in replies)),
+        "length" if replies[-1].finish_reason == "length" else "stop",
+        episode.messages[own_turns[0] :] if own_turns else None,
         as_score(episode.reward),
     )
 

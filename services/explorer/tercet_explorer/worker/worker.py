@@ -31,28 +31,29 @@ log = logging.getLogger(__name__)
 
 _WATCH_INTERVAL_S = 0.5
 _FULL_STREAM_PAUSE_S = 0.05
+_REDIS_RETRY_PAUSE_S = 0.2
 _ALIVE_TTL_S = 10
 _ASSIGNMENTS = Counter("tercet_worker_assignments", "Assignments that were run, by outcome", ["outcome"])
 
 
 class RolloutWorker(rq.Worker):
-    """rq hands it jobs. Their outcomes go to the experience stream, so rq keeps no record of them."""
+    """Runs the jobs that rq hands it. Their outcomes go to the experience stream, so rq keeps no record of them."""
 
     max_connection_wait_time = 1.0
     dequeue_timeout = 1  # how soon an idle worker notices the end of the run
 
-    def __init__(self, client: redis.Redis, rollouts: JobRunner, timeout_s: float) -> None:
+    def __init__(self, client: redis.Redis, runner: JobRunner, timeout_s: float) -> None:
         super().__init__([jobs.open_queue(client)], connection=client, job_class=RolloutJob, serializer=JSONSerializer)
-        self._rollouts, self._timeout_s = rollouts, timeout_s
+        self._runner, self._timeout_s = runner, timeout_s
         self._last_contact = time.monotonic()
         self._last_heartbeat = -_WATCH_INTERVAL_S
         self._spare: Fork | None = None
 
     def subscribe(self) -> None:
-        """No commands over pub/sub: its thread would be forked with every job, and can hang a shutdown."""
+        """Take no commands over pub/sub: its thread would be forked with every job, and can hang a shutdown."""
 
     def _install_signal_handlers(self) -> None:
-        """Stop at once. The leases of an interrupted job are handed out again."""
+        """Install none, so that a signal stops it at once. The leases of an interrupted job are handed out again."""
 
     def heartbeat(self, timeout: int | None = None, pipeline: Any = None) -> None:
         """Say that the worker is alive, and stop it if the run has ended. rq calls this several times for each job."""
@@ -71,6 +72,7 @@ class RolloutWorker(rq.Worker):
         super().teardown()  # type: ignore[no-untyped-call]
 
     def execute_job(self, job: Job, queue: rq.Queue) -> None:
+        """Run a job in a fork, send an outcome for each of its assignments, and make the next job's fork."""
         assert isinstance(job, RolloutJob)
         try:
             work = job.work()
@@ -93,16 +95,16 @@ class RolloutWorker(rq.Worker):
             fork.outcomes.unsent.append(setback.fields())
         self._send_the_rest(job, fork.outcomes)
         self._beat(job, jobs.ENDED)
-        self._spare = Fork(self._rollouts, self._timeout_s, likely_explorer=work.explorer)
+        self._spare = Fork(self._runner, self._timeout_s, likely_explorer=work.explorer)
 
     def _take_fork(self) -> Fork:
-        """The one that is waiting, or a new one if that has been killed."""
+        """The fork that is waiting, or a new one if that has been killed."""
         spare, self._spare = self._spare, None
         if spare and not spare.has_exited():
             return spare
         if spare:
             spare.end()
-        return Fork(self._rollouts, self._timeout_s, likely_explorer=None)
+        return Fork(self._runner, self._timeout_s, likely_explorer=None)
 
     def _watch(self, job: Job, fork: Fork) -> list[int]:
         """Pass outcomes on until the fork exits, or has to be killed. Returns the assignments past their deadline."""
@@ -112,12 +114,13 @@ class RolloutWorker(rq.Worker):
                 break
             with contextlib.suppress(redis.RedisError):
                 self._send(fork.outcomes)
-                if not self._beat(job, jobs.RUNNING):
+                run_goes_on = self._beat(job, jobs.RUNNING)
+                if not run_goes_on:
                     break
         return fork.board.overdue()
 
     def _send(self, outcomes: OutcomeReader) -> None:
-        """Add as many to the experience stream as it has room for."""
+        """Add as many outcomes to the experience stream as it has room for."""
         stream, window = streams.EXPERIENCES, streams.EXPERIENCE_WINDOW
         outcomes.unsent = streams.add_what_fits(self.connection, stream, outcomes.unsent, window)
 
@@ -125,7 +128,10 @@ class RolloutWorker(rq.Worker):
         """Send what is left of an ended job, waiting while the stream is full."""
         deadline = time.monotonic() + streams.FULL_STREAM_TIMEOUT_S
         self._send(outcomes)
-        while outcomes.unsent and self._beat(job, jobs.RUNNING) and time.monotonic() < deadline:
+        while outcomes.unsent:
+            run_goes_on = self._beat(job, jobs.RUNNING)
+            if not run_goes_on or time.monotonic() >= deadline:
+                return
             time.sleep(_FULL_STREAM_PAUSE_S)
             self._send(outcomes)
 
@@ -151,9 +157,10 @@ def _setbacks(work: Work, fork: Fork, overdue: list[int], status: int, timeout_s
     running = fork.board.in_user_code()
     for index in sorted(fork.outcomes.awaited):
         lease = work.assignments[index].lease
+        is_to_blame = running == [index] and overdue in ([], [index])
         if not running:
             yield Setback(lease, "lost", "lost", _describe_exit(status))
-        elif running != [index] or overdue not in ([], running):
+        elif not is_to_blame:
             yield Setback(lease, "bystander", "bystander")
         elif overdue:
             yield Setback(lease, "failed", "timeout", f"your code ran past rollout.timeout_s ({timeout_s:g} s)")
@@ -163,25 +170,29 @@ def _setbacks(work: Work, fork: Fork, overdue: list[int], status: int, timeout_s
 
 def _describe_exit(status: int) -> str:
     code = os.waitstatus_to_exitcode(status)
-    return f"the worker's process {f'died of {signal.Signals(-code).name}' if code < 0 else f'exited with {code}'}"
+    if code < 0:
+        return f"the worker's process died of {signal.Signals(-code).name}"
+    return f"the worker's process exited with {code}"
 
 
 def run_worker(config: Config, redis_url: str) -> None:
+    """Work on jobs until the run ends. Raises if the run has failed, or Redis stays away."""
     client = streams.connect_blocking(redis_url)
-    rollouts: JobRunner | None = None
+    runner: JobRunner | None = None
     deadline = time.monotonic() + rpc.RECONNECT_TIMEOUT_S
     # rq gives up when Redis fails in mid-job, so each pass is a new rq worker in the same process.
     while True:
         try:
-            if (failure := client.get(streams.RUN_ENDED)) is not None:
+            failure = client.get(streams.RUN_ENDED)  # empty if the run has ended well
+            if failure is not None:
                 break
             deadline = time.monotonic() + rpc.RECONNECT_TIMEOUT_S
-            rollouts = rollouts or JobRunner(config)
+            runner = runner or JobRunner(config)
             gc.freeze()  # or a fork's collections would touch, and so copy, every page that the imports filled
-            RolloutWorker(client, rollouts, config.rollout.timeout_s).work(logging_level="WARNING")
+            RolloutWorker(client, runner, config.rollout.timeout_s).work(logging_level="WARNING")
         except redis.RedisError as error:
             if time.monotonic() > deadline:
                 raise TercetError(f"Waited {rpc.RECONNECT_TIMEOUT_S} s for Redis: {error}") from None
-            time.sleep(0.2)
+            time.sleep(_REDIS_RETRY_PAUSE_S)
     if failure:
         raise TercetError(failure.decode() if isinstance(failure, bytes) else failure)

@@ -26,12 +26,16 @@ class Pass:
 
 @dataclass(frozen=True)
 class Intake:
+    """What a decoder did with a sequence and the rows that it was offered."""
+
     rows: int = 0  # how many of the rows on offer now decode
     computed: int = 0  # tokens that are prefilled for them
     cached: int = 0  # tokens that did not have to be
 
 
 class Decoder(Protocol):
+    """A model with its KV cache. A row is a place in its batch, which one reply has at a time."""
+
     sizes: EngineSizes
 
     @property

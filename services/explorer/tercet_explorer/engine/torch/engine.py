@@ -26,7 +26,7 @@ from tercet_explorer.engine.torch.startup import make_decoder
 
 
 class TorchEngine(Engine):
-    """Only `run` touches the model, on its own thread. Callers hand it work through a queue."""
+    """Decodes in this process. Only its own thread touches the model, and callers hand that work through a queue."""
 
     def __init__(self, config: Config) -> None:
         super().__init__()
@@ -70,15 +70,18 @@ class TorchEngine(Engine):
         self._commands.put(partial(self._scheduler.cancel, request))
 
     def _work(self, loop: asyncio.AbstractEventLoop) -> None:
+        """The engine's thread: run commands as they come, and decode between them. The command None ends it."""
         share_threads(self._config, "explorer")
         while True:
             if not self._scheduler.idle and self._commands.empty():
-                if news := self._scheduler.step():
+                news = self._scheduler.step()
+                if news:
                     loop.call_soon_threadsafe(self._announce, news)
-            elif command := self._commands.get():
-                command()
-            else:
+                continue
+            command = self._commands.get()
+            if command is None:
                 return
+            command()
 
     @torch.no_grad()
     def _replace_weights(self, folder: Path | None, version: int, end_token: int | None) -> None:
@@ -86,10 +89,14 @@ class TorchEngine(Engine):
         self._scheduler.use(None)
         if folder and self._adapter:
             lora.replace_adapter(self._adapter, folder)
-        elif folder and self._refill(folder):
-            prepack(self._model)
-        elif folder or not self._is_untrained:
-            self._start_anew(folder)
+        elif folder:
+            has_fitted = self._refill(folder)
+            if has_fitted:
+                prepack(self._model)
+            else:
+                self._start_anew(folder)
+        elif not self._is_untrained:
+            self._start_anew(None)
         self._is_untrained = folder is None
         assert self._decoder
         self._end_at(end_token, self._model.generation_config.eos_token_id)
@@ -135,7 +142,7 @@ class TorchEngine(Engine):
 
 
 def _let_go_of_files(model: CausalLM) -> None:
-    """On a CPU, loaded tensors are views of their file, which the trainer will fill with another version."""
+    """Copy the CPU's tensors. As loaded they are views of their file, which the trainer fills with another version."""
     for tensor in (*model.parameters(), *model.buffers()):
         if tensor.is_cpu:
             tensor.data = tensor.data.clone()

@@ -28,6 +28,8 @@ def padded_size(rows: int) -> int:
 
 @dataclass(frozen=True)
 class Graph:
+    """A recorded pass, with the tensors that it reads and writes."""
+
     inputs: list[Tensor]
     outputs: list[Tensor]
     run: Callable[[], None]
@@ -41,6 +43,8 @@ class Graph:
 
 
 class Graphs:
+    """A runner's graphs, each recorded when it is first needed."""
+
     def __init__(self, device: torch.device, recorder: GraphRecorder) -> None:
         self._device, self._recorder = device, recorder
         self._graphs: dict[Hashable, Graph] = {}
@@ -57,7 +61,7 @@ class Graphs:
 
 
 class CudaRecorder:
-    """Its graphs share their working memory, since only one runs at a time."""
+    """Records CUDA graphs. They share their working memory, since only one runs at a time."""
 
     def __init__(self, device: torch.device) -> None:
         self._memory, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)

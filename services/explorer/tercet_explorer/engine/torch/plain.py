@@ -27,17 +27,20 @@ class _Cohort:
     rows: Ints
     tokens: Ints
     reserved: int  # tokens of the cache's budget
-    running: int
+    running: int  # rows that have not left
     cache: dict[str, Any] = field(default_factory=dict)  # under the keyword that this model uses for it
 
 
 class PlainDecoder:
-    """Not every kind of cache can drop a row or be shared. So a batch reserves all that it may come to need."""
+    """Decodes any model, one cohort at a time.
+
+    Not every kind of cache can drop a row or be shared. So a cohort reserves all that it may come to need.
+    """
 
     def __init__(self, model: CausalLM, sizes: EngineSizes) -> None:
         self._model, self.sizes = model, sizes
         self._last_tokens = torch.zeros(sizes.rows, dtype=torch.int64, device=model.device)
-        self._batch_of: dict[int, _Cohort] = {}
+        self._cohort_of: dict[int, _Cohort] = {}
         self._reserved = 0
 
     @property
@@ -47,23 +50,23 @@ class PlainDecoder:
     def admit(self, tokens: Ints, rows: Ints, new_tokens: int, prefill: int) -> Intake:
         length = len(tokens) + new_tokens
         fitting = (self.sizes.slots - self._reserved) // length
-        if self._batch_of and (fitting < len(rows) or prefill <= 0):
+        if self._cohort_of and (fitting < len(rows) or prefill <= 0):
             return Intake()
         count = max(1, min(len(rows), fitting, _PREFILLS_AT_ONCE * self.sizes.prefill // len(tokens)))
-        batch = _Cohort(rows[:count], tokens, count * length, count)
-        self._batch_of |= dict.fromkeys(batch.rows.tolist(), batch)
-        self._reserved += batch.reserved
+        cohort = _Cohort(rows[:count], tokens, reserved=count * length, running=count)
+        self._cohort_of |= dict.fromkeys(cohort.rows.tolist(), cohort)
+        self._reserved += cohort.reserved
         return Intake(count, computed=count * len(tokens) - 1)
 
     def prefill(self) -> None:
-        """Does nothing: a batch's first decoding pass computes its whole sequence."""
+        """Does nothing: a cohort's first decoding pass computes its whole sequence."""
 
     def decode(self, work: Pass) -> Download:
         rows, device = work.rows.tolist(), self._model.device
         logits_of: dict[int, Tensor] = {}
-        for batch in dict.fromkeys(self._batch_of[row] for row in rows):
-            for row, own_logits in zip(batch.rows.tolist(), self._forward(batch), strict=True):
-                if self._batch_of.get(row) is batch:
+        for cohort in dict.fromkeys(self._cohort_of[row] for row in rows):
+            for row, own_logits in zip(cohort.rows.tolist(), self._forward(cohort), strict=True):
+                if self._cohort_of.get(row) is cohort:
                     logits_of[row] = own_logits
         logits = torch.stack([logits_of[row] for row in rows])
         settings = upload(work.settings, device, np.float32)
@@ -72,23 +75,23 @@ class PlainDecoder:
         return Download(results)
 
     def dismiss(self, row: int, tokens: Ints) -> None:
-        batch = self._batch_of.pop(row)
-        batch.running -= 1
-        if not batch.running:
-            self._reserved -= batch.reserved
+        cohort = self._cohort_of.pop(row)
+        cohort.running -= 1
+        if not cohort.running:
+            self._reserved -= cohort.reserved
 
     def reset(self) -> None:
-        self._batch_of, self._reserved = {}, 0
+        self._cohort_of, self._reserved = {}, 0
 
-    def _forward(self, batch: _Cohort) -> Tensor:
-        """The next logits: [the batch's rows, vocabulary]. A row that has left is still fed, and ignored."""
-        if batch.cache:
-            ids = self._last_tokens[upload(batch.rows, self._model.device), None]
+    def _forward(self, cohort: _Cohort) -> Tensor:
+        """The next logits: [the cohort's rows, vocabulary]. A row that has left is still fed, and ignored."""
+        if cohort.cache:
+            ids = self._last_tokens[upload(cohort.rows, self._model.device), None]
         else:
-            ids = upload(np.tile(batch.tokens, (len(batch.rows), 1)), self._model.device)
-        logits, output = forward_at(self._model, None, input_ids=ids, use_cache=True, **batch.cache)
+            ids = upload(np.tile(cohort.tokens, (len(cohort.rows), 1)), self._model.device)
+        logits, output = forward_at(self._model, None, input_ids=ids, use_cache=True, **cohort.cache)
         keywords = [keyword for keyword in _CACHE_KEYWORDS if keyword in output]
         if not keywords:
             raise NotImplementedError(f"{type(self._model).__name__} returns no cache to decode from")
-        batch.cache = {keywords[0]: output[keywords[0]]}
+        cohort.cache = {keywords[0]: output[keywords[0]]}
         return logits[:, -1].clone()

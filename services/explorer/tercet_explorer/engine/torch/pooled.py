@@ -80,7 +80,8 @@ class PooledDecoder:
     def _rows_that_fit(self, missing: int, new_tokens: int) -> int:
         """How many rows can start on a sequence that needs `missing` more slots. One always can, if it is alone."""
         spare = self.slots.room - missing - self._running * _HEADROOM
-        return max(spare // min(new_tokens, _HEADROOM), 0 if self._running else 1)
+        fewest = 0 if self._running else 1
+        return max(spare // min(new_tokens, _HEADROOM), fewest)
 
     def _plan_prefill(self, tokens: Ints, cached: Ints) -> Ints:
         """Have the next prefill compute the tokens that follow the cached ones. Returns the slots of all."""
@@ -94,6 +95,7 @@ class PooledDecoder:
         return slots
 
     def _seat(self, rows: Ints, slots: Ints, last_token: int) -> None:
+        """Start rows on a sequence, whose slots they share."""
         self.slots.hold(slots, len(rows))
         self._table = widened(self._table, len(slots))
         self._table[rows, : len(slots)] = slots

@@ -13,6 +13,8 @@ _TYPICAL_ROWS = 32
 
 
 class PackedLinear(nn.Module):
+    """A linear layer for inference, with a copy of its weight in oneDNN's layout."""
+
     def __init__(self, linear: nn.Linear) -> None:
         super().__init__()
         # The plain weight stays: model code may read it, and the next version is copied into it.
@@ -25,14 +27,17 @@ class PackedLinear(nn.Module):
 
 
 def prepack(model: CausalLM) -> None:
-    """Call it again after the weights change. It does nothing where it would not help, and rules out training."""
+    """Replace a model's linear layers with packed ones, on CPUs where that helps. It can then not be trained.
+
+    Call it again after the weights change.
+    """
     on_x86 = model.device.type == "cpu" and torch.backends.cpu.get_cpu_capability().startswith("AVX")
     if not (on_x86 and torch.backends.mkldnn.is_available()):
         return
     dtypes = (torch.float32, torch.bfloat16) if has_bfloat16(model.device) else (torch.float32,)
     for path, parent in list(model.named_modules()):
+        if "lora_" in path:  # an adapter's weights are replaced with each version
+            continue
         for name, child in parent.named_children():
-            if (
-                type(child) in (nn.Linear, PackedLinear) and child.weight.dtype in dtypes and "lora_" not in path
-            ):  # those get replaced
-                setattr(parent, name, PackedLinear(child))
+            if type(child) in (nn.Linear, PackedLinear) and child.weight.dtype in dtypes:
+                parent.add_module(name, PackedLinear(child))

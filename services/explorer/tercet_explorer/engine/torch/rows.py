@@ -17,12 +17,14 @@ _FREE = 0  # the serial of a row without a reply
 
 @dataclass(frozen=True)
 class Seat:
+    """Who has a row."""
+
     request: Request
     reply: Reply
 
 
 class Rows:
-    """A reply keeps its row until it leaves. Its tokens gather here, and reach the reply when they are delivered."""
+    """The state of every row. A reply's tokens gather in its row, and reach the reply when they are delivered."""
 
     def __init__(self, count: int, version: int, end_tokens: Collection[int]) -> None:
         self._version, self._end_tokens = version, np.array(list(end_tokens), np.int64)
@@ -51,17 +53,22 @@ class Rows:
     def seat(self, row: int, seat: Seat, tokens: Ints, limit: int) -> None:
         """Give a row to a reply whose sequence is `tokens` so far, and may grow to `limit`."""
         request = seat.request
-        self.seats[row], self.row_of[seat.reply] = seat, row
+        self.seats[row] = seat
+        self.row_of[seat.reply] = row
         self._last_serial += 1
         self.serials[row] = self._last_serial
         self._widen(len(tokens))
         self._tokens[row, : len(tokens)] = tokens
-        self._lengths[row], self._positions[row], self._limits[row] = len(tokens), len(tokens) - 1, limit
-        self._seeds[row], self._temperatures[row] = seat.reply.seed, request.temperature
+        self._lengths[row] = len(tokens)
+        self._positions[row] = len(tokens) - 1
+        self._limits[row] = limit
+        self._seeds[row] = seat.reply.seed
+        self._temperatures[row] = request.temperature
         is_greedy = not request.temperature
         self._top_ps[row] = 1 if is_greedy else request.top_p
         self._top_ks[row] = 0 if is_greedy else request.top_k
-        self._likeliest[row], self._is_watched[row] = request.likeliest, request.watched
+        self._likeliest[row] = request.likeliest
+        self._is_watched[row] = request.watched
 
     def leave(self, row: int) -> Seat:
         """Free a row. A token that is still being drawn for it will be ignored."""
@@ -85,22 +92,26 @@ class Rows:
         positions = self._positions[rows]
         self._positions[rows] += 1
         settings = np.stack([self._temperatures[rows], self._top_ps[rows], *uniforms(self._seeds[rows], positions)])
-        return Pass(rows, positions, self._top_ks[rows], settings, int(is_cut.sum()), int(self._likeliest[rows].max()))
+        cut_rows, likeliest = int(is_cut.sum()), int(self._likeliest[rows].max())
+        return Pass(rows, positions, self._top_ks[rows], settings, cut_rows, likeliest)
 
     def record(self, rows: Ints, serials: Ints, results: list[NDArray[Any]]) -> tuple[dict[int, str], Ints]:
         """Take in a pass's results. Returns the finish reason of each row that it ended, and the watched rows."""
-        current = np.flatnonzero(self.serials[rows] == serials)
+        current = np.flatnonzero(self.serials[rows] == serials)  # the other rows' replies have left since it started
         rows = rows[current]
         tokens, logprobs, *likeliest = (result[current] for result in results)
         check_finite(float(logprobs.sum()))
         places = self._lengths[rows]
         self._widen(int(places.max(initial=0)) + 1)
-        self._tokens[rows, places], self._logprobs[rows, places] = tokens, logprobs
+        self._tokens[rows, places] = tokens
+        self._logprobs[rows, places] = logprobs
         self._lengths[rows] += 1
         if likeliest:
             self._record_likeliest(rows, *likeliest)
-        reasons = dict.fromkeys(rows[self._lengths[rows] >= self._limits[rows]].tolist(), "length")
-        reasons |= dict.fromkeys(rows[(tokens[:, None] == self._end_tokens).any(axis=1)].tolist(), "stop")
+        is_full = self._lengths[rows] >= self._limits[rows]
+        has_stopped = (tokens[:, None] == self._end_tokens).any(axis=1)
+        reasons = dict.fromkeys(rows[is_full].tolist(), "length")
+        reasons |= dict.fromkeys(rows[has_stopped].tolist(), "stop")
         return reasons, rows[self._is_watched[rows]]
 
     def deliver(self, row: int) -> None:

@@ -34,7 +34,7 @@ class Variant(NamedTuple):
 
 
 class Runner:
-    """It starts with portable calls only. `speed_up` replaces them with what the device has."""
+    """Runs the model's passes. It starts with portable calls, which `speed_up` replaces with what the device has."""
 
     def __init__(self, model: CausalLM, sizes: EngineSizes) -> None:
         self.model, self.sizes = model, sizes
@@ -57,7 +57,8 @@ class Runner:
     def prefill(self, tokens: Ints, segments: Sequence[Segment]) -> Tensor:
         """Compute the segments' keys and values into their slots. Returns hidden states: [tokens, hidden]."""
         if len(tokens) == 1:  # compiled layers would be compiled again for this size
-            tokens, segments = np.append(tokens, 0), [*segments, Segment(1, np.array([SCRATCH_SLOT]))]
+            tokens = np.append(tokens, 0)
+            segments = [*segments, Segment(1, np.array([SCRATCH_SLOT]))]
         own_slots = np.concatenate([segment.keys[segment.first_position :] for segment in segments])
         ids, positions, slots = upload(np.stack([tokens, positions_of(segments), own_slots]), self.device)
         attend_to_cache = self.tree_backend(segments, self.device)
@@ -91,10 +92,11 @@ class Runner:
         return Download(self._run_pass(variant, indices, settings))
 
     def replay(self, graphs: Graphs, work: Pass, slots: Ints) -> Download:
-        """As `decode`, by one of a few graphs. Rows of padding fill it, and touch nothing of the others'."""
+        """Start a decoding pass by one of a few graphs. Rows of padding fill it, and touch nothing of the others'."""
         count, size = len(work.rows), padded_size(len(work.rows))
         likeliest = max(work.likeliest, sampler.USUAL_LIKELIEST) if work.likeliest else 0
         variant = Variant(size if work.cut_rows else 0, likeliest, None)
+        # All padding at first, laid out as `_run_pass` describes.
         indices = np.repeat([[self._padding_row], [0], [SCRATCH_SLOT], [0]], size, axis=1)
         settings = np.ones((4, size), np.float32)
         graph = graphs.get((size, variant), partial(self._run_pass, variant), harmless=[indices, settings])

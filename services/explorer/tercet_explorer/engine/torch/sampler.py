@@ -48,7 +48,7 @@ def sample(
     likeliest: int = 0,
     totals_of: BlockTotals = block_totals,
 ) -> list[Tensor]:
-    """Tokens and their log-probabilities under the distribution drawn from, which is 0 for a greedy row.
+    """Draw tokens. Returns them and their log-probabilities in the distribution drawn from, which are 0 if greedy.
 
     `logits` is [rows, vocabulary], and is changed. The other arguments are as in `Pass`. With `likeliest`, two more
     tensors follow, [rows, likeliest]: the likeliest tokens and their log-probabilities, at temperature 1 if greedy.
@@ -63,10 +63,16 @@ def sample(
     padded = in_whole_blocks(logits)
     tops, totals = totals_of(padded, temperatures)
     total = totals.logsumexp(dim=1, keepdim=True)
-    blocks = torch.where(is_greedy, tops.argmax(dim=1), _invert((totals - total).exp(), for_block))
+    best_blocks = tops.argmax(dim=1)
+    drawn_blocks = _invert((totals - total).exp(), for_block)
+    blocks = torch.where(is_greedy, best_blocks, drawn_blocks)  # [rows]
+
     candidates = blocks[:, None] * _BLOCK + torch.arange(_BLOCK, device=logits.device)  # [rows, block]
     scores = padded.gather(1, candidates) / temperatures[:, None]
-    places = torch.where(is_greedy, scores.argmax(dim=1), _invert(scores.softmax(dim=1), for_token))[:, None]
+    best_places = scores.argmax(dim=1)
+    drawn_places = _invert(scores.softmax(dim=1), for_token)
+    places = torch.where(is_greedy, best_places, drawn_places)[:, None]  # [rows, 1]
+
     logprobs = (scores.gather(1, places) - total)[:, 0].clamp(max=0).masked_fill(is_greedy, 0)
     tokens = candidates.gather(1, places)[:, 0].clamp(max=logits.shape[1] - 1)  # NaN logits must not pick padding
     if not likeliest:
@@ -76,6 +82,7 @@ def sample(
 
 
 def in_whole_blocks(logits: Tensor) -> Tensor:
+    """The logits, padded with -inf to a multiple of the block's size."""
     spare = -logits.shape[1] % _BLOCK
     return pad(logits, (0, spare), value=-torch.inf) if spare else logits
 

@@ -22,6 +22,8 @@ _LEAST_PREFILL = 32  # tokens; if even these do not fit, the request is refused
 
 @dataclass(frozen=True)
 class Weights:
+    """A loaded version, as the scheduler needs it."""
+
     version: int
     decoder: Decoder
     end_tokens: Collection[int]
@@ -46,7 +48,10 @@ class _Flight:
 
 
 class Scheduler:
-    """Requests are served in order. When the KV cache is full, the youngest rows wait and go on later."""
+    """Decides which replies each pass decodes.
+
+    Requests are served in order. When the KV cache is full, the youngest rows wait and go on later.
+    """
 
     def __init__(self, *, alone: bool = False) -> None:
         """With `alone`, a request is decoded by itself from an empty cache, so that no other affects its rounding."""
@@ -55,12 +60,13 @@ class Scheduler:
         self._waiting: deque[_Waiting] = deque()
         self._rows = Rows(0, 0, ())
         self._flight: _Flight | None = None
-        self._news: dict[Request, None] = {}
+        self._news: dict[Request, None] = {}  # an ordered set, of what `step` returns next
         self._latest: Request | None = None  # the last to be admitted
         self._max_rows = self._max_prefill = 0  # below the decoder's sizes after running out of memory
 
     @property
     def idle(self) -> bool:
+        """Whether `step` has nothing to do."""
         return not self._weights or not (self._waiting or self._rows or self._news)
 
     def add(self, request: Request) -> None:
@@ -118,11 +124,13 @@ class Scheduler:
             waiting = self._waiting[0]
             waiting.replies = [reply for reply in waiting.replies if not reply.finish_reason]
             if waiting.request.cancelled or not waiting.replies:
-                self._note_if_whole(self._waiting.popleft().request)
+                self._waiting.popleft()
+                self._note_if_whole(waiting.request)
             elif len(waiting.tokens) >= self._decoder.sizes.longest:
                 self._refuse_first(f"this device has memory for {self._decoder.sizes.longest:,} in a sequence")
             else:
-                prefill -= self._seat(waiting, prefill).computed
+                intake = self._seat(waiting, prefill)
+                prefill -= intake.computed
                 if waiting.replies:
                     break
                 self._waiting.popleft()
@@ -137,7 +145,8 @@ class Scheduler:
             self._decoder.reset()
         self._latest = request
         limit = min(len(request.prompt) + request.max_new_tokens, self._decoder.sizes.longest)
-        rows = self._rows.free()[: min(len(waiting.replies), self._max_rows - len(self._rows))]
+        wanted = min(len(waiting.replies), self._max_rows - len(self._rows))
+        rows = self._rows.free()[:wanted]
         intake = self._decoder.admit(tokens, rows, limit - len(tokens), prefill)
         for row, reply in zip(rows[: intake.rows].tolist(), waiting.replies, strict=False):
             self._rows.seat(row, Seat(request, reply), tokens, limit)
@@ -154,11 +163,13 @@ class Scheduler:
         if len(self._rows.unfinished()) > self._decoder.room:
             self._land()  # it may end some rows
             while len(self._rows) > self._decoder.room:
-                self._preempt(next(reversed(self._rows.seats)))
+                youngest = next(reversed(self._rows.seats))
+                self._preempt(youngest)
         rows, flight = self._rows.unfinished(), None
         if len(rows):
             work = self._rows.advance(rows)
-            flight = _Flight(work.rows, self._rows.serials[work.rows], self._decoder.decode(work))
+            results = self._decoder.decode(work)
+            flight = _Flight(work.rows, self._rows.serials[work.rows], results)
         self._land()
         self._flight = flight
         if flight and flight.results.has_arrived():
@@ -195,6 +206,7 @@ class Scheduler:
         return self._rows.leave(row)
 
     def _preempt(self, row: int) -> None:
+        """Free a row, and put its reply at the front of the queue."""
         tokens = self._rows.tokens(row)
         seat = self._dismiss(row)
         self._waiting.appendleft(_Waiting(seat.request, [seat.reply], tokens))

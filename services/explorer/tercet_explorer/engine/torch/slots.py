@@ -24,7 +24,7 @@ class _Node:
 
 
 class SlotPool:
-    """Slots 1 to `count`. One is free when no row holds it and the prefix tree does not name it."""
+    """Hands out slots 1 to `count`. One is free when no row holds it and the prefix tree does not name it."""
 
     def __init__(self, count: int) -> None:
         self.count = count
@@ -82,9 +82,14 @@ class SlotPool:
     def _walk(self, tokens: Ints) -> list[_Node]:
         """The nodes from the root that spell the longest known prefix. A node is split where the tokens leave it."""
         path, position = [self._root], 0
-        while position < len(tokens) and (child := path[-1].children.get(int(tokens[position]))):
+        while position < len(tokens):
+            child = path[-1].children.get(int(tokens[position]))
+            if child is None:
+                break
             length = common_length(child.tokens, tokens[position:])
-            path.append(child if length == len(child.tokens) else _split(child, length))
+            if length < len(child.tokens):
+                child = _split(child, length)
+            path.append(child)
             position += length
         return path
 
@@ -110,6 +115,8 @@ def _split(node: _Node, length: int) -> _Node:
     assert node.parent
     upper = _Node(node.tokens[:length].copy(), node.slots[:length].copy(), node.parent)
     node.parent.children[int(upper.tokens[0])] = upper
-    node.tokens, node.slots, node.parent = node.tokens[length:].copy(), node.slots[length:].copy(), upper
+    node.tokens = node.tokens[length:].copy()
+    node.slots = node.slots[length:].copy()
+    node.parent = upper
     upper.children[int(node.tokens[0])] = node
     return upper

@@ -44,6 +44,7 @@ _TRIAL_PASSES = 3
 
 @torch.no_grad()
 def make_decoder(config: Config, model: CausalLM) -> Decoder:
+    """A pooled decoder if the model can take the fast path, and else a plain one. It changes the model's layers."""
     is_fast = use_fast_path(model)
     prepack(model)
     sizes = memory.engine_sizes(config, measure(model), model.device)
@@ -57,6 +58,7 @@ def make_decoder(config: Config, model: CausalLM) -> Decoder:
 
 
 def speed_up(runner: Runner) -> None:
+    """Give a runner the kernel, compiled layers and graphs that work on its device."""
     model, device = runner.model, runner.device
     runner.tree_backend = choose_backend(model, model.dtype)
     if device.type == "cpu" and cpu.is_available(distinct_layers(model), model.dtype):
@@ -151,8 +153,11 @@ def _prefill_trial(runner: Runner) -> Tensor:
 
 def _kernel_trial(kernel: Kernel, layer: AttentionLayer, device: torch.device, dtype: torch.dtype) -> list[Tensor]:
     """The output, and what was stored, for three fixed rows of different lengths in shuffled slots."""
-    layer = dataclasses.replace(layer, window=layer.window and TRIAL_WINDOW)
-    numbers, rows, positions, longest = np.random.default_rng(0), np.array([2, 0, 1]), np.array([0, 64, 149]), 150
+    if layer.window:
+        layer = dataclasses.replace(layer, window=TRIAL_WINDOW)
+    numbers = np.random.default_rng(0)
+    rows, positions = np.array([2, 0, 1]), np.array([0, 64, 149])
+    longest = int(positions.max()) + 1
 
     def random(*shape: int) -> Tensor:
         return torch.from_numpy(numbers.standard_normal(shape, np.float32)).bfloat16().to(device, dtype)

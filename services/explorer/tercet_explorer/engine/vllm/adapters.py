@@ -40,6 +40,8 @@ class AdapterNeeds:
 
 @dataclass(frozen=True)
 class Adapter:
+    """A LoRA adapter in peft's format. Its tensors stay in its folder until they are needed."""
+
     folder: Path
     settings: dict[str, Any]
     factors: dict[str, list[str]]  # for each adapted module, the names of its tensors A and B
@@ -77,9 +79,11 @@ class Adapter:
     def trained(self, modules: Collection[str]) -> list[str]:
         """Those of the modules that the adapter changes. One factor is zero until a gradient reaches it."""
         with safe_open(self.folder / _WEIGHTS, "pt") as tensors:
-            return [
-                module for module in modules if all(tensors.get_tensor(name).any() for name in self.factors[module])
-            ]
+
+            def is_trained(module: str) -> bool:
+                return all(tensors.get_tensor(name).any() for name in self.factors[module])
+
+            return [module for module in modules if is_trained(module)]
 
     def shapes(self, module: str) -> dict[str, list[int]]:
         """The shapes of a module's two tensors, by name."""

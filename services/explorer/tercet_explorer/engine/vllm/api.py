@@ -17,6 +17,9 @@ NEEDED = (
     "for LoRA, also with VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 and --enable-lora."
 )
 _SILENCE_S = 600
+_CONNECT_TIMEOUT_S = 10
+_KEEP_ALIVE_S = 2  # the server closes an idle connection after 5 s
+_MAX_LINE_BYTES = 1 << 22  # an event with the prompt's ids is one line
 
 
 class ServerError(Exception):
@@ -28,16 +31,18 @@ class ServerError(Exception):
 
 
 class Api:
+    """A client for one server. Its calls raise ServerError for what a restart may mend."""
+
     def __init__(self, url: str, timeout_s: float) -> None:
         """`url` is empty for a server that Tercet starts, until it has a port."""
         self.url, self._timeout_s = url, timeout_s
         self._hint = f" {NEEDED}" if url else ""
         key = os.environ.get("VLLM_API_KEY")
         self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2),  # the server closes idle ones after 5 s
-            timeout=aiohttp.ClientTimeout(sock_connect=10, sock_read=_SILENCE_S),
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_S),
+            timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_TIMEOUT_S, sock_read=_SILENCE_S),
             headers={"Authorization": f"Bearer {key}"} if key else None,
-            read_bufsize=1 << 22,  # an event with the prompt's ids is one line
+            read_bufsize=_MAX_LINE_BYTES,
         )
 
     async def close(self) -> None:
@@ -57,7 +62,7 @@ class Api:
         await self.call("/v1/unload_lora_adapter", {"lora_name": name})
 
     async def complete(self, model: str, salt: str, body: dict[str, Any]) -> AsyncGenerator[dict[str, Any], None]:
-        """Yield the one choice's new tokens as they come. Closing the generator aborts the request.
+        """Sample one reply, and yield the `choice` of each event as it comes. Closing the generator aborts it.
 
         Only requests with the same `salt` share cached prefixes.
         """
@@ -66,17 +71,21 @@ class Api:
         body |= {"min_p": 0, "repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}
         async with self._request("/v1/completions", body) as response:
             async for line in response.content:
-                if line.startswith(b"data: {"):
-                    if "error" in (event := json.loads(line[6:])):
-                        raise ServerError(f"it answered {event['error']}")
-                    for choice in event["choices"]:
-                        yield choice
+                if not line.startswith(b"data: {"):
+                    continue
+                event = json.loads(line.removeprefix(b"data: "))
+                if "error" in event:
+                    raise ServerError(f"it answered {event['error']}")
+                for choice in event["choices"]:
+                    yield choice
 
     async def likeliest(self, model: str, salt: str, prompt: list[int], **sampling: float) -> list[float]:
         """The five highest log-probabilities of the token after `prompt`, and the drawn token's, highest first."""
         body = {"prompt": prompt, "max_tokens": 1, "logprobs": 5, **sampling}
-        choices = [choice async for choice in self.complete(model, salt, body)]
-        positions = [top for choice in choices if choice["logprobs"] for top in choice["logprobs"]["top_logprobs"]]
+        positions = []
+        async for choice in self.complete(model, salt, body):
+            if choice["logprobs"]:
+                positions += choice["logprobs"]["top_logprobs"]
         if not positions:
             raise ServerError("it cut a reply short")
         return sorted(positions[0].values(), reverse=True)

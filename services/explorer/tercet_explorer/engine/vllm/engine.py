@@ -27,9 +27,13 @@ log = logging.getLogger(__name__)
 MAX_FAILURES = 3  # in a row, with no reply finished in between
 _CHECK_S = 1.0
 _TOKENS_AN_EVENT = 32
+_LEAST_TOP_P = 1e-9  # vLLM refuses 0
+_ANY_VOCABULARY = 1 << 31  # for a model whose config gives no size
 
 
 class VllmEngine(Engine):
+    """Samples through one vLLM server, and brings it back when it fails."""
+
     def __init__(self, config: Config, index: int, buffer: "BufferServiceAsyncStub | None" = None) -> None:
         """Through `buffer` it finds the trainer, with which its server takes turns at starting."""
         super().__init__()
@@ -38,7 +42,8 @@ class VllmEngine(Engine):
         self._server = Server(config, index, trainer)
         self._weights: tuple[Path | None, int] | None = None
         self._lock = asyncio.Lock()  # over whatever changes the server's state
-        self._ready, self._alarm = asyncio.Event(), asyncio.Event()
+        self._ready = asyncio.Event()  # set while the server answers with the current weights
+        self._alarm = asyncio.Event()  # has `run` look after the server now
         self._trouble: Exception | None = None
         self._failures, self._asleep = 0, False
         self._model_context = 0
@@ -80,9 +85,10 @@ class VllmEngine(Engine):
             await self._bring_up()
 
     def _read_model(self, source: str) -> int | list[int] | None:
-        """Notes the size of its vocabulary and its context, and returns its end tokens."""
+        """Note the size of a model's vocabulary and its context, and return its end tokens."""
         limits = model_limits(self._config.model.model_copy(update={"path": source}))
-        self._vocab_size, self._model_context = limits.vocab_size or 1 << 31, limits.context or 0
+        self._vocab_size = limits.vocab_size or _ANY_VOCABULARY
+        self._model_context = limits.context or 0
         try:
             settings = transformers.GenerationConfig.from_pretrained(source)
         except OSError:
@@ -91,11 +97,12 @@ class VllmEngine(Engine):
         return declared
 
     async def _look_after(self) -> None:
+        """Check the server, and bring it up if it has failed, or sleeps and is needed."""
         if not self._weights or (self._asleep and not self._pending):
             return
         try:
-            if trouble := self._trouble:
-                raise trouble
+            if self._trouble:
+                raise self._trouble
             if self._ready.is_set():
                 await self._server.check()
                 return
@@ -110,7 +117,7 @@ class VllmEngine(Engine):
         Raises VersionGoneError if their folder goes, as shared memory does when a killed trainer is replaced.
         """
         assert self._weights
-        folder = self._weights[0]
+        folder, _ = self._weights
         while not _is_gone(folder):
             self._asleep = False
             try:
@@ -145,6 +152,7 @@ class VllmEngine(Engine):
         self.context = context
 
     def _count_failure(self, error: ServerError) -> None:
+        """Give the server up, so that it is started again. Raises after too many failures in a row."""
         self._interrupt()
         self._server.give_up()
         self._trouble, self._asleep = None, False
@@ -156,11 +164,13 @@ class VllmEngine(Engine):
         log.warning("vLLM at %s failed, and replies wait until it is back: %s", self._server.url, error)
 
     def _interrupt(self) -> None:
+        """Break off every stream. Their replies go on once the server is ready again."""
         self._ready.clear()
         for stream in self._streams:
             stream.cancel()
 
     def _report(self, trouble: Exception) -> None:
+        """Hand an error to `run`, and hold replies back until it has dealt with it."""
         self._trouble = self._trouble or trouble
         self._ready.clear()
         self._alarm.set()
@@ -168,19 +178,27 @@ class VllmEngine(Engine):
     def _begin(self, request: Request) -> None:
         if self._asleep:
             self._alarm.set()
+
+        def announce_if_whole(_: object) -> None:
+            if not request.unfinished():
+                self._announce([request])
+
         for reply in request.replies:
-            self._replies[id(reply)] = task = asyncio.create_task(self._finish(request, reply))
-            task.add_done_callback(lambda _: self._announce([request] if not request.unfinished() else []))
+            task = asyncio.create_task(self._finish(request, reply))
+            task.add_done_callback(announce_if_whole)
+            self._replies[id(reply)] = task
 
     def _abandon(self, request: Request) -> None:
         for reply in request.replies:
             self._replies.pop(id(reply)).cancel()
 
     async def _finish(self, request: Request, reply: Reply) -> None:
+        """Extend a reply until it ends, over as many streams as that takes."""
         while not (reply.finish_reason or request.refusal):
             while not self._ready.is_set():
                 await self._ready.wait()
-            self._streams.add(stream := asyncio.create_task(self._stream(request, reply)))
+            stream = asyncio.create_task(self._stream(request, reply))
+            self._streams.add(stream)
             try:
                 await asyncio.wait([stream])
             finally:
@@ -189,15 +207,16 @@ class VllmEngine(Engine):
         self._failures = 0
 
     async def _stream(self, request: Request, reply: Reply) -> None:
+        """Ask the server for the rest of a reply, and add its tokens as they come."""
         assert self._weights
-        version = self._weights[1]
+        _, version = self._weights
         body = {
             "prompt": [*request.prompt, *reply.tokens],
             "max_tokens": request.max_new_tokens - len(reply.tokens),
             "temperature": request.temperature,
-            "top_p": max(request.top_p, 1e-9),
+            "top_p": max(request.top_p, _LEAST_TOP_P),
             "top_k": min(request.top_k, self._vocab_size),
-            "seed": derive_seed(reply.seed, len(reply.tokens)) >> 1,
+            "seed": derive_seed(reply.seed, len(reply.tokens)) >> 1,  # vLLM's seeds are signed
             "stop_token_ids": sorted(self.end_tokens),
             "logprobs": request.likeliest,
             "stream_interval": 1 if request.watched else _TOKENS_AN_EVENT,
@@ -226,5 +245,6 @@ def _is_gone(folder: Path | None) -> bool:
 
 
 def _ranked(logprobs: dict[str, float]) -> list[tuple[int, float]]:
+    """The (token, logprob) pairs of one position's `top_logprobs`, likeliest first."""
     pairs = ((int(name.removeprefix("token_id:")), logprob) for name, logprob in logprobs.items())
     return sorted(pairs, key=lambda pair: -pair[1])

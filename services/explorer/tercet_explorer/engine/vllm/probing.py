@@ -50,7 +50,7 @@ class _RefusedError(Exception):
 
 
 class Prover:
-    """Remembers what one server has proved, until the server is replaced."""
+    """Probes one server, and remembers what it has proved. A server that is replaced gets a new one."""
 
     def __init__(self, api: Api, *, is_ours: bool) -> None:
         self._api, self._is_ours = api, is_ours
@@ -72,6 +72,7 @@ class Prover:
         return await asyncio.to_thread(adapter.renamed, self._renaming, out)
 
     async def _find_renaming(self, adapter: Adapter, modules: Sequence[str]) -> Renaming:
+        """The first renaming under which the server applies every probe. Raises if there is none."""
         probes = _choose_probes(modules)
         outcomes: list[list[str]] = []  # the ignored modules, for each renaming that could be loaded
         refusals: list[str] = []
@@ -92,7 +93,9 @@ class Prover:
             problem = f"refuses the adapter: {refusals[0]}"
         else:
             ignored = min(outcomes, key=len)
-            names = ", ".join(ignored[:_NAMES_SHOWN]) + (" and others" if len(ignored) > _NAMES_SHOWN else "")
+            names = ", ".join(ignored[:_NAMES_SHOWN])
+            if len(ignored) > _NAMES_SHOWN:
+                names += " and others"
             problem = f"ignores the adapter's weights for {names}, so it would not sample from the trained model."
         advice = "Name only modules that vLLM can adapt in `model.lora.targets`, or set `rollout.engine: torch`."
         flags = "" if self._is_ours else " " + _FLAGS.format(rank=adapter.needs.rank)
@@ -103,7 +106,8 @@ class Prover:
         # A probe of zeros takes the same kernels as the others. Two of them show how much the server's answers vary.
         layer = _layer_of(probes[0][0])
         baseline = await self._answer(adapter, layer, (), renaming)
-        noise = math.dist(baseline, await self._answer(adapter, layer, (), renaming))
+        again = await self._answer(adapter, layer, (), renaming)
+        noise = math.dist(baseline, again)
         ignored = []
         for modules in probes:
             answer = await self._answer(adapter, _layer_of(modules[0]), modules, renaming)
@@ -140,7 +144,9 @@ def _choose_probes(modules: Sequence[str]) -> list[list[str]]:
     probes = []
     for by_layer in by_kind.values():
         first, *later = by_layer.values()
-        probes += [first, *later[-1:]]
+        probes.append(first)
+        if later:
+            probes.append(later[-1])
     return probes
 
 

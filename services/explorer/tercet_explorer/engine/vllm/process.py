@@ -17,6 +17,10 @@ from tercet_explorer.engine.vllm.adapters import AdapterNeeds
 
 # A shell beside the server waits on a pipe from the explorer, and kills their process group when it closes.
 _TIED_TO_STDIN = 'exec 3<&0; (read _ <&3; kill -KILL 0) >/dev/null 2>&1 & exec "$@" </dev/null 3<&-'
+_READ_BYTES = 1 << 16
+_KEPT_READS = 400  # of its output, from which a failure is explained
+_ERRORS_SHOWN, _LINES_SHOWN = 4, 8
+_ERROR = re.compile(r"\b(?:\w*(?:Error|Exception)|error): .*")
 _MEMORY_ADVICE = {
     "less than desired|out of memory": "Lower `rollout.vllm.memory_fraction` or `rollout.max_sequences`.",
     "available KV cache memory|No available memory for the cache": (
@@ -31,6 +35,7 @@ def command(
     """A server's arguments, and what it needs in its environment. `needs` are those of its first adapter."""
     settings = config.rollout.vllm
     gpus = settings.devices[index] if settings.devices else []
+    servers_on_gpu = 1 if gpus else config.rollout.explorers * config.rollout.engines
     flags = {
         "model": model,
         "host": "127.0.0.1",  # the routes that replace weights take no key
@@ -41,16 +46,19 @@ def command(
         "max-num-seqs": None if config.rollout.max_sequences == "auto" else config.rollout.max_sequences,
         "max-model-len": settings.context or "auto",  # the model's own, or as much of it as the KV cache holds
         "tensor-parallel-size": len(gpus) or 1,
-        "gpu-memory-utilization": settings.fraction
-        if gpus
-        else settings.fraction / config.rollout.explorers / config.rollout.engines,
+        "gpu-memory-utilization": settings.fraction / servers_on_gpu,
         "skip-tokenizer-init": True,
         "language-model-only": True,  # a multimodal model's processor would need the tokenizer
         "disable-uvicorn-access-log": True,
         "trust-remote-code": config.model.trust_remote_code,
         "enable-sleep-mode": settings.sleep and choose_device(config).type != "cpu",
     }
-    arguments = [f"--{name}" if value is True else f"--{name}={value}" for name, value in flags.items() if value]
+    arguments = []
+    for name, value in flags.items():
+        if value is True:
+            arguments.append(f"--{name}")
+        elif value:
+            arguments.append(f"--{name}={value}")
     needs = needs or AdapterNeeds.of_config(config)
     if needs:
         arguments += _lora_arguments(needs)
@@ -86,27 +94,31 @@ def _lora_arguments(needs: AdapterNeeds) -> list[str]:
 
 
 def _visible(gpus: list[int]) -> str:
-    """The numbers count among the GPUs that the explorer itself may use."""
-    if not (allowed := os.environ.get("CUDA_VISIBLE_DEVICES")):
+    """A server's CUDA_VISIBLE_DEVICES. The numbers given count among the GPUs that the explorer itself may use."""
+    allowed = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if not allowed:
         return ",".join(map(str, gpus))
-    if max(gpus) >= len(names := allowed.split(",")):
+    names = allowed.split(",")
+    if max(gpus) >= len(names):
         raise TercetError(f"rollout.vllm.devices names GPU {max(gpus)}, but CUDA_VISIBLE_DEVICES has {len(names)}.")
     return ",".join(names[gpu] for gpu in gpus)
 
 
 class ServerProcess:
+    """Starts and kills one server, and copies its output to the explorer's log."""
+
     def __init__(self, config: Config, index: int) -> None:
         self._config, self._index = config, index
         self._process: asyncio.subprocess.Process | None = None
         self._copying: asyncio.Task[None] | None = None
-        self._output: deque[str] = deque(maxlen=400)
+        self._output: deque[str] = deque(maxlen=_KEPT_READS)
 
     @property
     def is_alive(self) -> bool:
         return self._process is not None and self._process.returncode is None
 
     async def start(self, model: str, needs: AdapterNeeds | None) -> str:
-        """Returns its URL, at which it will not answer for a while yet."""
+        """Start the server, in place of any earlier one. Returns its URL, at which it will not answer for a while."""
         self.kill()
         await asyncio.to_thread(vllm_setup.check_lora, self._config)  # a service started by hand has had no preflight
         with socket.create_server(("127.0.0.1", 0)) as probe:
@@ -138,13 +150,17 @@ class ServerProcess:
             await process.wait()
 
     def last_words(self) -> str:
+        """The errors in its output, or else its last lines, with advice if they are about memory."""
         lines = [line for line in "".join(self._output).strip().splitlines() if " WARNING " not in line]
-        errors = list(dict.fromkeys(re.findall(r"\b(?:\w*(?:Error|Exception)|error): .*", "\n".join(lines))))
-        said = "\n".join(errors[:4] or lines[-8:])
-        advice = next((text for pattern, text in _MEMORY_ADVICE.items() if re.search(pattern, said, re.I)), "")
-        return f"{said}\n{advice}".strip()
+        errors = list(dict.fromkeys(_ERROR.findall("\n".join(lines))))
+        said = "\n".join(errors[:_ERRORS_SHOWN] or lines[-_LINES_SHOWN:]).strip()
+        for pattern, advice in _MEMORY_ADVICE.items():
+            if re.search(pattern, said, re.IGNORECASE):
+                return f"{said}\n{advice}"
+        return said
 
     async def _copy_output(self, output: asyncio.StreamReader) -> None:
-        while block := await output.read(1 << 16):
-            self._output.append(text := block.decode(errors="replace"))
+        while block := await output.read(_READ_BYTES):
+            text = block.decode(errors="replace")
+            self._output.append(text)
             print(text, end="", file=sys.stderr, flush=True)

@@ -26,14 +26,19 @@ log = logging.getLogger(__name__)
 
 # vLLM's levels of sleep. Both discard the KV cache.
 _OFFLOAD_WEIGHTS, _DISCARD_WEIGHTS = 1, 2
+_STARTING_HEALTH_TIMEOUT_S = 5
+_NEARLY_ALL = 0.9999  # of the probability, allowing for rounding
 
 
 class Server:
+    """Knows what one server holds, and takes it from there to the weights that are wanted."""
+
     def __init__(self, config: Config, index: int, trainer: TrainerWatch) -> None:
         self._config, self._settings, self._index, self._trainer = config, config.rollout.vllm, index, trainer
         urls = self._settings.urls
         self._process = None if urls else ServerProcess(config, index)
-        self._api = Api(urls[index].rstrip("/").removesuffix("/v1") if urls else "", self._settings.start_timeout_s)
+        url = urls[index].rstrip("/").removesuffix("/v1") if urls else ""
+        self._api = Api(url, self._settings.start_timeout_s)
         self._prover = Prover(self._api, is_ours=not urls)
         self._base = self._adapter = ""  # the server's names for its model and for our adapter
         self._label = ""  # names the weights that it holds; empty while those are unknown
@@ -53,7 +58,7 @@ class Server:
         await self._api.close()
 
     def give_up(self) -> None:
-        """The next `hold` starts it again, or waits for whoever runs it to do so."""
+        """Treat it as dead. The next `hold` starts it again, or waits for whoever runs it to do so."""
         self._label = ""
         if self._process:
             self._process.kill()
@@ -63,9 +68,13 @@ class Server:
 
     async def hold(self, folder: Path | None) -> None:
         """Have it awake and answering with these weights, or the untrained ones. What it is sampling is aborted."""
-        adapter = await asyncio.to_thread(Adapter.read, folder) if folder and lora.is_adapter(folder) else None
-        trained = None if adapter else folder
-        whole = await asyncio.to_thread(self._for_vllm, trained) if trained else self._config.model.path
+        adapter, trained = None, None  # a folder is one or the other
+        whole = self._config.model.path
+        if folder and lora.is_adapter(folder):
+            adapter = await asyncio.to_thread(Adapter.read, folder)
+        elif folder:
+            trained = folder
+            whole = await asyncio.to_thread(self._for_vllm, folder)
         lacks_flags = bool(self._process and adapter and adapter.needs != self._needs)
         is_new = lacks_flags or not self._label
         self._label = ""
@@ -86,7 +95,7 @@ class Server:
             await self._check_logprobs()
 
     async def check(self) -> None:
-        """Raises unless it is up and has our weights: one that restarted by itself would answer with others."""
+        """Raise unless it is up and has our weights: one that restarted by itself would answer with others."""
         if self._process and not self._process.is_alive:
             raise ServerError("it exited")
         info = json.loads(await self._api.call("/weight_info", timeout_s=HEALTH_TIMEOUT_S))
@@ -101,10 +110,11 @@ class Server:
         if not self._adapter:
             self._has_untrained = False
         self._is_asleep = True
-        await self._api.call(f"/sleep?level={_OFFLOAD_WEIGHTS if self._adapter else _DISCARD_WEIGHTS}", {})
+        level = _OFFLOAD_WEIGHTS if self._adapter else _DISCARD_WEIGHTS
+        await self._api.call(f"/sleep?level={level}", {})
 
     def complete(self, body: dict[str, Any]) -> AsyncGenerator[dict[str, Any], None]:
-        """Yields the one choice's new tokens as they come. Closing it aborts the request."""
+        """Sample one reply from the weights that it holds, as `Api.complete` does."""
         # With its own salt, a version never gets the prefixes that another has cached.
         return self._api.complete(self._adapter or self._base, self._label, body)
 
@@ -142,7 +152,9 @@ class Server:
 
     async def _check_reloading(self, folder: Path | None) -> None:
         """Raise for a user's server that would keep an old output layer."""
-        if folder and self._tied and not self._process and b"device_config=cpu" in await self._api.call("/server_info"):
+        if self._process or not folder or not self._tied:
+            return
+        if b"device_config=cpu" in await self._api.call("/server_info"):
             raise TercetError(
                 f"vLLM at {self.url} runs on a CPU, where it does not reload this model's tied output layer. "
                 "Have Tercet start it, with `rollout.vllm.python`."
@@ -167,6 +179,7 @@ class Server:
                 await self._api.unload_adapter(adapter["id"])
 
     async def _start_alone(self, process: ServerProcess, model: str, needs: AdapterNeeds | None) -> None:
+        """Start the server while no other starts on its GPUs, and again if the trainer's memory changes meanwhile."""
         await process.close()
         async with start_lock(gpus_of(self._config, self._index)):
             while True:
@@ -192,7 +205,7 @@ class Server:
     async def _is_up(self, deadline: float) -> bool:
         """Whether it answers. Raises if it has exited, or has not answered by the deadline."""
         try:
-            await self._api.call("/health", timeout_s=5)
+            await self._api.call("/health", timeout_s=_STARTING_HEALTH_TIMEOUT_S)
         except ServerError as error:
             if self._process and not self._process.is_alive:
                 raise ServerError("it exited while it started") from None
@@ -205,7 +218,8 @@ class Server:
         return True
 
     async def _check_logprobs(self) -> None:
-        """With a `top_k` of 1 the likeliest tokens have all the probability, in the distribution drawn from."""
+        """Raise unless it reports the distribution drawn from, where a `top_k` of 1 leaves only the best tokens."""
         logprobs = await self._api.likeliest(self._adapter or self._base, self._label, [0], temperature=2, top_k=1)
-        if sum(math.exp(value) for value in logprobs if value == logprobs[0]) < 0.9999:
+        share_of_best = sum(math.exp(value) for value in logprobs if value == logprobs[0])
+        if share_of_best < _NEARLY_ALL:
             raise TercetError(f"vLLM at {self.url} does not report the distribution that it samples from. {NEEDED}")

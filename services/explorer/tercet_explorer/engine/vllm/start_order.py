@@ -41,9 +41,15 @@ def may_share_with_trainer(config: Config, index: int) -> bool:
         return False
     ranks = config.trainer.count
     defaults = [f"cuda:{rank}" for rank in range(ranks)] if ranks > 1 else [config.model.device]
-    trainer_gpus = {int(device.partition(":")[2] or 0) for device in config.trainer.devices or defaults}
+    trainer_gpus = {_gpu_number(device) for device in config.trainer.devices or defaults}
     server_gpus = config.rollout.vllm.devices[index] if config.rollout.vllm.devices else [0]
     return not trainer_gpus.isdisjoint(server_gpus)
+
+
+def _gpu_number(device: str) -> int:
+    """The 1 of `cuda:1`, or 0 for a device without a number."""
+    _, _, number = device.partition(":")
+    return int(number or 0)
 
 
 @asynccontextmanager
@@ -78,7 +84,7 @@ def _try_lock(descriptor: int, path: Path) -> bool:
 
 
 class _Stage(NamedTuple):
-    """While this stays the same, so does the trainer's memory, more or less."""
+    """How far a trainer has come. While this stays the same, so does its memory, more or less."""
 
     epoch: int
     has_trained: bool

@@ -1,4 +1,7 @@
-"""On a CPU, vLLM keeps a packed copy of the output layer, which a reload skips if it is tied to the embeddings."""
+"""Give a model an output layer of its own, for vLLM on a CPU.
+
+There vLLM keeps a packed copy of that layer, which a reload skips if it is tied to the embeddings.
+"""
 
 import json
 import shutil
@@ -24,7 +27,7 @@ def tied_weights(config: Config, folder: Path) -> dict[str, str]:
 
 
 def untie(folder: Path, tied: dict[str, str], out: Path) -> Path:
-    """The same model, with an output layer of its own."""
+    """Make a folder at `out` with links to a model's files, and a copy of each of its tied weights."""
     shutil.rmtree(out, ignore_errors=True)
     out.mkdir()
     copies: dict[str, torch.Tensor] = {}

@@ -25,6 +25,7 @@ from tercet_explorer.engine.torch.kernels.interface import LayerCache, Places
 log = logging.getLogger(__name__)
 
 _NO_WINDOW = 1 << 30
+_COMPILE_TIMEOUT_S = 120
 
 
 def is_available(layers: Iterable[AttentionLayer], dtype: torch.dtype) -> bool:
@@ -73,7 +74,9 @@ def _compiled(bfloat16: bool, key_dim: int, value_dim: int, kv_heads: int, shari
         "SHARING": sharing,
         "LANES": math.gcd(key_dim, value_dim, register),
     }
-    function = ctypes.CDLL(str(_library([f"-D{name}={size}" for name, size in sizes.items()]))).attend
+    library = _library([f"-D{name}={size}" for name, size in sizes.items()])
+    function = ctypes.CDLL(str(library)).attend
+    # As cpu.c declares them: nine tensors, three sizes, the scale and the number of threads.
     function.argtypes = [*[ctypes.c_void_p] * 9, *[ctypes.c_int64] * 3, ctypes.c_float, ctypes.c_int64]
     return function
 
@@ -82,8 +85,10 @@ def _library(sizes: list[str]) -> Path:
     """Build the kernel's shared library, unless the user's cache has one for this source, these flags and this CPU."""
     compiler, source = os.environ.get("CC", "cc").split(), Path(__file__).with_suffix(".c")
     flags = [*sizes, "-O3", "-march=native", "-fno-trapping-math", "-fopenmp", "-fPIC"]
-    flags += ["-mprefer-vector-width=512"] if platform.machine() == "x86_64" else []
-    cpu: object = getattr(torch.cpu, "get_capabilities", platform.node)()
+    if platform.machine() == "x86_64":
+        flags.append("-mprefer-vector-width=512")
+    # Where torch is too old to describe the CPU, the host's name stands for it.
+    cpu: object = torch.cpu.get_capabilities() if hasattr(torch.cpu, "get_capabilities") else platform.node()
     name = xxhash.xxh3_128_hexdigest(repr([source.read_text(), compiler, flags, cpu]).encode())
     try:
         cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tercet"
@@ -92,9 +97,11 @@ def _library(sizes: list[str]) -> Path:
         cache.mkdir(parents=True, exist_ok=True)
         building = tempfile.TemporaryDirectory(dir=cache)
     except (OSError, RuntimeError):  # no home, or one that cannot be written
-        building = tempfile.TemporaryDirectory(dir=(cache := scratch.folder()))
+        cache = scratch.folder()
+        building = tempfile.TemporaryDirectory(dir=cache)
     with building as folder:
         # Linked without OpenMP's library, so that it finds torch's, and uses the same threads.
         for arguments in ([*flags, "-c", str(source), "-o", "kernel.o"], ["-shared", "kernel.o", "-o", "kernel.so"]):
-            subprocess.run([*compiler, *arguments], cwd=folder, check=True, capture_output=True, timeout=120)
+            command = [*compiler, *arguments]
+            subprocess.run(command, cwd=folder, check=True, capture_output=True, timeout=_COMPILE_TIMEOUT_S)
         return (Path(folder) / "kernel.so").replace(cache / f"{name}.so")

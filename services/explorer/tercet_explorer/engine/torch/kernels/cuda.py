@@ -18,6 +18,7 @@ _NO_WINDOW = 1 << 30
 def attend(
     layer: AttentionLayer, query: Tensor, key: Tensor, value: Tensor, cache: LayerCache, places: Places
 ) -> Tensor:
+    """Store each row's new key and value, and attend over the row's slots."""
     query, key, value = (tensor if tensor.stride(2) == 1 else tensor.contiguous() for tensor in (query, key, value))
     rows = len(query)
     splits = min(_MOST_SPLITS, triton.next_power_of_2(triton.cdiv(_BUSY_PROGRAMS, rows * layer.kv_heads)))

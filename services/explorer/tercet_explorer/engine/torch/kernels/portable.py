@@ -13,6 +13,7 @@ _KEYS_A_CALL = 1 << 16  # bounds the copy
 def attend(
     layer: AttentionLayer, query: Tensor, key: Tensor, value: Tensor, cache: LayerCache, places: Places
 ) -> Tensor:
+    """Store each row's new key and value, and attend over the row's slots."""
     assert places.longest, "this kernel cannot be part of a graph"
     cache.store(places.slots, key, value)
     span = min(places.longest, layer.window or places.longest)

@@ -1,0 +1,1 @@
+"""The HTTP dialects. Each translates its JSON to a `Query`, and the results back to its JSON."""

@@ -1,0 +1,29 @@
+"""Tercet's own bodies, by which an agent's replies are rewarded and then trained on."""
+
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, ConfigDict
+
+from tercet_explorer.apis.bodies import JsonObject, as_list
+
+
+def _as_text(value: Any) -> Any:
+    return str(value) if type(value) is int else value
+
+
+_Id = Annotated[str, BeforeValidator(_as_text)]
+
+
+class Feedback(JsonObject):
+    model_config = ConfigDict(extra="forbid")  # a mistyped task_id would silently leave episodes ungrouped
+
+    reward: float
+    msg_ids: Annotated[list[str], BeforeValidator(as_list)]
+    task_id: _Id = ""
+    run_id: _Id = ""
+
+
+class Commit(JsonObject):
+    model_config = ConfigDict(extra="forbid")
+
+    commit_id: _Id = ""

@@ -1,0 +1,348 @@
+"""OpenAI's chat and text completions: their requests, responses and errors.
+
+A request's field that would change the reply is honoured or refused. Any other is ignored.
+"""
+
+import json
+import time
+import uuid
+from collections.abc import AsyncGenerator, Iterable, Iterator
+from contextlib import aclosing, suppress
+from dataclasses import replace
+from typing import Annotated, Any, ClassVar
+
+import grpc
+from pydantic import BeforeValidator, Field, model_validator
+
+from tercet.config.base import MAX_TEMPERATURE
+from tercet.net.rpc import RefusedError
+from tercet_explorer.apis.bodies import Json, JsonObject, as_list, parse
+from tercet_explorer.serve.queries import Answer, Logprob, Message, PastCall, Piece, Query, Role
+from tercet_explorer.serve.tool_calls import Call, load_json
+
+MAX_CHOICES = 128
+MAX_MESSAGES = 10_000
+MAX_TOOLS = 1024
+MAX_ALTERNATIVES = 20
+END_OF_STREAM = "[DONE]"
+
+_UNCONSTRAINED = "Decoding is not constrained, since the trainer has to score what was sampled; ask in the prompt."
+_RESHAPED = "It would change the distribution that the trainer has to score."
+
+
+def _joined(content: Any) -> Any:
+    """A message's content as one text, if it came as a list of parts."""
+    if not isinstance(content, list):
+        return content
+    texts = []
+    for part in content:
+        text = part.get("text", part.get("refusal")) if isinstance(part, dict) else part
+        if not isinstance(text, str):
+            raise ValueError("only text parts are supported, not images, audio or files")
+        texts.append(text)
+    return "".join(texts)
+
+
+def _one_prompt(value: Any) -> Any:
+    """Unwrap a batch of one prompt."""
+    if isinstance(value, list) and value and isinstance(value[0], str | list):
+        if len(value) > 1:
+            raise ValueError("send one prompt a request, since a completion id stands for one prompt")
+        return value[0]
+    return value
+
+
+class CalledFunction(JsonObject):
+    name: str
+    arguments: str | dict[str, Any] = ""
+
+
+class ToolCall(JsonObject):
+    id: str = ""
+    function: CalledFunction
+
+    def as_past_call(self) -> PastCall:
+        arguments = self.function.arguments
+        if isinstance(arguments, str):
+            with suppress(ValueError):
+                arguments = load_json(arguments or "{}")
+        return PastCall(self.id, self.function.name, arguments)
+
+
+class ChatMessage(JsonObject):
+    role: Role
+    content: Annotated[str, BeforeValidator(_joined)] = ""
+    name: str | None = None
+    tool_calls: list[ToolCall] = Field(default_factory=list, max_length=MAX_TOOLS)
+    tool_call_id: str | None = None
+
+    def as_message(self) -> Message:
+        calls = [call.as_past_call() for call in self.tool_calls]
+        return Message(self.role, self.content, self.name, calls, self.tool_call_id)
+
+
+class StreamOptions(JsonObject):
+    include_usage: bool = False
+
+
+class CompletionRequest(JsonObject):
+    """What both routes share. `model` may be anything, so that an agent needs no change but its base URL."""
+
+    # For each field that is not supported: the values that ask for nothing, and why others are refused.
+    UNSUPPORTED: ClassVar[dict[str, tuple[tuple[Any, ...], str]]] = {
+        "frequency_penalty": ((0,), _RESHAPED),
+        "presence_penalty": ((0,), _RESHAPED),
+        "repetition_penalty": ((1,), _RESHAPED),
+        "min_p": ((0,), _RESHAPED),
+        "logit_bias": (({},), _RESHAPED),
+        "response_format": (({"type": "text"},), _UNCONSTRAINED),
+        "tool_choice": (("auto", "none"), f"Use 'auto' or 'none'. {_UNCONSTRAINED}"),
+        "functions": (([],), "Use `tools`."),
+        "function_call": (("none", "auto"), "Use `tools`."),
+        **dict.fromkeys(
+            ("guided_json", "guided_choice", "guided_regex", "guided_grammar", "structured_outputs"),
+            ((), _UNCONSTRAINED),
+        ),
+        "stop_token_ids": (([],), "Use `stop`."),
+        "continue_final_message": ((False,), "Send the whole text to /v1/completions."),
+        "add_generation_prompt": ((True,), "Send the whole text to /v1/completions."),
+        "modalities": ((["text"],), "Replies are text."),
+        "chat_template_kwargs": (({},), "Set `model.chat_template_kwargs` in the config."),
+        "echo": ((False,), "Replies hold only what was sampled."),
+        "suffix": (("",), "Replies continue the prompt."),
+        "best_of": ((1,), "Use `n`."),
+    }
+
+    n: int = Field(1, ge=1, le=MAX_CHOICES)
+    max_tokens: int | None = Field(None, ge=1)
+    max_completion_tokens: int | None = Field(None, ge=1)
+    temperature: float | None = Field(None, ge=0, le=MAX_TEMPERATURE)
+    top_p: float = Field(1.0, ge=0, le=1)
+    top_k: int = Field(0, ge=-1, lt=1 << 31)
+    seed: int | None = None
+    stop: Annotated[list[Annotated[str, Field(max_length=256)]], BeforeValidator(as_list)] = Field([], max_length=16)
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    return_token_ids: bool = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unsupported(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        for name, (harmless, why) in cls.UNSUPPORTED.items():
+            if data.get(name) not in (None, *harmless):
+                raise RefusedError(grpc.StatusCode.INVALID_ARGUMENT, f"This `{name}` is not supported. {why}", name)
+        return data
+
+    def _shared_query(self, id_prefix: str) -> Query:
+        return Query(
+            id=f"{id_prefix}-{uuid.uuid4().hex}",
+            samples=self.n,
+            max_tokens=self.max_completion_tokens or self.max_tokens,
+            temperature=self.temperature,
+            top_p=self.top_p,
+            top_k=max(0, self.top_k),
+            seed=self.seed,
+            stops=self.stop,
+            stream=self.stream,
+        )
+
+
+class ChatRequest(CompletionRequest):
+    messages: list[ChatMessage] = Field(min_length=1, max_length=MAX_MESSAGES)
+    tools: list[dict[str, Any]] = Field(default_factory=list, max_length=MAX_TOOLS)
+    tool_choice: str = "auto"
+    parallel_tool_calls: bool = True
+    logprobs: bool = False
+    top_logprobs: int = Field(0, ge=0, le=MAX_ALTERNATIVES)
+
+    @model_validator(mode="after")
+    def _tools_are_functions(self) -> "ChatRequest":
+        # They stay plain dicts, because templates print them with their keys in the order given.
+        for tool in self.tools:
+            function = tool.get("function")
+            if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
+                raise ValueError("each of `tools` should be {type: 'function', function: {name, parameters}}")
+        return self
+
+    def as_query(self) -> Query:
+        return replace(
+            self._shared_query("chatcmpl"),
+            messages=[message.as_message() for message in self.messages],
+            tools=self.tools if self.tool_choice == "auto" else [],
+            one_call=not self.parallel_tool_calls,
+            alternatives=self.top_logprobs if self.logprobs else None,
+        )
+
+
+class TextRequest(CompletionRequest):
+    prompt: Annotated[str | list[int], BeforeValidator(_one_prompt)]
+    logprobs: int | None = Field(None, ge=0, le=MAX_ALTERNATIVES)
+
+    def as_query(self) -> Query:
+        return replace(self._shared_query("cmpl"), prompt=self.prompt, alternatives=self.logprobs)
+
+
+class AnyRequest(JsonObject):
+    """Tells the two kinds apart, where no route does."""
+
+    prompt: Any = None
+    stream: bool = False
+
+
+def parse_either(body: str) -> ChatRequest | TextRequest:
+    """Parse a text request if the body has a `prompt`, and else a chat request."""
+    if parse(AnyRequest, body).prompt is None:
+        return parse(ChatRequest, body)
+    return parse(TextRequest, body)
+
+
+class Exchange:
+    """One request and its response. Have `query` answered, and turn its results into JSON here."""
+
+    def __init__(self, request: ChatRequest | TextRequest, model: str) -> None:
+        self.query = request.as_query()
+        self._request, self._model = request, model
+        self._is_chat = isinstance(request, ChatRequest)
+        self._wants_logprobs = self.query.alternatives is not None
+        self._created = int(time.time())
+        self._has_opened = False
+        self._text_offsets = [0] * request.n
+
+    async def bodies(self, results: AsyncGenerator[Piece | Answer, None]) -> AsyncGenerator[Json, None]:
+        """Yield the chunks of a stream, or else the one response."""
+        async with aclosing(results):
+            async for result in results:
+                if self.query.stream:
+                    for chunk in self.chunks(result):
+                        yield chunk
+                elif isinstance(result, Answer):
+                    yield self.whole(result)
+
+    def whole(self, answer: Answer) -> Json:
+        """The response that is not streamed."""
+        choices = []
+        for reply, finish_reason in zip(answer.replies, answer.finish_reasons, strict=True):
+            content = {"message": _message_body(reply)} if self._is_chat else {"text": reply.text}
+            choices.append(self._choice(reply.index, content, reply, finish_reason))
+        return self._envelope("chat.completion", answer.version, choices) | self._totals(answer)
+
+    def chunks(self, result: Piece | Answer) -> Iterator[Json]:
+        """What a stream sends for one result."""
+        if self._is_chat and not self._has_opened:
+            self._has_opened = True
+            for index in range(self.query.samples):
+                yield self._chunk(result.version, index, {"role": "assistant", "content": ""})
+        if isinstance(result, Piece):
+            yield from self._piece_chunks(result)
+        else:
+            yield from self._closing_chunks(result)
+
+    def _piece_chunks(self, piece: Piece) -> Iterator[Json]:
+        shows_tokens = self._wants_logprobs or self._request.return_token_ids
+        if piece.text or (piece.tokens and shows_tokens):
+            yield self._chunk(piece.version, piece.index, {"content": piece.text}, piece)
+        for place, call in piece.calls.items():
+            head = {"index": place, **_call_body(call, arguments="")}
+            rest = {"index": place, "function": {"arguments": _arguments_json(call)}}
+            yield self._chunk(piece.version, piece.index, {"tool_calls": [head]})
+            yield self._chunk(piece.version, piece.index, {"tool_calls": [rest]})
+
+    def _closing_chunks(self, answer: Answer) -> Iterator[Json]:
+        for index, finish_reason in enumerate(answer.finish_reasons):
+            yield self._chunk(answer.version, index, {}, finish_reason=finish_reason)
+        if self._request.stream_options.include_usage:
+            yield self._envelope("chat.completion.chunk", answer.version, []) | self._totals(answer)
+
+    def _chunk(
+        self, version: int, index: int, delta: Json, piece: Piece | None = None, finish_reason: str | None = None
+    ) -> Json:
+        content = {"delta": delta} if self._is_chat else {"text": delta.get("content", "")}
+        return self._envelope("chat.completion.chunk", version, [self._choice(index, content, piece, finish_reason)])
+
+    def _envelope(self, chat_object: str, version: int, choices: list[Json]) -> Json:
+        return {
+            "id": self.query.id,
+            "object": chat_object if self._is_chat else "text_completion",
+            "created": self._created,
+            "model": self._model,
+            "system_fingerprint": f"version-{version}",
+            "choices": choices,
+        }
+
+    def _totals(self, answer: Answer) -> Json:
+        prompt = len(answer.prompt)
+        sampled = sum(len(reply.tokens) for reply in answer.replies)
+        usage = {"prompt_tokens": prompt, "completion_tokens": sampled, "total_tokens": prompt + sampled}
+        if self._request.return_token_ids:
+            return {"usage": usage, "prompt_token_ids": answer.prompt}
+        return {"usage": usage}
+
+    def _choice(self, index: int, content: Json, piece: Piece | None, finish_reason: str | None) -> Json:
+        choice = {"index": index, **content, "logprobs": None, "finish_reason": finish_reason}
+        if piece and self._wants_logprobs:
+            choice["logprobs"] = _chat_logprobs(piece.logprobs) if self._is_chat else self._text_logprobs(piece)
+        if piece and self._request.return_token_ids:
+            choice["token_ids"] = piece.tokens
+        return choice
+
+    def _text_logprobs(self, piece: Piece) -> Json:
+        columns: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
+        for logprob in piece.logprobs:
+            columns["tokens"].append(logprob.text)
+            columns["token_logprobs"].append(logprob.value)
+            columns["top_logprobs"].append({other.text: other.value for other in logprob.alternatives})
+            columns["text_offset"].append(self._text_offsets[piece.index])
+            self._text_offsets[piece.index] += len(logprob.text)
+        return columns
+
+
+def _message_body(reply: Piece) -> Json:
+    if not reply.calls:
+        return {"role": "assistant", "content": reply.text}
+    calls = [_call_body(call, _arguments_json(call)) for call in reply.calls.values()]
+    return {"role": "assistant", "content": reply.text or None, "tool_calls": calls}
+
+
+def _call_body(call: Call, arguments: str) -> Json:
+    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}}
+
+
+def _arguments_json(call: Call) -> str:
+    return json.dumps(call.arguments, ensure_ascii=False)
+
+
+def _chat_logprobs(logprobs: Iterable[Logprob]) -> Json:
+    def entry(logprob: Logprob) -> Json:
+        return {"token": logprob.text, "logprob": logprob.value, "bytes": list(logprob.utf8)}
+
+    entries = []
+    for logprob in logprobs:
+        entries.append(entry(logprob) | {"top_logprobs": [entry(other) for other in logprob.alternatives]})
+    return {"content": entries}
+
+
+def texts_in(response: Json) -> list[str]:
+    """The text of each reply in a whole response."""
+    if response["object"] == "text_completion":
+        return [choice["text"] for choice in response["choices"]]
+    return [choice["message"]["content"] or "" for choice in response["choices"]]
+
+
+def model_body(name: str, created: int) -> Json:
+    return {"id": name, "object": "model", "created": created, "owned_by": "tercet"}
+
+
+def error_body(status: int, message: str, code: str | None = None, param: str | None = None) -> Json:
+    kind = "invalid_request_error"
+    if status >= 500:
+        kind = "server_error"
+    elif status == 429:
+        kind = "rate_limit_error"
+    return {"error": {"message": message, "type": kind, "param": param, "code": code}}
+
+
+def event(data: str) -> str:
+    """A chunk's JSON, or `END_OF_STREAM`, as a server-sent event."""
+    return f"data: {data}\n\n"

@@ -1,0 +1,79 @@
+"""The one request that every dialect is translated to, and its results."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from tercet_explorer.serve.tool_calls import Call, ToolSchemas
+
+Role = Literal["system", "developer", "user", "assistant", "tool"]
+
+
+@dataclass(frozen=True)
+class PastCall:
+    """A tool call in a conversation's history, as the client has sent it back."""
+
+    id: str
+    name: str
+    arguments: Any  # parsed, as templates expect them; text that is not JSON stays text
+
+
+@dataclass(frozen=True)
+class Message:
+    role: Role
+    content: str
+    name: str | None = None
+    calls: Sequence[PastCall] = ()
+    call_id: str | None = None  # of the call that a tool's message answers
+
+
+@dataclass(frozen=True)
+class Query:
+    """A request for replies to a conversation, or to a bare prompt."""
+
+    id: str  # under which its completion is recorded
+    prompt: str | list[int] | None = None  # text or token ids to continue; None for a conversation
+    messages: Sequence[Message] = ()
+    tools: ToolSchemas = ()
+    one_call: bool = False  # whether a reply ends at its first tool call
+    samples: int = 1
+    max_tokens: int | None = None  # None takes the run's, as for the temperature
+    temperature: float | None = None
+    top_p: float = 1.0
+    top_k: int = 0
+    seed: int | None = None  # None takes a random one
+    stops: Sequence[str] = ()
+    stream: bool = False  # whether the replies' pieces are wanted as they come
+    alternatives: int | None = None  # how many to list with each token; None if no log-probabilities are wanted
+
+
+@dataclass(frozen=True)
+class Logprob:
+    """A token's log-probability, and the likeliest tokens at its position."""
+
+    text: str
+    utf8: bytes  # may be a part of a character, which `text` cannot show
+    value: float
+    alternatives: Sequence["Logprob"] = ()
+
+
+@dataclass(frozen=True)
+class Piece:
+    """A stretch of one reply: what it has just gained, or all of it."""
+
+    index: int  # of the reply
+    version: int  # the oldest that has drawn a token for the query
+    text: str
+    calls: dict[int, Call]  # by their place among the reply's calls
+    tokens: list[int]
+    logprobs: Iterable[Logprob]  # worked out when they are read, which they can be once
+
+
+@dataclass(frozen=True)
+class Answer:
+    """A query's last result, which comes once its completion is recorded."""
+
+    version: int
+    prompt: list[int]
+    replies: list[Piece]
+    finish_reasons: list[str]
