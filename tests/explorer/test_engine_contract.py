@@ -13,7 +13,7 @@ from support import vllm
 from support.models import EOS, plain_logprobs, save_tiny, tiny_model
 from support.projects import Project
 from tercet.weights import folders
-from tercet_explorer.engine.base import PromptTooLongError, Request, WrongVersionError
+from tercet_explorer.engine.base import LengthLimitError, Request, WrongVersionError
 from tercet_explorer.engine.pool import make_engine
 
 PROMPT = list(range(2, 42)) * 4  # longer than a block of vLLM's prefix cache
@@ -98,8 +98,8 @@ def test_replies_have_the_models_logprobs_and_end_as_they_say(bench, temperature
 
 def test_a_seed_repeats_its_replies_and_they_follow_the_distribution(bench):
     bench.run(bench.load(model := tiny_model("wide")))
-    first, again, other = ([each.tokens for each in bench.sample([2, 3], 4, 12, 1.0, seed)] for seed in (1, 1, 2))
-    assert first == again != other and len({tuple(each) for each in first}) == 4
+    first, again, other = ([reply.tokens for reply in bench.sample([2, 3], 4, 12, 1.0, seed)] for seed in (1, 1, 2))
+    assert first == again != other and len({tuple(tokens) for tokens in first}) == 4
     counts = Counter(reply.tokens[0] for reply in bench.sample([2, 3], 400, 1, 1.0, 0))
     for token, chance in enumerate(model(torch.tensor([[2, 3]])).logits[0, -1].softmax(-1).tolist()):
         assert abs(counts[token] - 400 * chance) < 4 * math.sqrt(400 * chance) + 2
@@ -177,7 +177,7 @@ def test_a_reply_can_be_ended_and_a_caller_can_leave(bench):
 
 def test_the_context_bounds_prompts_and_replies(bench):
     bench.run(bench.load(tiny_model("wide")))
-    with pytest.raises(PromptTooLongError):
+    with pytest.raises(LengthLimitError):
         bench.sample([2] * 512, 1, 8, 1.0, 0)
     with pytest.raises(ValueError, match="outside the vocabulary"):
         bench.sample([9999], 1, 8, 1.0, 0)

@@ -25,20 +25,24 @@ class Pass:
 
 
 @dataclass(frozen=True)
-class Admission:
+class Intake:
+    """What a decoder did with a sequence and the rows that it was offered."""
+
     rows: int = 0  # how many of the rows on offer now decode
     computed: int = 0  # tokens that are prefilled for them
     cached: int = 0  # tokens that did not have to be
 
 
 class Decoder(Protocol):
+    """A model with its KV cache. A row is a place in its batch, which one reply has at a time."""
+
     sizes: EngineSizes
 
     @property
     def room(self) -> int:
         """How many rows the next pass has memory for."""
 
-    def admit(self, tokens: Ints, rows: Ints, new_tokens: int, prefill: int) -> Admission:
+    def admit(self, tokens: Ints, rows: Ints, new_tokens: int, prefill: int) -> Intake:
         """Start the first few of some free rows on a sequence, each to add up to `new_tokens` to it.
 
         It aims to compute at most `prefill` tokens, so a long sequence may take several calls before any row starts.

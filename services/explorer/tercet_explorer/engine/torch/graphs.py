@@ -17,7 +17,7 @@ GRAPH_REPLAY = "Graph replay"
 ONE_AT_A_TIME = threading.RLock()
 
 # Records some work. Returns a function that does it again, and the tensors that it then leaves its results in.
-Recorder = Callable[[Callable[[], list[Tensor]]], tuple[Callable[[], None], list[Tensor]]]
+GraphRecorder = Callable[[Callable[[], list[Tensor]]], tuple[Callable[[], None], list[Tensor]]]
 
 
 def padded_size(rows: int) -> int:
@@ -28,6 +28,8 @@ def padded_size(rows: int) -> int:
 
 @dataclass(frozen=True)
 class Graph:
+    """A recorded pass, with the tensors that it reads and writes."""
+
     inputs: list[Tensor]
     outputs: list[Tensor]
     run: Callable[[], None]
@@ -41,7 +43,9 @@ class Graph:
 
 
 class Graphs:
-    def __init__(self, device: torch.device, recorder: Recorder) -> None:
+    """A runner's graphs, each recorded when it is first needed."""
+
+    def __init__(self, device: torch.device, recorder: GraphRecorder) -> None:
         self._device, self._recorder = device, recorder
         self._graphs: dict[Hashable, Graph] = {}
 
@@ -57,7 +61,7 @@ class Graphs:
 
 
 class CudaRecorder:
-    """Its graphs share their working memory, since only one runs at a time."""
+    """Records CUDA graphs. They share their working memory, since only one runs at a time."""
 
     def __init__(self, device: torch.device) -> None:
         self._memory, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)

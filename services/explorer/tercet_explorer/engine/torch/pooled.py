@@ -4,10 +4,10 @@ import numpy as np
 
 from tercet.models.transfers import Download
 from tercet.models.trees import Ints, Segment
-from tercet_explorer.engine.torch.decoder import Admission, Pass
+from tercet_explorer.engine.torch.decoder import Intake, Pass
 from tercet_explorer.engine.torch.rows import widened
 from tercet_explorer.engine.torch.runner import Runner
-from tercet_explorer.engine.torch.slots import Slots
+from tercet_explorer.engine.torch.slots import SlotPool
 
 # Tokens that each row must still have room for when others join, or they would be preempted at once.
 _HEADROOM = 64
@@ -24,7 +24,7 @@ class PooledDecoder:
 
     def __init__(self, runner: Runner) -> None:
         self.runner, self.sizes = runner, runner.sizes
-        self.slots = Slots(self.sizes.slots)
+        self.slots = SlotPool(self.sizes.slots)
         self._table = np.zeros((self.sizes.rows, 0), np.int32)  # [rows, positions]: the host's copy of the runner's
         self._lengths = np.zeros(self.sizes.rows, np.int64)  # how many slots each row holds
         self._running = 0
@@ -36,7 +36,7 @@ class PooledDecoder:
     def room(self) -> int:
         return self.slots.room
 
-    def admit(self, tokens: Ints, rows: Ints, new_tokens: int, prefill: int) -> Admission:
+    def admit(self, tokens: Ints, rows: Ints, new_tokens: int, prefill: int) -> Intake:
         prefix = tokens[:-1]
         slots = self.slots.find(prefix)
         self.slots.hold(slots)
@@ -51,7 +51,7 @@ class PooledDecoder:
         if count:
             self._seat(rows[:count], slots, int(tokens[-1]))
         self.slots.release(slots)
-        return Admission(count, computed, cached)
+        return Intake(count, computed, cached)
 
     def prefill(self) -> None:
         tokens, segments = self._tokens, self._segments
@@ -80,7 +80,8 @@ class PooledDecoder:
     def _rows_that_fit(self, missing: int, new_tokens: int) -> int:
         """How many rows can start on a sequence that needs `missing` more slots. One always can, if it is alone."""
         spare = self.slots.room - missing - self._running * _HEADROOM
-        return max(spare // min(new_tokens, _HEADROOM), 0 if self._running else 1)
+        fewest = 0 if self._running else 1
+        return max(spare // min(new_tokens, _HEADROOM), fewest)
 
     def _plan_prefill(self, tokens: Ints, cached: Ints) -> Ints:
         """Have the next prefill compute the tokens that follow the cached ones. Returns the slots of all."""
@@ -94,6 +95,7 @@ class PooledDecoder:
         return slots
 
     def _seat(self, rows: Ints, slots: Ints, last_token: int) -> None:
+        """Start rows on a sequence, whose slots they share."""
         self.slots.hold(slots, len(rows))
         self._table = widened(self._table, len(slots))
         self._table[rows, : len(slots)] = slots

@@ -11,8 +11,8 @@ import torch
 from tercet.errors import is_out_of_memory
 from tercet.models.transfers import Download
 from tercet.models.trees import Ints
-from tercet_explorer.engine.base import PromptTooLongError, Reply, Request
-from tercet_explorer.engine.torch.decoder import Admission, Decoder
+from tercet_explorer.engine.base import LengthLimitError, Reply, Request
+from tercet_explorer.engine.torch.decoder import Decoder, Intake
 from tercet_explorer.engine.torch.rows import Rows, Seat
 
 log = logging.getLogger(__name__)
@@ -22,6 +22,8 @@ _LEAST_PREFILL = 32  # tokens; if even these do not fit, the request is refused
 
 @dataclass(frozen=True)
 class Weights:
+    """A loaded version, as the scheduler needs it."""
+
     version: int
     decoder: Decoder
     end_tokens: Collection[int]
@@ -46,7 +48,10 @@ class _Flight:
 
 
 class Scheduler:
-    """Requests are served in order. When the KV cache is full, the youngest rows wait and go on later."""
+    """Decides which replies each pass decodes.
+
+    Requests are served in order. When the KV cache is full, the youngest rows wait and go on later.
+    """
 
     def __init__(self, *, alone: bool = False) -> None:
         """With `alone`, a request is decoded by itself from an empty cache, so that no other affects its rounding."""
@@ -55,12 +60,13 @@ class Scheduler:
         self._waiting: deque[_Waiting] = deque()
         self._rows = Rows(0, 0, ())
         self._flight: _Flight | None = None
-        self._news: dict[Request, None] = {}
+        self._news: dict[Request, None] = {}  # an ordered set, of what `step` returns next
         self._latest: Request | None = None  # the last to be admitted
         self._max_rows = self._max_prefill = 0  # below the decoder's sizes after running out of memory
 
     @property
     def idle(self) -> bool:
+        """Whether `step` has nothing to do."""
         return not self._weights or not (self._waiting or self._rows or self._news)
 
     def add(self, request: Request) -> None:
@@ -118,47 +124,52 @@ class Scheduler:
             waiting = self._waiting[0]
             waiting.replies = [reply for reply in waiting.replies if not reply.finish_reason]
             if waiting.request.cancelled or not waiting.replies:
-                self._note_if_whole(self._waiting.popleft().request)
+                self._waiting.popleft()
+                self._note_if_whole(waiting.request)
             elif len(waiting.tokens) >= self._decoder.sizes.longest:
                 self._refuse_first(f"this device has memory for {self._decoder.sizes.longest:,} in a sequence")
             else:
-                prefill -= self._seat(waiting, prefill).computed
+                intake = self._seat(waiting, prefill)
+                prefill -= intake.computed
                 if waiting.replies:
                     break
                 self._waiting.popleft()
         self._decoder.prefill()
 
-    def _seat(self, waiting: _Waiting, prefill: int) -> Admission:
+    def _seat(self, waiting: _Waiting, prefill: int) -> Intake:
         """Move as many waiting replies to rows as fit, computing at most `prefill` tokens for them."""
         request, tokens = waiting.request, waiting.tokens
         if self._alone and request is not self._latest:
             if self._rows:
-                return Admission()
+                return Intake()
             self._decoder.reset()
         self._latest = request
         limit = min(len(request.prompt) + request.max_new_tokens, self._decoder.sizes.longest)
-        rows = self._rows.free()[: min(len(waiting.replies), self._max_rows - len(self._rows))]
-        admission = self._decoder.admit(tokens, rows, limit - len(tokens), prefill)
-        for row, reply in zip(rows[: admission.rows].tolist(), waiting.replies, strict=False):
+        wanted = min(len(waiting.replies), self._max_rows - len(self._rows))
+        rows = self._rows.free()[:wanted]
+        intake = self._decoder.admit(tokens, rows, limit - len(tokens), prefill)
+        for row, reply in zip(rows[: intake.rows].tolist(), waiting.replies, strict=False):
             self._rows.seat(row, Seat(request, reply), tokens, limit)
-        del waiting.replies[: admission.rows]
+        del waiting.replies[: intake.rows]
 
-        if not request.prefilled_tokens and (admission.rows or admission.computed):
-            request.cached_tokens = admission.cached
+        if not request.prefilled_tokens and (intake.rows or intake.computed):
+            request.cached_tokens = intake.cached
             request.prefilled_tokens = 1  # the prompt's last token, which the first decoding pass computes
-        request.prefilled_tokens += admission.computed
-        return admission
+        request.prefilled_tokens += intake.computed
+        return intake
 
     def _decode(self) -> None:
         """Start the next pass before reading the last one's tokens, so that a GPU always has work."""
         if len(self._rows.unfinished()) > self._decoder.room:
             self._land()  # it may end some rows
             while len(self._rows) > self._decoder.room:
-                self._preempt(next(reversed(self._rows.seats)))
+                youngest = next(reversed(self._rows.seats))
+                self._preempt(youngest)
         rows, flight = self._rows.unfinished(), None
         if len(rows):
             work = self._rows.advance(rows)
-            flight = _Flight(work.rows, self._rows.serials[work.rows], self._decoder.decode(work))
+            results = self._decoder.decode(work)
+            flight = _Flight(work.rows, self._rows.serials[work.rows], results)
         self._land()
         self._flight = flight
         if flight and flight.results.has_arrived():
@@ -195,6 +206,7 @@ class Scheduler:
         return self._rows.leave(row)
 
     def _preempt(self, row: int) -> None:
+        """Free a row, and put its reply at the front of the queue."""
         tokens = self._rows.tokens(row)
         seat = self._dismiss(row)
         self._waiting.appendleft(_Waiting(seat.request, [seat.reply], tokens))
@@ -227,7 +239,7 @@ class Scheduler:
 
     def _refuse_first(self, cause: str) -> None:
         waiting = self._waiting.popleft()
-        waiting.request.refusal = PromptTooLongError(f"the sequence has {len(waiting.tokens):,} tokens; {cause}")
+        waiting.request.refusal = LengthLimitError(f"the sequence has {len(waiting.tokens):,} tokens; {cause}")
         self.cancel(waiting.request)
         self._news[waiting.request] = None
 

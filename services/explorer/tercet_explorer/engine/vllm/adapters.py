@@ -25,7 +25,7 @@ Renaming = Mapping[str, str]  # from a prefix of a module's name to its replacem
 
 
 @dataclass(frozen=True)
-class Needs:
+class AdapterNeeds:
     """What a server must be started with to take an adapter."""
 
     rank: int
@@ -40,6 +40,8 @@ class Needs:
 
 @dataclass(frozen=True)
 class Adapter:
+    """A LoRA adapter in peft's format. Its tensors stay in its folder until they are needed."""
+
     folder: Path
     settings: dict[str, Any]
     factors: dict[str, list[str]]  # for each adapted module, the names of its tensors A and B
@@ -60,14 +62,14 @@ class Adapter:
         return cls(folder, settings, factors)
 
     @property
-    def needs(self) -> Needs:
+    def needs(self) -> AdapterNeeds:
         # peft doubles the rank where two projections are fused, and says so in `rank_pattern`.
         ranks = [self.settings["r"], *(self.settings.get("rank_pattern") or {}).values()]
         # Fused experts have two adapters: `experts.base_layer` for gate and up, and `experts` for down.
         targets = {module.removesuffix(".base_layer").rpartition(".")[2] for module in self.factors}
         # From 0.35 on, vLLM leaves the embeddings out unless it is asked for them.
         named = tuple(sorted(targets)) if targets & _EMBEDDINGS else ()
-        return Needs(max(ranks), "experts" in targets, named)
+        return AdapterNeeds(max(ranks), "experts" in targets, named)
 
     @property
     def scale(self) -> float:
@@ -77,9 +79,11 @@ class Adapter:
     def trained(self, modules: Collection[str]) -> list[str]:
         """Those of the modules that the adapter changes. One factor is zero until a gradient reaches it."""
         with safe_open(self.folder / _WEIGHTS, "pt") as tensors:
-            return [
-                module for module in modules if all(tensors.get_tensor(name).any() for name in self.factors[module])
-            ]
+
+            def is_trained(module: str) -> bool:
+                return all(tensors.get_tensor(name).any() for name in self.factors[module])
+
+            return [module for module in modules if is_trained(module)]
 
     def shapes(self, module: str) -> dict[str, list[int]]:
         """The shapes of a module's two tensors, by name."""

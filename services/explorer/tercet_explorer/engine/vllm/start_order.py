@@ -41,13 +41,19 @@ def may_share_with_trainer(config: Config, index: int) -> bool:
         return False
     ranks = config.trainer.count
     defaults = [f"cuda:{rank}" for rank in range(ranks)] if ranks > 1 else [config.model.device]
-    trainer_gpus = {int(device.partition(":")[2] or 0) for device in config.trainer.devices or defaults}
+    trainer_gpus = {_gpu_number(device) for device in config.trainer.devices or defaults}
     server_gpus = config.rollout.vllm.devices[index] if config.rollout.vllm.devices else [0]
     return not trainer_gpus.isdisjoint(server_gpus)
 
 
+def _gpu_number(device: str) -> int:
+    """The 1 of `cuda:1`, or 0 for a device without a number."""
+    _, _, number = device.partition(":")
+    return int(number or 0)
+
+
 @asynccontextmanager
-async def turn_on(gpus: Iterable[str]) -> AsyncIterator[None]:
+async def start_lock(gpus: Iterable[str]) -> AsyncIterator[None]:
     """Wait until no other server is starting on these GPUs, also from another explorer, and keep them waiting."""
     async with AsyncExitStack() as locks:
         for gpu in sorted(set(gpus)):  # in one order, so that two servers never wait for each other
@@ -78,7 +84,7 @@ def _try_lock(descriptor: int, path: Path) -> bool:
 
 
 class _Stage(NamedTuple):
-    """While this stays the same, so does the trainer's memory, more or less."""
+    """How far a trainer has come. While this stays the same, so does its memory, more or less."""
 
     epoch: int
     has_trained: bool
