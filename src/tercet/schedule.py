@@ -34,7 +34,7 @@ class Schedule:
             return True
         if self.config.algorithm.is_supervised:  # nothing else is sampled, and the last step has a checkpoint
             return False
-        is_sampled = self.config.mode != "train" and step % self.config.sync.interval == 0
+        is_sampled = not self.config.trains_on_stored_groups and step % self.config.sync.interval == 0
         return is_sampled or step == self.steps
 
 

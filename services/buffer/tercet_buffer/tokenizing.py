@@ -10,7 +10,8 @@ from tercet import run_folder
 from tercet.chat import demonstrations
 from tercet.chat.renderer import Chat
 from tercet.config import Config
-from tercet.data.tasks import TaskReader, lookup
+from tercet.data.rows import lookup
+from tercet.data.tasks import TaskReader
 from tercet.errors import TercetError
 from tercet.models.source import model_limits
 from tercet.net.service import SerialThread

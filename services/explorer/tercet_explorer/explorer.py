@@ -46,7 +46,7 @@ class Explorer(ServeCalls, explorer_pb2_grpc.ExplorerServiceServicer):
         self._generation = Generation(config, self._engines)
         self._endpoint = None
         self._main: Claims | Endpoint  # the loop that decides which version the engines hold
-        if config.mode == "serve":
+        if config.is_serving:
             episodes = EpisodeServiceStub(buffer)
             self._endpoint = Endpoint(config, self._engines, loader, ledger, episodes, addresses.reachable)
             self._main = self._endpoint

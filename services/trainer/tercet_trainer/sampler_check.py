@@ -50,7 +50,8 @@ class SamplerCheck:
         self._explorers = explorers
         self._gap_to = gap_to
         self._schedule = Schedule(config, run.steps)
-        self._has_sampler = config.mode in ("both", "serve") and not config.algorithm.is_supervised
+        has_explorers = config.samples_and_trains or config.is_serving
+        self._has_sampler = has_explorers and not config.algorithm.is_supervised
         self._next_probe = run.version + 1  # the first version that may be probed
         self._training_s = 0.0  # of the last step
 
@@ -84,7 +85,7 @@ class SamplerCheck:
         """Whether to probe before this batch. It takes its prompt from the batch, and is spared by an on-policy one."""
         config = self._config
         version = batch.number - 1
-        runs_ahead = config.mode == "serve" or config.is_async or config.sync.offset > 0
+        runs_ahead = config.is_serving or config.is_async or config.sync.offset > 0
         if not self._has_sampler or not runs_ahead:
             return False
         if version < self._next_probe or not self._schedule.publishes(version):
@@ -97,7 +98,7 @@ class SamplerCheck:
         A served batch never counts: its clients may have sampled with `top_p`, or greedily.
         """
         versions = {experience.version for experience in _sampled(batch)}
-        return self._config.mode == "both" and versions == {batch.number - 1}
+        return self._config.samples_and_trains and versions == {batch.number - 1}
 
     async def _probe(self, address: str, prompt: list[int], version: int) -> list[Experience]:
         """A few replies from an explorer. Empty if it did not get to this version in time."""

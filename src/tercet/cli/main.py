@@ -6,7 +6,7 @@ import os
 import shlex
 import signal
 import sys
-from contextlib import redirect_stdout, suppress
+from contextlib import redirect_stdout
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Literal
@@ -196,8 +196,7 @@ def ui(
 
     dashboard = Dashboard(run_dirs, port)
     print(f"The dashboard is at {dashboard.url} until Ctrl-C.")
-    with suppress(KeyboardInterrupt):
-        dashboard.serve()
+    dashboard.serve()
 
 
 @app.command()

@@ -119,8 +119,8 @@ def _can_idle(config: Config) -> bool:
     """Whether one side's wait leaves something unused. Sides that take turns on one device leave nothing."""
     rollout = config.rollout
     has_own_devices = bool(rollout.devices or rollout.vllm.devices or rollout.vllm.urls)
-    samples_and_trains = config.mode == "both" and not config.algorithm.is_supervised
-    return samples_and_trains and (config.overlaps or has_own_devices)
+    has_two_sides = config.samples_and_trains and not config.algorithm.is_supervised
+    return has_two_sides and (config.overlaps or has_own_devices)
 
 
 def _overlap(config: Config) -> str:

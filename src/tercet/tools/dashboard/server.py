@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-import uvicorn
 from starlette.applications import Starlette
 from starlette.middleware import Middleware
 from starlette.middleware.trustedhost import TrustedHostMiddleware
@@ -17,6 +16,7 @@ from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 
 from tercet.errors import LocalError, TercetError, first_line
+from tercet.net import http_server
 from tercet.net.service import listen
 from tercet.tools.dashboard.index import Filters
 from tercet.tools.dashboard.runs import Run
@@ -66,10 +66,10 @@ class Dashboard:
         self.url = f"http://127.0.0.1:{self._listener.getsockname()[1]}/"
 
     def serve(self) -> None:
-        """Answer requests until the process is interrupted."""
+        """Answer requests until Ctrl-C."""
         # The first page of rollouts is then ready when it is asked for.
         threading.Thread(target=self._runs[0].rollouts.search, args=[Filters()], daemon=True).start()
-        uvicorn.Server(uvicorn.Config(make_app(self._runs), log_level="warning")).run([self._listener])
+        http_server.serve_until_interrupted(make_app(self._runs), self._listener)
 
 
 def _listen_on_loopback(port: int | None) -> socket.socket:

@@ -39,16 +39,19 @@ T = TypeVar("T")
 SAMPLED_TASKS = 2
 SAMPLES = 2
 MAX_NEW_TOKENS = 64
+_MAX_TASKS = 1000
 
 
 class RepeatableCalls:
-    """The model's replies are sampled once and then replayed, so that a workflow or reward is repeated alone."""
+    """`env`, `reward` and `policy`, each of which takes the number of its repetition.
+
+    The model's replies are sampled once and then replayed, so that a workflow or a reward is repeated alone.
+    """
 
     def __init__(self, config: Config) -> None:
         self._config, self._tasks = config, TaskSets(config)
-        self._indices = [
-            n for n in range(min(len(self._tasks.train), 1000)) if not self._tasks.train.source_of(n).demonstrations
-        ]
+        first_rows = range(min(len(self._tasks.train), _MAX_TASKS))
+        self._indices = [index for index in first_rows if not self._tasks.train.source_of(index).demonstrations]
         if not self._indices:
             raise TercetError("Looking for leaks needs tasks to sample replies to, and this config has none.")
         self._readers = [TaskReader(config, source) for source in config.train_sources]
@@ -57,7 +60,8 @@ class RepeatableCalls:
         self._user_loop, self._loop = asyncio.new_event_loop(), asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, daemon=True).start()  # a workflow may block its own loop
         self._engines = Engines(config, Versions(config))
-        self._generation, self._running = Generation(config, self._engines), self._submit(self._engines.run())
+        self._generation = Generation(config, self._engines)
+        self._running = self._submit(self._engines.run())
         self._submit(self._engines.load(Snapshot())).result()
 
     def close(self) -> None:
@@ -67,33 +71,39 @@ class RepeatableCalls:
         self._user_loop.close()
 
     def env(self, number: int) -> list[EpisodeOutput]:
+        """Run the workflow on one task."""
         task, system = self._task(number)
         length = min(MAX_NEW_TOKENS, self._config.rollout.max_new_tokens)
         sampling = Sampling(samples=SAMPLES, max_new_tokens=length, temperature=self._config.rollout.temperature)
         replaying = SimpleNamespace(
             Generate=self._replaying(self._generation.generate), Converse=self._replaying(self._generation.converse)
         )
-        policy = ExplorerClient(cast(Any, replaying), self._urls, sampling, None, system, None)
+        explorer = ExplorerClient(cast(Any, replaying), self._urls, sampling, None, system, None)
         try:
-            returned = self._user_loop.run_until_complete(self._workflow(task, Model(policy, task.seed)))
-            return [output_of(each, task) for each in (returned if isinstance(returned, list | tuple) else [returned])]
+            returned = self._user_loop.run_until_complete(self._workflow(task, Model(explorer, task.seed)))
+            episodes = returned if isinstance(returned, list | tuple) else [returned]
+            return [output_of(episode, task) for episode in episodes]
         except USER_ERRORS as error:
             raise TercetError(f"The workflow failed:\n{describe_failure(error)}") from None
         finally:
             self._urls.forget()
 
     def reward(self, number: int) -> None:
+        """Score one group."""
         task, _ = self._task(number)
         # No two texts are the same, as in a run, or a cache that grows with them would not show.
-        samples = [dataclasses.replace(each, text=f"{number}. {each.text}", messages=None) for each in self._samples]
+        outputs = [
+            dataclasses.replace(output, text=f"{number}. {output.text}", messages=None) for output in self._outputs
+        ]
         column = self._tasks.train.source_of(self._indices[number % len(self._indices)]).answer
         scoring = self._scorer.score(
-            task.prompt, task.row, samples, TrainerState(), answer_column=column, training=True
+            task.prompt, task.row, outputs, TrainerState(), answer_column=column, training=True
         )
         if error := self._user_loop.run_until_complete(scoring).error:
             raise TercetError(error)
 
     def policy(self, number: int) -> None:
+        """Sample a few tokens, train on them, and load the weights into the engine."""
         sampling = Sampling(samples=SAMPLES, max_new_tokens=4, temperature=1, seed=number)
         response = self._submit(self._generation.generate(GenerateRequest(text="1 + 1?", sampling=sampling))).result()
         completion = Completion(prompt_tokens=response.prompt_tokens, temperature=1)
@@ -106,7 +116,7 @@ class RepeatableCalls:
         self._submit(self._engines.load(Snapshot())).result()  # as after each step of a run, this empties the KV cache
 
     @cached_property
-    def _samples(self) -> list[EpisodeOutput]:
+    def _outputs(self) -> list[EpisodeOutput]:
         return self.env(0)
 
     @cached_property
@@ -114,18 +124,23 @@ class RepeatableCalls:
         return Learner(self._config, load_base(self._config))
 
     def _task(self, number: int) -> tuple[Task, str | None]:
+        """A repetition's task, and its system prompt."""
         index = self._indices[number % len(self._indices)]
         given = json.loads(self._tasks.assignment(TRAIN_TABLE, 1, 0, index).task_json)
         reader = self._readers[given["set"]]
-        (prompt, row), source = reader.prepare(given["row"]), reader.source
-        messages, answer = as_messages(prompt or [], source.system), gold_answer(row, source.answer)
-        return Task(given["id"], prompt, messages, row, answer, number % SAMPLED_TASKS, False), source.system
+        prompt, row = reader.prepare(given["row"])
+        system = reader.source.system
+        messages = as_messages(prompt or [], system)
+        answer = gold_answer(row, reader.source.answer)
+        seed = number % SAMPLED_TASKS
+        return Task(given["id"], prompt, messages, row, answer, seed, False), system
 
     def _replaying(self, method: Callable[[Any], Coroutine[Any, Any, Any]]) -> SimpleNamespace:
-        """As a gRPC stub's method. A request's seed stands for its task, episode and turn."""
+        """Stand in for a gRPC stub's method, and answer a request whose seed has come before from memory."""
 
         def future(request: Any) -> Future[Any]:
-            if (key := (method, request.sampling.seed)) not in self._answers:
+            key = (method, request.sampling.seed)  # a seed stands for a task, an episode and a turn
+            if key not in self._answers:
                 self._answers[key] = self._submit(method(request))
             return self._answers[key]
 
