@@ -13,7 +13,7 @@ from typing import IO, Any
 
 from tercet import run_folder, scratch
 from tercet.errors import DISK_FULL, EXIT_DISK_FULL, EXIT_ERROR, EXIT_REPLACED, TO_SAVE_MEMORY, TercetError
-from tercet.launch import fork_server, notices
+from tercet.launch import fork_server, alerts
 from tercet.launch.children import Child
 from tercet.launch.reaper import kill_sessions
 
@@ -37,13 +37,13 @@ class _Supervised:
         self.child, self._registry = child, registry
         self.deaths = 0
         child.log.parent.mkdir(exist_ok=True)
-        self._notices = notices.NoticeReader(child.log.with_name(f".{child.log.stem}.notices"))
+        self._alerts = alerts.AlertReader(child.log.with_name(f".{child.log.stem}.alerts"))
         self._warnings: list[str] = []
         self.start()
 
     def start(self) -> None:
         child = self.child
-        environment = {**child.environment, notices.VARIABLE: str(self._notices.path)}
+        environment = {**child.environment, alerts.VARIABLE: str(self._alerts.path)}
         self._cause: str | None = None
         self._started_at = time.monotonic()
         with child.log.open("ab") as log:
@@ -61,7 +61,7 @@ class _Supervised:
             )
 
     def take_warnings(self) -> list[str]:
-        self._read_notices()
+        self._read_alerts()
         warnings, self._warnings = self._warnings, []
         return warnings
 
@@ -70,7 +70,7 @@ class _Supervised:
         is_disk_full = code > 0 and shutil.disk_usage(self.child.log).free < _FULL_DISK_BYTES
         if code == EXIT_DISK_FULL or is_disk_full:
             raise TercetError(DISK_FULL)
-        self._read_notices()
+        self._read_alerts()
         if code == EXIT_ERROR and self._cause:
             raise TercetError(self._cause)
         if time.monotonic() - self._started_at >= SETTLED_S:
@@ -84,12 +84,12 @@ class _Supervised:
                 f"{self.child.log} ends:\n{self._end_of_log()}"
             )
 
-    def _read_notices(self) -> None:
-        for notice in self._notices.read_new():
-            if notice.kind == "cause":
-                self._cause = notice.message
+    def _read_alerts(self) -> None:
+        for alert in self._alerts.read_new():
+            if alert.kind == "cause":
+                self._cause = alert.message
             else:
-                self._warnings.append(notice.message)
+                self._warnings.append(alert.message)
 
     def _end_of_log(self) -> str:
         with self.child.log.open("rb") as log:

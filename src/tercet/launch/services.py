@@ -21,7 +21,7 @@ import grpc
 from tercet import scratch
 from tercet.config import load_buffer_config, load_config
 from tercet.errors import DISK_FULL, EXIT_DISK_FULL, EXIT_ERROR, EXIT_REPLACED, ReplacedError
-from tercet.launch import notices
+from tercet.launch import alerts
 from tercet.launch.ranks import start_ranks
 from tercet.net import prometheus, security, streams
 from tercet.net.service import Addresses, SerialThread, lasting_cause, take_part
@@ -139,7 +139,7 @@ def _service_process() -> Iterator[None]:
         with suppress(OSError):  # the log may be on the disk that is full
             print(f"error: {cause}" if cause else traceback.format_exc(), file=sys.stderr)
             if cause:
-                notices.send(notices.Notice("cause", cause))
+                alerts.send(alerts.Alert("cause", cause))
         _exit(_exit_code(error, cause))
     _exit(0)
 
@@ -151,7 +151,7 @@ def _start_logging() -> None:
     text_handler = logging.StreamHandler()
     text_handler.setFormatter(logging.Formatter(_LOG_FORMAT))
     logging.root.addHandler(text_handler)
-    logging.root.addHandler(notices.WarningHandler())
+    logging.root.addHandler(alerts.WarningHandler())
     for package in ("tercet", "tercet_buffer", "tercet_explorer", "tercet_trainer"):
         logging.getLogger(package).setLevel(logging.INFO)
 

@@ -11,11 +11,11 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Literal
 
-VARIABLE = "TERCET_NOTICES"
+VARIABLE = "TERCET_ALERTS"
 
 
 @dataclass(frozen=True)
-class Notice:
+class Alert:
     kind: Literal["warning", "cause"]
     message: str
 
@@ -28,27 +28,27 @@ class WarningHandler(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         try:
-            send(Notice("warning", self.format(record)))
+            send(Alert("warning", self.format(record)))
         except Exception:
             self.handleError(record)
 
 
-def send(notice: Notice) -> None:
-    """Append a notice to the file. A service that was started by hand has none."""
+def send(alert: Alert) -> None:
+    """Append an alert to the file. A service that was started by hand has none."""
     if path := os.environ.get(VARIABLE):
         # One unbuffered write, since ranks and forks share the file.
         with Path(path).open("ab", buffering=0) as file:
-            file.write(json.dumps(asdict(notice)).encode() + b"\n")
+            file.write(json.dumps(asdict(alert)).encode() + b"\n")
 
 
-class NoticeReader:
+class AlertReader:
     """Follows one service's file, which it first empties."""
 
     def __init__(self, path: Path) -> None:
         self.path, self._offset = path, 0
         path.write_bytes(b"")
 
-    def read_new(self) -> list[Notice]:
+    def read_new(self) -> list[Alert]:
         try:
             with self.path.open("rb") as file:
                 file.seek(self._offset)
@@ -57,10 +57,10 @@ class NoticeReader:
             self._offset = 0
             return []
         self._offset += sum(len(line) for line in lines)
-        notices = []
+        alerts = []
         for line in lines:
             try:
-                notices.append(Notice(**json.loads(line)))
+                alerts.append(Alert(**json.loads(line)))
             except ValueError:  # a full disk cut it short; the log has what there is
                 continue
-        return notices
+        return alerts
