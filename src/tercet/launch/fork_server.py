@@ -5,6 +5,7 @@ cut: where forking is not safe (macOS, or a GPU driver), services are started as
 """
 
 import multiprocessing.forkserver
+import multiprocessing.util
 import os
 import sys
 from collections.abc import Callable, Mapping
@@ -13,10 +14,13 @@ from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 
+import psutil
+
 from tercet.launch import machine
 
 _GPU_DRIVERS = ("nvidiactl", "kfd", "dxg")
 _STDOUT, _STDERR = 1, 2
+_AFTER_MULTIPROCESSING = -1  # at exit, its own clean-up still needs the tracker
 
 
 class ForkedService:
@@ -42,11 +46,16 @@ def start() -> bool:
         return False
     multiprocessing.forkserver.set_forkserver_preload(["tercet.launch.preload"])
     variables = machine.allocator_environment() | {"TERCET_LAUNCHER_PID": str(os.getpid())}
+    earlier_children = psutil.Process().children()
     try:
         with machine.starting_python(variables):
             multiprocessing.forkserver.ensure_running()
     except OSError:  # its socket is in the temporary folder, whose path may be too long for one
         return False
+    finally:
+        for helper in psutil.Process().children():  # the server, and multiprocessing's resource tracker
+            if helper not in earlier_children:
+                multiprocessing.util.Finalize(None, _kill, args=(helper,), exitpriority=_AFTER_MULTIPROCESSING)
     return True
 
 
@@ -63,6 +72,13 @@ def fork(service: Callable[[], None], environment: Mapping[str, str], log: Path,
         process.start()
         return ForkedService(process)
     return None
+
+
+def _kill(helper: psutil.Process) -> None:
+    """Kill a helper and wait until it is dead, so that it does not outlive the launcher even for a moment."""
+    with suppress(psutil.NoSuchProcess, ChildProcessError):
+        helper.kill()
+        os.waitid(os.P_PID, helper.pid, os.WEXITED | os.WNOWAIT)  # multiprocessing may still collect it
 
 
 def _run_in_fork(service: Callable[[], None], environment: dict[str, str], log: Path, registry: Connection) -> None:
