@@ -13,6 +13,7 @@ from tercet.records import wire
 from tercet.v1.common_pb2 import Sampling, Snapshot
 from tercet.v1.explorer_pb2 import GenerateRequest, TokenizeRequest
 from tercet.v1.explorer_pb2_grpc import ExplorerServiceStub
+from tercet.weights import folders
 from tercet.weights.roads import Versions
 from tercet_explorer.engine.idle import IdleEngine
 from tercet_explorer.engine.pool import Engines
@@ -57,6 +58,18 @@ def test_an_explorer_that_samples_nothing_tokenizes_with_no_weights_and_no_vllm(
             await asyncio.gather(running, return_exceptions=True)
 
     asyncio.run(scenario())
+
+
+def test_on_a_host_without_the_model_the_context_comes_from_the_version(project, model_folder):
+    config = project.config("algorithm.name=sft", "rewards=[]", f"model.path={project.folder / 'absent'}")
+    version = Snapshot(folder=f"{run_folder.VERSIONS}/step-0.epoch-1")
+    (config.run_dir / run_folder.VERSIONS).mkdir(parents=True)
+    with folders.writing(config.run_dir / version.folder) as folder:
+        shutil.copy(model_folder / "config.json", folder)
+    shutil.copytree(model_folder, config.run_dir / run_folder.TOKENIZER)
+    engines = Engines(config, Versions(config))
+    asyncio.run(engines.load(version))
+    assert engines.context == 512
 
 
 def test_a_supervised_run_with_held_out_tasks_has_a_real_engine(project):

@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 from tercet.config import Config
+from tercet.errors import TercetError
 from tercet.models.source import model_limits
 from tercet_explorer.engine.base import Engine, Reply, Request
 
@@ -23,7 +24,10 @@ class IdleEngine(Engine):
         """Does nothing, since no reply begins."""
 
     async def _load(self, folder: Path | None, version: int, end_token: int | None) -> None:
-        limits = await asyncio.to_thread(model_limits, self._model_config)
+        model = self._model_config
+        if folder:
+            model = model.model_copy(update={"path": str(folder)})
+        limits = await asyncio.to_thread(model_limits, model)
         self._vocab_size = limits.vocab_size or sys.maxsize
         self.context = limits.context or sys.maxsize
         self._end_at(end_token)
@@ -31,3 +35,12 @@ class IdleEngine(Engine):
     def _begin(self, request: Request) -> None:
         request.refusal = ValueError("this run samples nothing, so its explorer has no model")
         self._announce([request])
+
+
+def finds_model(config: Config) -> bool:
+    """Whether this host can read the config.json of `model.path`. Blocks."""
+    try:
+        model_limits(config.model)
+    except TercetError:
+        return False
+    return True

@@ -13,7 +13,7 @@ from tercet.net.service import SerialThread, until_first_ends
 from tercet.v1.common_pb2 import Snapshot
 from tercet.weights.roads import Versions
 from tercet_explorer.engine.base import Engine
-from tercet_explorer.engine.idle import IdleEngine
+from tercet_explorer.engine.idle import IdleEngine, finds_model
 
 if TYPE_CHECKING:
     from tercet.v1.buffer_pb2_grpc import BufferServiceAsyncStub
@@ -61,17 +61,17 @@ class Engines:
         Raises VersionGoneError, with the engines as they were, if it is missing or damaged.
         """
         engines = [only] if only else self.all
-        if self._only_tokenizes:
+        # A host without the model still opens the version, for its config.json.
+        if self._only_tokenizes and await self._file_thread(finds_model, self._config):
             end_token = await self._file_thread(self._load_tokenizer, weights)
             await self.all[0].load(None, weights.step, end_token)
-            return
-        if self._config.rollout.engine == "vllm":
+        elif self._config.rollout.engine == "vllm":
             await asyncio.gather(*(self._load_and_keep_open(engine, weights) for engine in engines))
-            return
-        with ExitStack() as stack:
-            folder, end_token = await self._file_thread(self._open_version, weights, stack)
-            for engine in engines:  # in turn: transformers cannot load two models at once in one process
-                await engine.load(folder, weights.step, end_token)
+        else:
+            with ExitStack() as stack:
+                folder, end_token = await self._file_thread(self._open_version, weights, stack)
+                for engine in engines:  # one by one: transformers cannot load two models at once in one process
+                    await engine.load(folder, weights.step, end_token)
 
     def choose(self, preferred: int | None = None) -> int:
         """The index of the engine for a request: the preferred one if it has weights, or else the least busy."""
