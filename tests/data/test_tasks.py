@@ -87,8 +87,8 @@ def test_quotes_in_a_tsv_that_quotes_nothing_are_text(tmp_path):
     ("name", "data", "message"),
     [
         ("a.jsonl", b"\n\n", "holds no tasks"),
-        ("a.jsonl", b'{"a": 1}\n\n{"a": \n', "line 3: message line should be one JSON object"),
-        ("a.jsonl", b"1\n", "line 1: message line should be one JSON object (found 1)"),
+        ("a.jsonl", b'{"a": 1}\n\n{"a": \n', "line 3: each line should be one JSON object"),
+        ("a.jsonl", b"1\n", "line 1: each line should be one JSON object (found 1)"),
         ("a.jsonl", b'{"a": 1}\n{"a": "caf\xe9"}\n', "line 2: this is not UTF-8"),
         ("a.jsonl", b'{"a": "\\ud83d"}', "surrogate"),
         ("a.jsonl", b'{"a":' + b"[" * 100_000, "nested too deeply"),

@@ -130,10 +130,10 @@ def _natural_order(file: Path) -> list[str]:
 
 
 def _is_data(path: Path) -> bool:
-    hidden = any(part.startswith((".", "_", "~$")) for part in path.parts)
-    return (
-        _suffix(path) in _SUFFIXES and path.name not in _NOT_DATA and not hidden and not path.name.startswith("cache-")
-    )
+    """Whether a file in a folder holds rows. Hidden files do not, nor do the notes and caches of `datasets`."""
+    is_hidden = any(part.startswith((".", "_", "~$")) for part in path.parts)
+    is_bookkeeping = path.name in _NOT_DATA or path.name.startswith("cache-")
+    return _suffix(path) in _SUFFIXES and not is_hidden and not is_bookkeeping
 
 
 def _suffix(path: Path) -> str:
