@@ -16,7 +16,6 @@ from tercet.errors import TercetError
 from tercet.net import rpc
 from tercet.net.service import Addresses, until_first_ends
 from tercet.records import wire
-from tercet.records.experience import TRAIN_TABLE, Group
 from tercet.v1 import explorer_pb2, explorer_pb2_grpc
 from tercet.v1.buffer_pb2_grpc import BufferServiceStub
 from tercet.v1.episodes_pb2_grpc import EpisodeServiceStub
@@ -93,15 +92,13 @@ class Explorer(ServeCalls, explorer_pb2_grpc.ExplorerServiceServicer):
     ) -> explorer_pb2.TokenizeResponse:
         async with self._loaded(context) as chat:
             try:
-                experiences = await self._engines.tokenizer_thread(
-                    demonstrations.encode, chat, **json.loads(request.row_json)
+                row = json.loads(request.row_json)
+                group = await self._engines.tokenizer_thread(
+                    demonstrations.to_group, chat, self._engines.context, **row
                 )
             except (TypeError, LookupError, AttributeError) as error:
                 raise ValueError(f"row_json is not as the proto describes it: {error}") from None
-            length = max(len(experience.tokens) for experience in experiences)
-            if length > self._engines.context:
-                raise LengthLimitError(f"it has {length:,} tokens; the model's context is {self._engines.context:,}")
-        return explorer_pb2.TokenizeResponse(group=wire.encode_group(Group(experiences, table=TRAIN_TABLE)))
+        return explorer_pb2.TokenizeResponse(group=wire.encode_group(group))
 
     @asynccontextmanager
     async def _loaded(self, context: rpc.Context) -> AsyncIterator[Chat]:
@@ -112,7 +109,7 @@ class Explorer(ServeCalls, explorer_pb2_grpc.ExplorerServiceServicer):
             yield self._engines.chat
         except WrongVersionError as error:
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
-        except LengthLimitError as error:
+        except (LengthLimitError, demonstrations.RowTooLongError) as error:
             await context.abort(grpc.StatusCode.OUT_OF_RANGE, str(error))
         except rpc.RefusedError as error:
             await context.abort(error.code, str(error))

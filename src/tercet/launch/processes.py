@@ -13,7 +13,7 @@ from typing import IO, Any
 
 from tercet import run_folder, scratch
 from tercet.errors import DISK_FULL, EXIT_DISK_FULL, EXIT_ERROR, EXIT_REPLACED, TO_SAVE_MEMORY, TercetError
-from tercet.launch import fork_server, alerts
+from tercet.launch import alerts, fork_server
 from tercet.launch.children import Child
 from tercet.launch.reaper import kill_sessions
 
