@@ -25,7 +25,7 @@ class Pass:
 
 
 @dataclass(frozen=True)
-class Intake:
+class Seating:
     """What a decoder did with a sequence and the rows that it was offered."""
 
     rows: int = 0  # how many of the rows on offer now decode
@@ -42,7 +42,7 @@ class Decoder(Protocol):
     def room(self) -> int:
         """How many rows the next pass has memory for."""
 
-    def admit(self, tokens: Ints, rows: Ints, new_tokens: int, prefill: int) -> Intake:
+    def admit(self, tokens: Ints, rows: Ints, new_tokens: int, prefill: int) -> Seating:
         """Start the first few of some free rows on a sequence, each to add up to `new_tokens` to it.
 
         It aims to compute at most `prefill` tokens, so a long sequence may take several calls before any row starts.

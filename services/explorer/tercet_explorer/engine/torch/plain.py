@@ -12,7 +12,7 @@ from tercet.models.logits import forward_at
 from tercet.models.memory import EngineSizes
 from tercet.models.transfers import Download, upload
 from tercet.models.trees import Ints
-from tercet_explorer.engine.torch.decoder import Intake, Pass
+from tercet_explorer.engine.torch.decoder import Pass, Seating
 from tercet_explorer.engine.torch.sampler import sample
 
 _CACHE_KEYWORDS = ("cache", "past_key_values", "cache_params", "state")
@@ -47,16 +47,16 @@ class PlainDecoder:
     def room(self) -> int:
         return self.sizes.rows
 
-    def admit(self, tokens: Ints, rows: Ints, new_tokens: int, prefill: int) -> Intake:
+    def admit(self, tokens: Ints, rows: Ints, new_tokens: int, prefill: int) -> Seating:
         length = len(tokens) + new_tokens
         fitting = (self.sizes.slots - self._reserved) // length
         if self._cohort_of and (fitting < len(rows) or prefill <= 0):
-            return Intake()
+            return Seating()
         count = max(1, min(len(rows), fitting, _PREFILLS_AT_ONCE * self.sizes.prefill // len(tokens)))
         cohort = _Cohort(rows[:count], tokens, reserved=count * length, running=count)
         self._cohort_of |= dict.fromkeys(cohort.rows.tolist(), cohort)
         self._reserved += cohort.reserved
-        return Intake(count, computed=count * len(tokens) - 1)
+        return Seating(count, computed=count * len(tokens) - 1)
 
     def prefill(self) -> None:
         """Does nothing: a cohort's first decoding pass computes its whole sequence."""

@@ -4,7 +4,7 @@ import numpy as np
 
 from tercet.models.transfers import Download
 from tercet.models.trees import Ints, Segment
-from tercet_explorer.engine.torch.decoder import Intake, Pass
+from tercet_explorer.engine.torch.decoder import Pass, Seating
 from tercet_explorer.engine.torch.rows import widened
 from tercet_explorer.engine.torch.runner import Runner
 from tercet_explorer.engine.torch.slots import SlotPool
@@ -36,7 +36,7 @@ class PooledDecoder:
     def room(self) -> int:
         return self.slots.room
 
-    def admit(self, tokens: Ints, rows: Ints, new_tokens: int, prefill: int) -> Intake:
+    def admit(self, tokens: Ints, rows: Ints, new_tokens: int, prefill: int) -> Seating:
         prefix = tokens[:-1]
         slots = self.slots.find(prefix)
         self.slots.hold(slots)
@@ -51,7 +51,7 @@ class PooledDecoder:
         if count:
             self._seat(rows[:count], slots, int(tokens[-1]))
         self.slots.release(slots)
-        return Intake(count, computed, cached)
+        return Seating(count, computed, cached)
 
     def prefill(self) -> None:
         tokens, segments = self._tokens, self._segments

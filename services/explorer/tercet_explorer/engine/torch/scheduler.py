@@ -12,7 +12,7 @@ from tercet.errors import is_out_of_memory
 from tercet.models.transfers import Download
 from tercet.models.trees import Ints
 from tercet_explorer.engine.base import LengthLimitError, Reply, Request
-from tercet_explorer.engine.torch.decoder import Decoder, Intake
+from tercet_explorer.engine.torch.decoder import Decoder, Seating
 from tercet_explorer.engine.torch.rows import Rows, Seat
 
 log = logging.getLogger(__name__)
@@ -129,34 +129,34 @@ class Scheduler:
             elif len(waiting.tokens) >= self._decoder.sizes.longest:
                 self._refuse_first(f"this device has memory for {self._decoder.sizes.longest:,} in a sequence")
             else:
-                intake = self._seat(waiting, prefill)
-                prefill -= intake.computed
+                seating = self._seat(waiting, prefill)
+                prefill -= seating.computed
                 if waiting.replies:
                     break
                 self._waiting.popleft()
         self._decoder.prefill()
 
-    def _seat(self, waiting: _Waiting, prefill: int) -> Intake:
+    def _seat(self, waiting: _Waiting, prefill: int) -> Seating:
         """Move as many waiting replies to rows as fit, computing at most `prefill` tokens for them."""
         request, tokens = waiting.request, waiting.tokens
         if self._alone and request is not self._latest:
             if self._rows:
-                return Intake()
+                return Seating()
             self._decoder.reset()
         self._latest = request
         limit = min(len(request.prompt) + request.max_new_tokens, self._decoder.sizes.longest)
         wanted = min(len(waiting.replies), self._max_rows - len(self._rows))
         rows = self._rows.free()[:wanted]
-        intake = self._decoder.admit(tokens, rows, limit - len(tokens), prefill)
-        for row, reply in zip(rows[: intake.rows].tolist(), waiting.replies, strict=False):
+        seating = self._decoder.admit(tokens, rows, limit - len(tokens), prefill)
+        for row, reply in zip(rows[: seating.rows].tolist(), waiting.replies, strict=False):
             self._rows.seat(row, Seat(request, reply), tokens, limit)
-        del waiting.replies[: intake.rows]
+        del waiting.replies[: seating.rows]
 
-        if not request.prefilled_tokens and (intake.rows or intake.computed):
-            request.cached_tokens = intake.cached
+        if not request.prefilled_tokens and (seating.rows or seating.computed):
+            request.cached_tokens = seating.cached
             request.prefilled_tokens = 1  # the prompt's last token, which the first decoding pass computes
-        request.prefilled_tokens += intake.computed
-        return intake
+        request.prefilled_tokens += seating.computed
+        return seating
 
     def _decode(self) -> None:
         """Start the next pass before reading the last one's tokens, so that a GPU always has work."""
