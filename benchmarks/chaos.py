@@ -95,7 +95,9 @@ class Run:
         except (redis.RedisError, IndexError):
             return False
         return all(
-            rpc.is_serving(each["address"], 1) for each in services if each["address"] and each["name"] != "redis"
+            rpc.is_serving(service["address"], 1)
+            for service in services
+            if service["address"] and service["name"] != "redis"
         )
 
     def redis(self) -> redis.Redis:
@@ -117,7 +119,9 @@ class Run:
                 listed = [psutil.Process(service["pid"]) for service in self.services()]
                 victims = [psutil.Process(self.launcher.pid), *listed]
             elif fault == "job":
-                forks = [fork for each in self.services("worker") for fork in psutil.Process(each["pid"]).children()]
+                forks = [
+                    fork for worker in self.services("worker") for fork in psutil.Process(worker["pid"]).children()
+                ]
                 victims = [numbers.choice(forks)]
             else:
                 victims = [psutil.Process(numbers.choice(self.services(fault))["pid"])]

@@ -43,7 +43,8 @@ def audit(run_dir: Path) -> str:
             trained.update(name for _, name in members)
             for serial, name in members:
                 (version,) = {
-                    each.version or 0 for each in wire.decode_group(stored.load_payload(db, serial)).experiences
+                    experience.version or 0
+                    for experience in wire.decode_group(stored.load_payload(db, serial)).experiences
                 }
                 fresh = 0 <= step - 1 - version <= config.sync.max_staleness
                 require(

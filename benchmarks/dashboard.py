@@ -66,7 +66,7 @@ def main() -> None:
                 "a group": partial(run.rollouts.group, 1),
             }
             medians = {what: statistics.median(milliseconds(call) for _ in range(5)) for what, call in calls.items()}
-            print("  " + ", ".join(f"{what} {each:.0f} ms" for what, each in medians.items()))
+            print("  " + ", ".join(f"{what} {median:.0f} ms" for what, median in medians.items()))
 
 
 if __name__ == "__main__":

@@ -27,10 +27,10 @@ def main() -> None:
     tokens = {name: size.prompts * (size.prompt_tokens + SAMPLES * size.new_tokens) for name, size in SIZES.items()}
     for name, results in rounds.items():
         pairs = list(zip(results, rounds["base"], strict=True))
-        slower = statistics.median(each.step_seconds[0] / base.step_seconds[0] for each, base in pairs)
+        slower = statistics.median(result.step_seconds[0] / base.step_seconds[0] for result, base in pairs)
         seconds, peak = (
-            statistics.median(each.step_seconds[0] for each in results),
-            max(each.peak_gb for each in results),
+            statistics.median(result.step_seconds[0] for result in results),
+            max(result.peak_gb for result in results),
         )
         print(
             f"{name}: {tokens[name] / tokens['base']:.1f} x the tokens, "

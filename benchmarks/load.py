@@ -61,10 +61,10 @@ def sample_group(group_id: str = "", tokens: int = 1024) -> Group:
     return Group(members, id=group_id, table="train")
 
 
-def load_buffer(folder: Path, each: int) -> Result:
+def load_buffer(folder: Path, calls_each: int) -> Result:
     """Each writer has its own connection and writes one group a call, while a reader takes batches."""
     result, address, group = Result(), f"127.0.0.1:{next(free_ports())}", sample_group()
-    sent = [[f"{writer}-{number}" for number in range(each)] for writer in range(WRITERS)]
+    sent = [[f"{writer}-{number}" for number in range(calls_each)] for writer in range(WRITERS)]
     (folder / "buffer.yaml").write_text("run_dir: buffer")
 
     async def write(ids: list[str]) -> None:
@@ -79,7 +79,7 @@ def load_buffer(folder: Path, each: int) -> Result:
     def read() -> list[str]:
         found = []
         with BufferReader(address, "train", name="load", batch_size=WRITERS) as reader:
-            for _ in range(each):
+            for _ in range(calls_each):
                 batch = reader.read(timeout_s=60)
                 found += [member.id for member in batch.groups]
                 reader.acknowledge(batch)
@@ -119,8 +119,8 @@ class Agents:
             await asyncio.sleep(1)
         raise RuntimeError(f"{route} answered 429 for ten minutes")
 
-    async def work(self, number: int, each: int) -> None:
-        for turn in range(each):
+    async def work(self, number: int, calls_each: int) -> None:
+        for turn in range(calls_each):
             reply, seconds = await self.post("/v1/completions", {"prompt": f"task {number} ", "max_tokens": 8})
             self._result.latencies.append(seconds)
             self.versions.add(reply["system_fingerprint"])
@@ -133,7 +133,7 @@ class Agents:
                 await self.post("/commit", {})
 
 
-def load_endpoint(folder: Path, each: int) -> Result:
+def load_endpoint(folder: Path, calls_each: int) -> Result:
     result, run_dir = Result(), folder / "served"
     from tiny_project import write_project  # with torch
 
@@ -142,7 +142,7 @@ def load_endpoint(folder: Path, each: int) -> Result:
     async def drive(url: str) -> Agents:
         async with aiohttp.ClientSession(url, connector=aiohttp.TCPConnector(limit=0)) as session:
             agents, started = Agents(session, result), time.perf_counter()
-            await asyncio.gather(*(agents.work(number, each) for number in range(CLIENTS)))
+            await asyncio.gather(*(agents.work(number, calls_each) for number in range(CLIENTS)))
             result.seconds = time.perf_counter() - started
             last = (await agents.post("/commit", {}))[0]["explore_step_num"]
             async with asyncio.timeout(120):
@@ -157,7 +157,7 @@ def load_endpoint(folder: Path, each: int) -> Result:
     dumped = subprocess.check_output([sys.executable, "-m", "tercet", "dump", run_dir]).splitlines()
     trained = [name.partition(":")[0] for line in dumped for name in json.loads(line)["info"]["msg_ids"]]
     result.audit("episodes", agents.rewarded, trained)
-    if each >= 10 and len(agents.versions) < 2:
+    if calls_each >= 10 and len(agents.versions) < 2:
         result.faults.append("the weights never changed")
     return result
 
@@ -174,9 +174,9 @@ def main() -> None:
     ]
     for title, load, size in loads:
         results = []
-        for each in (size, 10 * size):
+        for calls_each in (size, 10 * size):
             with tempfile.TemporaryDirectory() as folder:
-                results.append(load(Path(folder), each))
+                results.append(load(Path(folder), calls_each))
             print(f"{title}: {results[-1]}", flush=True)
             faults += results[-1].faults
         slower, larger = results[1].seconds / results[0].seconds, results[1].peak_bytes / results[0].peak_bytes

@@ -52,7 +52,7 @@ def main() -> None:
                     f"{name}: {results[-1]:.1%}, with {stale} of {arguments.steps * PER_STEP} groups stale", flush=True
                 )
     medians = [statistics.median(results) for results in shares.values()]
-    print(f"Medians: {', '.join(f'{each:.1%}' for each in medians)} (target for the first: {TARGET:.0%}).")
+    print(f"Medians: {', '.join(f'{median:.1%}' for median in medians)} (target for the first: {TARGET:.0%}).")
     sys.exit(medians[0] < TARGET)
 
 

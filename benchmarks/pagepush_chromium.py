@@ -21,7 +21,7 @@ CLIENTS = [Client(bandwidth_kbps=12_000, latency_ms=80), Client(bandwidth_kbps=4
 def candidates(page: Manifest, count: int) -> list[Policy]:
     """Random shares of the resources, from none to all."""
     numbers, preloads = random.Random(0), everything(page, "preload")
-    return [[each for each in preloads if numbers.random() < step / (count - 1)] for step in range(count)]
+    return [[preload for preload in preloads if numbers.random() < step / (count - 1)] for step in range(count)]
 
 
 def measure(browser: Browser, site: Site, client: Client, policy: Policy) -> float:

@@ -47,7 +47,7 @@ class Site(ThreadingHTTPServer):
     def __init__(self, page: Manifest) -> None:
         super().__init__(("127.0.0.1", 0), _Handler)
         self.page, self.links = page, dict[str, list[str]]()
-        parts = [urlsplit(each.url) for each in page.resources]
+        parts = [urlsplit(resource.url) for resource in page.resources]
         self.urls = [f"http://{part.hostname}.localhost:{self.server_port}{part.path}" for part in parts]
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
@@ -70,10 +70,10 @@ class Site(ThreadingHTTPServer):
     def body(self, resource: Resource) -> bytes:
         children = [self.page.resources[id] for id in self.page.children[resource.id]]
         if resource.type == "document":
-            boxes = "".join(f"<p id=r{each.id}>text</p>" for each in self.page.resources)
+            boxes = "".join(f"<p id=r{resource.id}>text</p>" for resource in self.page.resources)
             text = f"<!doctype html><link rel=icon href=data:,>{''.join(map(self._tag, children))}{boxes}"
         elif resource.type == "stylesheet":
-            text = "".join(map(self._rule, sorted(children, key=lambda each: each.type != "stylesheet")))
+            text = "".join(map(self._rule, sorted(children, key=lambda child: child.type != "stylesheet")))
         else:
             text = self._code(resource) if resource.type == "script" else ""
         return (_GIF if resource.type == "image" else text.encode()).ljust(resource.size)

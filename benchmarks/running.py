@@ -31,7 +31,9 @@ class Running:
     def address(self, run_dir: Path, name: str) -> str:
         """Of a service, once the run's explorer answers."""
         self.wait_until((run_dir / run_folder.SERVICES).exists)
-        addresses = {each["name"]: each["address"] for each in json.loads((run_dir / run_folder.SERVICES).read_text())}
+        addresses = {
+            service["name"]: service["address"] for service in json.loads((run_dir / run_folder.SERVICES).read_text())
+        }
         self.wait_until(lambda: rpc.is_serving(addresses.get("explorer", addresses["buffer"]), 1))
         return str(addresses[name])
 
@@ -43,7 +45,7 @@ class Running:
 
 def resident_bytes(process: psutil.Process) -> int:
     try:
-        return sum(each.memory_info().rss for each in (process, *process.children(recursive=True)))
+        return sum(member.memory_info().rss for member in (process, *process.children(recursive=True)))
     except psutil.Error:  # one of them has just exited
         return 0
 

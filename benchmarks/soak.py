@@ -45,12 +45,12 @@ def main() -> None:
                 run.wait_until(partial(has_reached, steps * look // LOOKS), timeout_s=120 + steps)
                 services = json.loads((run_dir / run_folder.SERVICES).read_text())
                 services.append({"name": "launcher", "pid": run.process.pid})
-                for each in services:
-                    megabytes = psutil.Process(each["pid"]).memory_info().rss / 1e6
-                    sizes.setdefault(f"{each['name']} {each['pid']}", []).append(megabytes)
+                for entry in services:
+                    megabytes = psutil.Process(entry["pid"]).memory_info().rss / 1e6
+                    sizes.setdefault(f"{entry['name']} {entry['pid']}", []).append(megabytes)
     print(f"Resident MB after every {steps // LOOKS} steps:")
     for service, found in sizes.items():
-        print(f"{service:<20} {' '.join(f'{each:7.1f}' for each in found)}")
+        print(f"{service:<20} {' '.join(f'{size:7.1f}' for size in found)}")
     sys.exit(any(len(found) < LOOKS or found[-1] > FLAT * found[LOOKS // 2 - 1] + 1 for found in sizes.values()))
 
 

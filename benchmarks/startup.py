@@ -57,7 +57,7 @@ def main() -> None:
             ),
             flush=True,
         )
-    ratio, recorded = (statistics.median(each[place] / each[0] for each in rounds) for place in (1, 2))
+    ratio, recorded = (statistics.median(times[place] / times[0] for times in rounds) for place in (1, 2))
     for_help = statistics.median(until_output(Path(sys.executable).with_name("tercet"), "--help") for _ in range(9))
     print(f"Start-up takes {ratio:.2f} times as long (target: {TARGET_RATIO:g}); {recorded:.2f} with the whole step.")
     print(f"`tercet --help` takes {for_help:.2f} s (target: {TARGET_HELP_S:g}).")

@@ -48,7 +48,9 @@ def measure(lr: float, steps: int, folder: Path) -> float:
         size, publishing, opening = map(statistics.median, zip(*rows[1:], strict=True))
         print(f"lr {lr:g}, {kind}: {size / 1e6:.1f} MB, {publishing:.2f} s to publish, {opening:.2f} s to open")
     shares = [delta[0] / full[0] for delta, full in zip(figures["delta"][1:], figures["full"][1:], strict=True)]
-    print(f"lr {lr:g}, each delta's share of the full bytes: {' '.join(f'{each:.1%}' for each in shares)}", flush=True)
+    print(
+        f"lr {lr:g}, each delta's share of the full bytes: {' '.join(f'{share:.1%}' for share in shares)}", flush=True
+    )
     return max(shares)
 
 

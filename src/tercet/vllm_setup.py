@@ -58,8 +58,7 @@ def resolve() -> None:
 
 def check(config: Config) -> None:
     """Raise if the run samples with vLLM, and vLLM is missing or cannot take its settings."""
-    samples_nothing = config.algorithm.is_supervised and not config.eval
-    if config.rollout.engine != "vllm" or samples_nothing:
+    if config.rollout.engine != "vllm" or not config.has_engines:
         return
     check_lora(config)
     if config.rollout.vllm.urls:

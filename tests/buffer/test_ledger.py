@@ -40,16 +40,19 @@ def test_work_is_handed_out_only_for_published_versions_oldest_first(project):
     assert not bench.claim().assignments
     bench.record(0)
     first = bench.claim()
-    assert (first.weights.folder, [each.step for each in first.assignments]) == ("versions/0", [1, 1, 2, 2, 3, 3])
-    bench.send(*(entry_for(each, 0) for each in first.assignments[:4]))
+    assert (first.weights.folder, [assignment.step for assignment in first.assignments]) == (
+        "versions/0",
+        [1, 1, 2, 2, 3, 3],
+    )
+    bench.send(*(entry_for(assignment, 0) for assignment in first.assignments[:4]))
     bench.record(1, publish=False)
     bench.record(2)
     assert not bench.claim().assignments  # it must finish version 0 first
-    assert [(each.id, each.any_version) for each in bench.claim("b").assignments] == [("4.0", False)]
+    assert [(assignment.id, assignment.any_version) for assignment in bench.claim("b").assignments] == [("4.0", False)]
     bench.ledger.give_back([first.assignments[5].lease])
     assert not bench.claim("b").assignments  # nor does this one get more, while older work waits
     bench.send(entry_for(first.assignments[4], 0))
-    assert [each.id for each in bench.claim().assignments] == ["3.1"]
+    assert [assignment.id for assignment in bench.claim().assignments] == ["3.1"]
 
 
 def test_explorers_get_a_fair_share(project):
@@ -115,7 +118,7 @@ def test_a_malformed_entry_is_dead_lettered_and_its_neighbours_are_stored(projec
     reasons = [row.reason for row in bench.rows(schema.dead_letters)]
     assert len(reasons) == 5 and "has none '99.0'" in str(reasons) and "version 0 was assigned" in str(reasons)
     assert [row.id for row in bench.rows(schema.groups)] == [good.id]
-    assert [each.id for each in bench.claim().assignments] == [wrong.id]
+    assert [assignment.id for assignment in bench.claim().assignments] == [wrong.id]
 
 
 @pytest.mark.parametrize(("count", "sizes"), [(1, [1, 1]), (5, [4, 1, 4, 1])])
@@ -126,15 +129,15 @@ def test_each_epoch_has_every_task_once_with_fresh_seeds(project, count, sizes):
         handed_out += bench.explore().assignments
         bench.record(step)
     assert [len(bench.batch(step + 1)) for step in range(bench.ledger.status().steps)] == sizes
-    ids = [json.loads(each.task_json)["id"] for each in handed_out]
+    ids = [json.loads(assignment.task_json)["id"] for assignment in handed_out]
     assert sorted(ids[:count]) == sorted(ids[count:]) == list(range(count))
-    assert len({each.sampling.seed for each in handed_out}) == 2 * count
+    assert len({assignment.sampling.seed for assignment in handed_out}) == 2 * count
 
 
 def test_a_version_in_use_is_kept_whatever_is_published_after_it(project):
     bench = started(project, "steps=9", "eval.path=test.jsonl", "checkpoint.keep=1")
     claimed = bench.claim("stalled").assignments
-    bench.send(*(entry_for(each, 0) for each in claimed[1:]))  # one task of the first evaluation stalls
+    bench.send(*(entry_for(assignment, 0) for assignment in claimed[1:]))  # one task of the first evaluation stalls
     bench.train(1, 3)
     for step in (2, 3):
         keep = bench.checkpoint(step)
@@ -199,7 +202,7 @@ def test_a_new_learning_rate_applies_after_the_last_recorded_batch(project):
 
 def test_a_run_can_be_shortened_to_its_last_batch_and_lengthened_again(project):
     bench = started(project, "steps=5", "sync.offset=2")
-    bench.send(*(entry_for(each, 0) for each in bench.claim().assignments[:5]))
+    bench.send(*(entry_for(assignment, 0) for assignment in bench.claim().assignments[:5]))
     with pytest.raises(TercetError, match="has 2 already"):
         bench.open(project.config("steps=1", "sync.offset=2"))
     bench.open(project.config("steps=2", "sync.offset=2"))
@@ -207,7 +210,7 @@ def test_a_run_can_be_shortened_to_its_last_batch_and_lengthened_again(project):
     bench.ledger.record_final(bench.epoch, 2)
     assert bench.ledger.status().state == RUN_STATE_FINISHED
     bench.open(project.config("steps=3", "sync.offset=2"))
-    assert [each.id for each in bench.explore().assignments] == ["3.0", "3.1"]
+    assert [assignment.id for assignment in bench.explore().assignments] == ["3.0", "3.1"]
     assert len(bench.batch(3)) == 2
 
 
@@ -321,5 +324,5 @@ def test_a_run_does_not_finish_while_a_new_trainer_writes_the_final_model_again(
 @pytest.mark.parametrize(("offset", "tables_at_once"), [(0, {"eval"}), (1, {"eval", "train"})])
 def test_when_the_services_take_turns_an_evaluation_comes_before_the_next_step(project, offset, tables_at_once):
     bench = started(project, "eval.path=test.jsonl", f"sync.offset={offset}")
-    assert {each.table for each in bench.claim().assignments} == tables_at_once
+    assert {assignment.table for assignment in bench.claim().assignments} == tables_at_once
     assert not bench.claim().assignments

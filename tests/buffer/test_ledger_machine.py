@@ -39,11 +39,15 @@ class LedgerMachine(RuleBasedStateMachine):
     @rule(explorer=st.sampled_from("ab"), limit=st.integers(1, 4))
     def claim(self, explorer, limit):
         claimed = self.bench.claim(explorer, limit)
-        for each in claimed.assignments:
+        for assignment in claimed.assignments:
             assert claimed.weights.folder in self.on_disk
-            identity = each.task_json, each.sampling.seed, None if each.any_version else claimed.weights.step
-            assert self.first_seen.setdefault((each.table, each.id), identity) == identity
-            self.handed_out.append((each, claimed.weights.step))
+            identity = (
+                assignment.task_json,
+                assignment.sampling.seed,
+                None if assignment.any_version else claimed.weights.step,
+            )
+            assert self.first_seen.setdefault((assignment.table, assignment.id), identity) == identity
+            self.handed_out.append((assignment, claimed.weights.step))
 
     @precondition(lambda self: self.handed_out)
     @rule(index=pick)
@@ -90,7 +94,7 @@ class LedgerMachine(RuleBasedStateMachine):
                 assert step not in self.batches
                 return
             assert self.batches.setdefault(step, [group.id for group in batch]) == [group.id for group in batch]
-            for version in (each.version for group in batch for each in group.experiences):
+            for version in (member.version for group in batch for member in group.experiences):
                 if self.bench.config.is_async:
                     assert 0 <= step - 1 - version <= self.bench.config.sync.max_staleness
                 else:

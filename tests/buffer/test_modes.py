@@ -28,14 +28,14 @@ def test_async_hands_out_only_what_can_still_be_trained_even_after_a_restart(pro
     while bench.explore().assignments:  # the trainer is slow
         pass
     assert bench.batch(102) and not bench.batch(103) and not bench.ledger.status().drops
-    assert all(each.version >= 100 for group in bench.batch(102) for each in group.experiences)
+    assert all(member.version >= 100 for group in bench.batch(102) for member in group.experiences)
 
 
 def test_async_moves_an_explorer_to_new_weights_and_drops_a_straggler_only_once_it_is_stale(project):
     bench = started(project, *ASYNC)
     straggler, *others = bench.claim().assignments
     assert len(others) == 3 and straggler.any_version
-    bench.send(*(entry_for(each, 0) for each in others))
+    bench.send(*(entry_for(assignment, 0) for assignment in others))
     bench.record(1)
     claimed = bench.claim()
     assert claimed.weights.step == 1 and len(claimed.assignments) == 2
@@ -52,12 +52,12 @@ def test_async_moves_an_explorer_to_new_weights_and_drops_a_straggler_only_once_
 def test_async_evaluates_with_the_exact_version(project):
     bench = started(project, *ASYNC, "eval.path=test.jsonl")
     evaluation, training = (claimed := bench.claim().assignments)[:3], claimed[3:]
-    assert not any(each.any_version for each in evaluation)
-    bench.send(*(entry_for(each, 0) for each in training))
+    assert not any(assignment.any_version for assignment in evaluation)
+    bench.send(*(entry_for(assignment, 0) for assignment in training))
     bench.record(1)
     assert (bench.claim().weights.step, len(bench.claim().assignments)) == (0, 0)
     assert bench.claim("b").weights.step == 1
-    bench.send(*(entry_for(each, 0) for each in evaluation))
+    bench.send(*(entry_for(assignment, 0) for assignment in evaluation))
     assert bench.claim().weights.step == 1
 
 
@@ -118,7 +118,7 @@ def test_what_would_stop_the_trainer_is_refused(project, member, reason):
 def test_an_async_batch_that_the_trainer_does_not_need_yet_waits_for_a_slow_group(project):
     bench = started(project, "steps=9", "sync={mode: async, max_staleness: 3}")
     slow, *others = bench.claim().assignments
-    bench.send(*(entry_for(each, 0) for each in others))
+    bench.send(*(entry_for(assignment, 0) for assignment in others))
     bench.record(1)
     bench.explore()
     assert len(bench.rows(schema.batches)) == 3
@@ -169,7 +169,7 @@ def test_a_run_whose_old_assignments_are_deleted_can_be_shortened(project):
 
 def test_an_async_run_that_is_cut_short_accounts_for_what_was_under_way(project):
     bench = started(project, *ASYNC)
-    bench.send(*(entry_for(each, 0) for each in bench.claim().assignments[:3]))
+    bench.send(*(entry_for(assignment, 0) for assignment in bench.claim().assignments[:3]))
     bench.open(project.config(*ASYNC, "steps=1"))
     assert dict(bench.ledger.status().drops) == {"surplus": 2}
 

@@ -33,7 +33,7 @@ def test_sets_mix_evenly_by_weight_and_each_goes_through_its_own_epochs(project)
     ]
     project.set(tasks={"sets": sets, "prompt": "question", "per_step": 8})
     tasks = TaskSets(project.config())
-    steps = [[json.loads(tasks.train.as_json(each))["id"] for each in tasks.train_indices(n)] for n in range(1, 121)]
+    steps = [[json.loads(tasks.train.as_json(index))["id"] for index in tasks.train_indices(n)] for n in range(1, 121)]
     assert all(
         Counter(name.partition("/")[0] for name in step) == {"train": 5, "test": 2, "third": 1} for step in steps
     )
@@ -53,10 +53,10 @@ def test_difficulty_prefers_tasks_that_are_sometimes_passed_and_survives_restart
     def chosen(restart, run_dir):
         bench, tasks = started(project, "steps=30", "tasks.target_pass_rate=0.5", f"run_dir={run_dir}"), []
         for step in range(1, 31):
-            for each in (claimed := bench.claim()).assignments:
-                passed = (0, 4, 8)[task_of(each) % 3]
-                bench.send(entry_for(each, claimed.weights.step, [1.0] * passed + [0.0] * (8 - passed)))
-                tasks.append(task_of(each))
+            for assignment in (claimed := bench.claim()).assignments:
+                passed = (0, 4, 8)[task_of(assignment) % 3]
+                bench.send(entry_for(assignment, claimed.weights.step, [1.0] * passed + [0.0] * (8 - passed)))
+                tasks.append(task_of(assignment))
             if restart:
                 bench.open()
             bench.record(step)
@@ -81,7 +81,7 @@ def test_filtered_tasks_are_replaced_until_the_batch_is_full_or_the_refills_are_
     for _ in range(3):
         assignments = bench.claim().assignments
         assert len(assignments) == 2
-        bench.send(*(filtered(each, 1) for each in assignments))
+        bench.send(*(filtered(assignment, 1) for assignment in assignments))
     assert bench.batch(2) == [] and dict(bench.ledger.status().drops) == {"no_signal": 7}
 
 

@@ -30,7 +30,9 @@ class Server(Bench):
 
     def complete(self, prompt=(2, 3), *replies, **fields):
         name = f"c{next(self.numbers)}"
-        choices = [{"tokens": each, "logprobs": [-n / 8 for n in each], "turn_key": name} for each in replies or [[4]]]
+        choices = [
+            {"tokens": reply, "logprobs": [-n / 8 for n in reply], "turn_key": name} for reply in replies or [[4]]
+        ]
         fields = {"temperature": 1, "top_p": 1, "opening": str(prompt)} | fields
         self.served.record(completion := Completion(id=name, prompt_tokens=prompt, choices=choices, **fields))
         self.served.record(completion)  # as after a lost reply
@@ -123,7 +125,7 @@ def test_choices_can_be_named_one_by_one_or_all_together(project):
     server.feedback(0, f"{several}:0", task_id="a")
     server.feedback(5, server.complete([2], [8], [9]))
     server.commit()
-    found = [[(each.tokens[-1], each.reward) for each in group.experiences] for group in server.batch(1)]
+    found = [[(member.tokens[-1], member.reward) for member in group.experiences] for group in server.batch(1)]
     assert found == [[(7, 1), (5, 0)], [(8, 5), (9, 5)]]
 
 
@@ -153,8 +155,8 @@ def test_turns_join_where_the_ids_continue_and_each_sampled_token_has_one_loss(p
     assert (joined.tokens.tolist(), joined.mask.tolist()) == ([2, 8, 1, 3, 16, 1], [0, 1, 1, 0, 1, 1])
     assert joined.logprobs.tolist() == [0, -1, -1 / 8, 0, -2, -1 / 8] and joined.version == 0
     assert joined.info["msg_ids"] == turns[:2]
-    assert [each.tokens[each.mask == 1].tolist() for each in others] == [[24], [32], [40]]
-    assert {each.episode for each in others} == {joined.episode} and others[-1].temperature == 0.5
+    assert [member.tokens[member.mask == 1].tolist() for member in others] == [[24], [32], [40]]
+    assert {member.episode for member in others} == {joined.episode} and others[-1].temperature == 0.5
 
 
 @pytest.mark.parametrize("setting", [{"temperature": 0}, {"top_p": 0.5}, {"top_k": 2}])
@@ -166,14 +168,14 @@ def test_what_was_not_sampled_from_the_whole_distribution_is_not_trained_on(proj
     mixed = server.feedback(1, left_out := server.complete([2], [5], **setting), server.complete([2], [6]))
     assert mixed.trainable and left_out in mixed.warnings[0]
     server.commit()
-    assert [each.tokens[-1] for each in server.batch(1)[0].experiences] == [6]
+    assert [member.tokens[-1] for member in server.batch(1)[0].experiences] == [6]
     assert server.count("untrainable_experience") == 2
 
 
 @pytest.mark.parametrize("temperatures", [(0, 1), (1, 0)])
 def test_a_run_is_one_episode_whichever_of_its_turns_cannot_be_trained_on(project, temperatures):
     server = Server(project)
-    first, second = (server.complete(temperature=each) for each in temperatures)
+    first, second = (server.complete(temperature=temperature) for temperature in temperatures)
     server.feedback(1, first, run_id="r")
     with pytest.raises(RefusedError, match="one episode"):
         server.feedback(0, second, run_id="r")

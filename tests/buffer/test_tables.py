@@ -50,7 +50,7 @@ def numbers(batch):
 def counts(address, table):
     with rpc.blocking_channel(address) as channel:
         listed = TableServiceStub(channel).ListTables(pb.ListTablesRequest()).tables
-    return next(((each.groups, each.unread) for each in listed if each.name == table), (0, 0))
+    return next(((counts.groups, counts.unread) for counts in listed if counts.name == table), (0, 0))
 
 
 def test_sft_preference_and_experience_data_come_back_as_written(address, name):
@@ -60,7 +60,7 @@ def test_sft_preference_and_experience_data_come_back_as_written(address, name):
         assert writer.write([Experience([1, 2], prompt_length=1), Group(pair), Group([rollout], task_id="t")]) == 3
         sft, preference, sampled = reader.read(3).groups
     assert sft.experiences[0].logprobs is None and sft.table == name
-    assert [(each.role, each.tokens[-1]) for each in preference.experiences] == [("chosen", 3), ("rejected", 4)]
+    assert [(member.role, member.tokens[-1]) for member in preference.experiences] == [("chosen", 3), ("rejected", 4)]
     (read,) = sampled.experiences
     assert (sampled.task_id, read.logprobs.tolist(), read.version, read.info) == ("t", [0, -0.5, -1], 3, {"a": ["é"]})
 

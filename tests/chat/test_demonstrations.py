@@ -16,10 +16,10 @@ def shown(project, row, *overrides, template=None):
     if template:
         chat.tokenizer = byte_tokenizer(real_template(template))
     texts = []
-    for each in demonstrations.encode(chat, *TaskReader(config, source).demonstrations(row), source.system):
-        pieces = [chat.decode([token], special=True) for token in each.tokens.tolist()]
+    for experience in demonstrations.encode(chat, *TaskReader(config, source).demonstrations(row), source.system):
+        pieces = [chat.decode([token], special=True) for token in experience.tokens.tolist()]
         texts.append(
-            "".join(f"[{p}]" if loss else p for p, loss in zip(pieces, each.mask, strict=True)).replace("][", "")
+            "".join(f"[{p}]" if loss else p for p, loss in zip(pieces, experience.mask, strict=True)).replace("][", "")
         )
     return texts
 
@@ -43,7 +43,7 @@ def test_only_the_replies_have_a_loss(project, row, overrides, expected):
     "row", [{"question": "q", "chosen": "a", "rejected": "b"}, {"chosen": [Q, A], "rejected": [Q, B]}]
 )
 def test_a_pair_may_have_its_prompt_apart_or_inside(project, row):
-    assert shown(project, row, "algorithm.name=dpo") == [f"<s><user>q</s><assistant>[{each}</s>]" for each in "ab"]
+    assert shown(project, row, "algorithm.name=dpo") == [f"<s><user>q</s><assistant>[{letter}</s>]" for letter in "ab"]
 
 
 def test_a_template_that_strips_old_thinking_gives_a_sequence_for_each_turn(project):

@@ -29,7 +29,7 @@ def test_the_node_client_and_the_documented_grpcurl_lines_work_with_only_the_pro
     client = serve(project)
     saw = node("tour", project.run_dir)
     assert saw["stored"] == 1 and saw["taught"]["commit"]["episodes"] == 4
-    assert [{"temperature": 1} | each for each in saw["written"]["experiences"]] == saw["read"][0]["experiences"]
+    assert [{"temperature": 1} | written for written in saw["written"]["experiences"]] == saw["read"][0]["experiences"]
     client.wait_for_version(1, timeout_s=60)
     assert sorted(row["reward"] for row in project.dump()) == sorted("5" in text for text in saw["taught"]["texts"])
 

@@ -136,7 +136,9 @@ def test_the_gpu_override_gives_the_explorer_a_private_vllm_that_sees_its_files(
     assert [name for name, service in services.items() if "vllm" in service["networks"]] == ["explorer", "vllm"]
     assert "ports" not in server and server["deploy"]["resources"]["reservations"]["devices"][0]["device_ids"] == ["1"]
     assert project.config(*explorer["command"][3:-2]).rollout.vllm.urls == ["http://vllm:8000"]
-    mounts = [{(each["source"], each["target"]) for each in service["volumes"][:3]} for service in (server, explorer)]
+    mounts = [
+        {(mount["source"], mount["target"]) for mount in service["volumes"][:3]} for service in (server, explorer)
+    ]
     assert mounts[0] == mounts[1]
     parse = (
         "import sys; from vllm.entrypoints.launchers.cli_args import make_arg_parser; "

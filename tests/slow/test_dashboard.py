@@ -95,6 +95,6 @@ def test_a_live_run_is_shown_beside_a_finished_one_and_text_stays_text(project, 
     page.select_option("[name=finish_reason]", "length")
     cut = sum(row["finish_reason"] == "length" and row["task_id"] == MARKUP for row in project.dump())
     expect(page.locator("#found")).to_contain_text(f"of {cut} experiences")
-    assert not trouble and not page.locator("img").count() and all(each.startswith(url) for each in asked)
+    assert not trouble and not page.locator("img").count() and all(address.startswith(url) for address in asked)
     assert page.request.get(f"{url}api/runs", headers={"Host": "elsewhere.example"}).status == 400
     assert page.request.get(f"{url}api/runs/0/rollouts?step=x").status == 400

@@ -22,7 +22,7 @@ PAUSED = DIGITS.replace("    return", "    __import__('time').sleep(0.2)\n    re
 
 
 def final(project):
-    return torch.cat([each.flatten() for each in load_file(project.run_dir / "final/model.safetensors").values()])
+    return torch.cat([weight.flatten() for weight in load_file(project.run_dir / "final/model.safetensors").values()])
 
 
 def test_hosts_that_share_no_folder_ride_out_partitions_and_end_as_one_machine_does(project, tmp_path, model_folder):
@@ -91,7 +91,7 @@ def test_a_killed_rank_is_recovered_and_the_run_resumes_on_fewer(project, tmp_pa
 
     project.run("trainer.ranks=1", "steps=12")
     assert [row["tokens"] for row in project.dump()] == [row["tokens"] for row in alone.dump()]
-    start = torch.cat([each.flatten() for each in load_file(model_folder / "model.safetensors").values()])
+    start = torch.cat([weight.flatten() for weight in load_file(model_folder / "model.safetensors").values()])
     assert (final(project) - final(alone)).norm() < 0.01 * (final(alone) - start).norm()
 
 

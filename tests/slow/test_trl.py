@@ -38,7 +38,9 @@ def test_a_reward_is_called_with_what_grpo_trainer_passes(project, model_folder,
     GRPOTrainer(str(model_folder), reward, settings, Dataset.from_list([row])).train()
     theirs = reward.seen
 
-    texts = [each if isinstance(each, str) else each[0]["content"] for each in theirs["completions"]]
+    texts = [
+        completion if isinstance(completion, str) else completion[0]["content"] for completion in theirs["completions"]
+    ]
     samples = [EpisodeOutput(text, ids, "length") for text, ids in zip(texts, theirs["completion_ids"], strict=True)]
     asyncio.run(Scorer(project.config()).score(prompt, row, samples, TrainerState()))
     ours = reward.seen
@@ -68,7 +70,7 @@ def test_trls_own_rewards_give_the_same_here(project):
         function = getattr(rewards, name)(**factories[name]) if name in factories else getattr(rewards, name)
         said = {"completions": [[{"role": "assistant", "content": text}] for text in texts], "solution": ["$4$"] * 3}
         expected = function(**said, completion_ids=[sample.tokens for sample in samples])
-        assert [each[name] for each in scores.by_function] == expected and len(set(expected)) > 1
+        assert [values[name] for values in scores.by_function] == expected and len(set(expected)) > 1
 
 
 @torch.no_grad()
@@ -79,7 +81,7 @@ def nudge(model, seed, size):
 
 
 def assert_same_gradients(ours, theirs):
-    found, expected = (torch.cat([each.grad.flatten() for each in model.parameters()]) for model in (ours, theirs))
+    found, expected = (torch.cat([weight.grad.flatten() for weight in model.parameters()]) for model in (ours, theirs))
     assert expected.norm() > 1e-3 and (found - expected).norm() < 1e-3 * expected.norm()
 
 
@@ -141,7 +143,7 @@ def test_gradients_are_trls_on_the_batch_that_it_sampled(project, model_folder, 
         experience(*pair, reward=reward, temperature=0.8, logprobs=None)
         for *pair, reward in zip(real("prompt"), real("completion"), rewards, strict=True)
     ]
-    assert len({len(each.tokens) - each.prompt_length for each in members}) > 1
+    assert len({len(member.tokens) - member.prompt_length for member in members}) > 1
     updates = learner.gradients(
         batch_of(config, [Group(members[start : start + 4]) for start in (0, 4, 8)]), metrics := {}
     )

@@ -38,7 +38,7 @@ def test_a_run_learns_through_a_server_that_sleeps_gets_deltas_and_does_not_outl
     launcher = project.start()
     wait_for(project.metrics, "the first step", timeout=240)
     (server,) = vllm.servers_under(project.services("explorer")[0]["pid"])
-    started = [each.pid for each in (server, *server.children(recursive=True))]
+    started = [member.pid for member in (server, *server.children(recursive=True))]
     project.finish(launcher)
     lines, log = project.metrics(), (project.run_dir / "logs/explorer.log").read_text()
     assert max(line["actor/logprob_gap"] for line in lines) < 1e-3
@@ -99,7 +99,7 @@ def test_a_server_at_a_url_takes_adapters_gets_ours_back_and_may_not_ignore_part
     for version in range(2):
         models.append(lora.add_adapter(tiny_model("wide"), project.config("model.lora={rank: 4}").model.lora))
         with torch.no_grad():
-            for parameter in (each for each in models[-1].parameters() if each.requires_grad):
+            for parameter in (weight for weight in models[-1].parameters() if weight.requires_grad):
                 parameter.normal_(std=0.02 * (version + 1))
         models[-1].save_pretrained(tmp_path / str(version))
     overrides = ["model.lora={rank: 4}", "model.dtype=bfloat16"]  # vLLM's adapters take no float32
@@ -107,7 +107,9 @@ def test_a_server_at_a_url_takes_adapters_gets_ours_back_and_may_not_ignore_part
     async def gaps(engine):
         await engine.generate(request := Request([2, 3, 4], 4, 20, 1.0, 0))
         found = torch.tensor([value for reply in request.replies for value in reply.logprobs])
-        scored = ([plain_logprobs(model, [2, 3, 4, *each.tokens])[2:] for each in request.replies] for model in models)
+        scored = (
+            [plain_logprobs(model, [2, 3, 4, *reply.tokens])[2:] for reply in request.replies] for model in models
+        )
         return [(torch.cat(values) - found).abs().mean() for values in scored]
 
     async def scenario():

@@ -48,7 +48,7 @@ class Bench:
     def explore(self, **outcome):
         """Claim what there is and deliver it."""
         claimed = self.claim()
-        self.send(*(entry_for(each, claimed.weights.step, **outcome) for each in claimed.assignments))
+        self.send(*(entry_for(assignment, claimed.weights.step, **outcome) for assignment in claimed.assignments))
         return claimed
 
     def let_leases_expire(self):

@@ -30,7 +30,9 @@ def from_tensorboard(project):
         event for file in project.run_dir.glob("tensorboard/*") for event in LegacyEventFileLoader(str(file)).Load()
     )
     return [
-        {"step": e.step} | {each.tag: each.simple_value for each in e.summary.value} for e in events if e.summary.value
+        {"step": e.step} | {scalar.tag: scalar.simple_value for scalar in e.summary.value}
+        for e in events
+        if e.summary.value
     ]
 
 
@@ -38,7 +40,7 @@ def scrape(service, token=TOKEN):
     request = urllib.request.Request(service["metrics"], headers={"Authorization": f"Bearer {token}"})
     with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=10) as response:
         families = text_string_to_metric_families(response.read().decode())
-    return {(each.name, *each.labels.values()): each.value for family in families for each in family.samples}
+    return {(sample.name, *sample.labels.values()): sample.value for family in families for sample in family.samples}
 
 
 def interrupt_and_finish(project, launcher):
@@ -55,23 +57,26 @@ def test_the_step_ahead_run_is_in_tensorboard_once_and_every_service_can_be_scra
     wait_for(lambda: len(from_tensorboard(project)) == 3, "three steps in TensorBoard")
 
     found = {
-        name: [scrape(each) for each in project.services(name)] for name in ("buffer", "trainer", "explorer", "worker")
+        name: [scrape(service) for service in project.services(name)]
+        for name in ("buffer", "trainer", "explorer", "worker")
     }
-    assert all(each["process_resident_memory_bytes",] > 1e7 for service in found.values() for each in service)
+    assert all(scraped["process_resident_memory_bytes",] > 1e7 for service in found.values() for scraped in service)
     assert found["buffer"][0]["tercet_buffer_groups_total",] == 6 and found["trainer"][0]["tercet_trainer_step",] == 3
     assert found["explorer"][0]["tercet_explorer_tokens_total",] >= sum(
         line["rollout/tokens"] for line in project.metrics()
     )
-    assert sum(each.get(("tercet_worker_assignments_total", "sent"), 0) for each in found["worker"]) == 6
+    assert sum(scraped.get(("tercet_worker_assignments_total", "sent"), 0) for scraped in found["worker"]) == 6
     wait_for(lambda: scrape(project.services("buffer")[0]).get(("tercet_figure", "step")) == 3, "the figures")
     with pytest.raises(urllib.error.HTTPError, match="401"):
         scrape(project.services("trainer")[0], token="wrong")
 
     interrupt_and_finish(project, launcher)
     steps = from_tensorboard(project)
-    assert [each["step"] for each in steps] == [1, 2, 3, 4] and steps[3]["actor/kl"] > 0 and steps[3]["advantage/kl"]
-    for each, line in zip(steps, project.metrics(), strict=True):
-        assert each == pytest.approx({key: value for key, value in line.items() if key != "time/end"}, rel=1e-6)
+    assert (
+        [logged["step"] for logged in steps] == [1, 2, 3, 4] and steps[3]["actor/kl"] > 0 and steps[3]["advantage/kl"]
+    )
+    for logged, line in zip(steps, project.metrics(), strict=True):
+        assert logged == pytest.approx({key: value for key, value in line.items() if key != "time/end"}, rel=1e-6)
         assert {
             "rollout/reward",
             "rollout/length",
@@ -79,7 +84,7 @@ def test_the_step_ahead_run_is_in_tensorboard_once_and_every_service_can_be_scra
             "advantage/kl",
             "time/step",
             "time/rollout",
-        } <= each.keys()
+        } <= logged.keys()
 
 
 def from_wandb(project):
@@ -95,7 +100,7 @@ def from_wandb(project):
         if kind in (1, 4):  # whole, or the last part
             history, parts = Record.FromString(parts).history, b""
             if history.item:
-                yield {each.key or each.nested_key[0]: json.loads(each.value_json) for each in history.item}
+                yield {entry.key or entry.nested_key[0]: json.loads(entry.value_json) for entry in history.item}
 
 
 def has_step_in_mlflow(project, step):
@@ -121,11 +126,13 @@ def test_wandb_and_mlflow_get_each_step_once_across_a_crash(project, monkeypatch
     assert "monitor failed" not in interrupt_and_finish(project, launcher)
 
     expected = [(line["step"], line["rollout/reward"]) for line in project.metrics()[1:]]
-    assert [(each["_step"], each["rollout/reward"]) for each in from_wandb(project) if each["_step"]] == expected
+    assert [
+        (logged["_step"], logged["rollout/reward"]) for logged in from_wandb(project) if logged["_step"]
+    ] == expected
     client = MlflowClient(f"sqlite:///{project.run_dir}/mlflow/mlflow.db")
     (run,) = client.search_runs([client.get_experiment_by_name("tercet").experiment_id])
     history = client.get_metric_history(run.info.run_id, "rollout/reward")
-    assert sorted((each.step, each.value) for each in history) == expected
+    assert sorted((logged.step, logged.value) for logged in history) == expected
     assert run.info.status == "FINISHED" and "eval/pass_at_1" in run.data.metrics
 
 

@@ -97,7 +97,13 @@ def test_three_explorers_one_step_ahead_with_a_sync_every_two_steps(project):
 
 def test_a_live_run_can_be_reached_and_ctrl_c_leaves_nothing_behind(project):
     launcher, descendants = hold(project)
-    assert [each["name"] for each in project.services()] == ["redis", "buffer", "trainer", "explorer", *["worker"] * 2]
+    assert [service["name"] for service in project.services()] == [
+        "redis",
+        "buffer",
+        "trainer",
+        "explorer",
+        *["worker"] * 2,
+    ]
     channels = {}
     for name in ("buffer", "trainer", "explorer"):
         (service,) = project.services(name)

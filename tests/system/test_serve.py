@@ -60,8 +60,8 @@ def test_the_model_is_listed_and_the_server_is_ready_on_loopback(served, client)
     (model,) = client.models.list()
     assert client.models.retrieve(model.id).id == ask(client).model == model.id
     assert httpx2.get(f"{served.url}/health").json() == {"status": "ok"}
-    assert [each["name"] for each in served.services()] == ["redis", "buffer", "trainer", "explorer", "http"]
-    assert all("127.0.0.1:" in each["address"] for each in served.services())
+    assert [service["name"] for service in served.services()] == ["redis", "buffer", "trainer", "explorer", "http"]
+    assert all("127.0.0.1:" in service["address"] for service in served.services())
 
 
 @torch.no_grad()
@@ -71,7 +71,7 @@ def test_a_reply_has_its_choices_usage_and_the_models_own_logprobs(client):
     assert reply.usage.completion_tokens == sum(len(choice.token_ids) for choice in reply.choices)
     assert len({tuple(choice.token_ids) for choice in reply.choices}) == 3
     greedy = ask(client, temperature=0, logprobs=True)
-    for choice, temperature in [*((each, 0.7) for each in reply.choices), (greedy.choices[0], 1)]:
+    for choice, temperature in [*((sampled, 0.7) for sampled in reply.choices), (greedy.choices[0], 1)]:
         expected = plain_logprobs(tiny_model(), reply.prompt_token_ids + choice.token_ids, temperature)
         found = [entry.logprob for entry in choice.logprobs.content]
         assert found == pytest.approx(expected[-len(found) :].tolist(), abs=1e-3)
@@ -91,8 +91,8 @@ def test_a_stream_adds_up_to_the_same_reply_and_a_seed_repeats_it(client):
     for choice in whole.choices:
         deltas = [chunk.choices[0] for chunk in chunks if chunk.choices[0].index == choice.index]
         assert deltas[0].delta.role == "assistant" and deltas[-1].finish_reason == choice.finish_reason
-        assert "".join(each.delta.content or "" for each in deltas) == choice.message.content
-        assert sum(len(each.logprobs.content) for each in deltas if each.logprobs) == len(choice.token_ids)
+        assert "".join(piece.delta.content or "" for piece in deltas) == choice.message.content
+        assert sum(len(piece.logprobs.content) for piece in deltas if piece.logprobs) == len(choice.token_ids)
         assert "e" not in choice.message.content
     assert any("e" in choice.logprobs.content[-1].token for choice in whole.choices)
     assert ask(client, max_tokens=40).choices[0].token_ids != ask(client, max_tokens=40).choices[0].token_ids
@@ -191,7 +191,7 @@ def test_overload_gives_429_and_clients_that_leave_free_their_slots(served, clie
 def test_metrics_come_as_prometheus_text_when_asked(served, client):
     text = httpx2.get(f"{served.url}/metrics", headers={"accept": "text/plain;version=0.0.4"}).text
     samples = [sample for family in text_string_to_metric_families(text) for sample in family.samples]
-    requests = [each.value for each in samples if each.name == "tercet_rollout_total_request_count_total"]
+    requests = [sample.value for sample in samples if sample.name == "tercet_rollout_total_request_count_total"]
     assert requests == per_engine(client, "total_request_count") and len(samples) == len(client.metrics())
 
 

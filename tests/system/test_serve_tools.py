@@ -39,26 +39,28 @@ def test_calls_come_whole_or_as_deltas_and_a_malformed_one_as_text(served):
     for reply in (whole, streamed):
         outcomes = [
             (
-                each.finish_reason,
-                each.message.content,
-                [(c.function.name, c.function.arguments) for c in each.message.tool_calls or ()],
+                choice.finish_reason,
+                choice.message.content,
+                [(c.function.name, c.function.arguments) for c in choice.message.tool_calls or ()],
             )
-            for each in reply.choices
+            for choice in reply.choices
         ]
-        assert {json.dumps(each) for each in outcomes} == {
+        assert {json.dumps(outcome) for outcome in outcomes} == {
             json.dumps(("tool_calls", "hello", [("add", '{"b": 2, "a": 1.0}')])),
             json.dumps(("stop", f'hello<tool_call>{{"name":"add",{BAD}</tool_call>', [])),
         }
-    assert not any(each.message.tool_calls for each in ask(served.client, tools=[ADD], tool_choice="none", n=8).choices)
+    assert not any(
+        choice.message.tool_calls for choice in ask(served.client, tools=[ADD], tool_choice="none", n=8).choices
+    )
     single = ask(served.client, tools=[ADD], parallel_tool_calls=False, n=8, seed=0)
-    assert {len(each.token_ids) for each in single.choices if each.message.tool_calls} == {6}
+    assert {len(choice.token_ids) for choice in single.choices if choice.message.tool_calls} == {6}
 
 
 def test_a_tool_episode_is_one_experience_of_the_sampled_ids_whatever_sampling_was_asked_for(served):
     client, messages = served.client, [{"role": "user", "content": "hi"}]
     first = ask(client, messages=messages, tools=[ADD], n=8, seed=0, temperature=0, top_p=0.1)
-    good = next(each for each in first.choices if each.message.tool_calls)
-    bad = next(each for each in first.choices if not each.message.tool_calls)
+    good = next(choice for choice in first.choices if choice.message.tool_calls)
+    bad = next(choice for choice in first.choices if not choice.message.tool_calls)
     said = good.message.model_dump()
     said["tool_calls"][0]["function"]["arguments"] = '{"a":1,"b":2}'
     result = {"role": "tool", "tool_call_id": said["tool_calls"][0]["id"], "content": "3"}
@@ -86,7 +88,7 @@ def test_http_grpc_and_redis_all_need_the_token(served, monkeypatch):
         tercet.Client(url, token="wrong", http_client=served.http).commit()
     with pytest.raises(redis.AuthenticationError):
         redis.from_url(f"redis://{server['address']}").ping()
-    assert all(each["health"] == "up" for each in served.status()["services"])
+    assert all(service["health"] == "up" for service in served.status()["services"])
     assert json.loads(served.tercet("query", "run", "complete", '{"prompt": "a", "stream": true}').splitlines()[0])
     assert TOKEN not in (served.run_dir / "config.resolved.yaml").read_text() + served.logs()
 

@@ -271,6 +271,13 @@ class Config(Section):
         return self.eval is not None or (bool(self.train_sources) and not self.tokenizes_in_buffer)
 
     @property
+    def has_engines(self) -> bool:
+        """Whether anything is sampled, so that explorers load the model."""
+        if self.algorithm.is_supervised:
+            return self.eval is not None
+        return self.samples_tasks or self.is_serving
+
+    @property
     def workers(self) -> int:
         """`rollout.workers`, or its default."""
         return self.rollout.workers or self.rollout.explorers + 1

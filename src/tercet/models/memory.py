@@ -182,9 +182,8 @@ def _plan_for(config: Config, device: torch.device) -> _GpuPlan:
     if config.trains:
         by_default = [f"cuda:{rank}" for rank in range(trainer.count)] if trainer.count > 1 else [config.model.device]
         ranks = _count_on(device, trainer.devices or by_default, trainer.count)
-    samples = config.samples_tasks or config.is_serving
     engines = 0
-    if samples and rollout.engine == "torch":
+    if config.has_engines and rollout.engine == "torch":
         engines = _count_on(device, rollout.devices or [config.model.device], rollout.engines) * rollout.explorers
 
     shape = shape_of(config, config.model.path)
@@ -193,7 +192,7 @@ def _plan_for(config: Config, device: torch.device) -> _GpuPlan:
     spare -= engines * model_bytes(config, shape)
     if ranks:
         spare -= ranks * rank_weight_bytes(config, shape)
-    if samples and rollout.engine == "vllm" and not (rollout.vllm.devices or rollout.vllm.sleep):
+    if config.has_engines and rollout.engine == "vllm" and not (rollout.vllm.devices or rollout.vllm.sleep):
         spare -= total * rollout.vllm.fraction
     return _GpuPlan(ranks, engines, spare)
 

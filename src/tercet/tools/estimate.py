@@ -48,7 +48,7 @@ def _lines(config: Config, shape: Shape, needs: Needs) -> list[str]:
     lines = [f"\n{_count(shape.parameters)} parameters, {_trained_part(config, shape)}. Roughly:"]
     if config.trains:
         lines.append(f"  each trainer rank needs {_gb(peaks.rank)}{where}")
-    if _has_engines(config):
+    if config.has_engines:
         lines.append(f"  each engine needs {_gb(peaks.engine)}{where}")
     lines.append(f"  the host needs {_gb(peaks.host)} of memory in all")
     if peaks.optional >= 0.05e9:
@@ -92,7 +92,7 @@ def _ways_to_save(config: Config, device: str) -> list[str]:
         "no `optimizer.offload`": trains and not computes_there and optimizer.offload,
         "more `trainer.ranks`": trains and is_gpu,
         "a lower `optimizer.micro_batch_tokens`": trains and not is_gpu and computes_there,
-        "a lower `rollout.max_sequences`": computes_there and _has_engines(config),
+        "a lower `rollout.max_sequences`": computes_there and config.has_engines,
         "a smaller model": True,
     }
     return [way for way, would_help in helps.items() if would_help]
@@ -126,17 +126,11 @@ def _by_device(config: Config, needs: Needs) -> Counter[str]:
         needed[place(config.trainer.devices, rank, rank)] += int(needs.rank)
         needed[_HOST] += int(needs.rank_host)
     engines_are_elsewhere = rollout.engine == "vllm" and (rollout.vllm.urls or rollout.vllm.devices)
-    if _has_engines(config) and not engines_are_elsewhere:
+    if config.has_engines and not engines_are_elsewhere:
         for index in [*range(rollout.engine_count)] * rollout.explorers:
             needed[place(rollout.devices, index, 0)] += int(needs.engine)
             needed[_HOST] += int(needs.engine_host)
     return needed
-
-
-def _has_engines(config: Config) -> bool:
-    if config.algorithm.is_supervised:
-        return config.eval is not None
-    return config.samples_tasks or config.is_serving
 
 
 def _rank_count(config: Config) -> int:

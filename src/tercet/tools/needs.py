@@ -20,6 +20,7 @@ from tercet_trainer.step.packing import Limit
 
 _PROCESS = 0.6e9  # torch, transformers and what the allocator keeps, or a CUDA context
 _SMALL_PROCESS = 0.08e9  # the launcher, the buffer or a worker
+_TOKENIZER = 0.35e9  # transformers and torch, in a process that loads no model
 _BYTES_A_TOKEN = 9  # in the ledger
 _CHECKPOINT_BYTES = 12  # a float32 weight and Adam's two moments
 _SAMPLER_BYTES_A_LOGIT = 12
@@ -79,12 +80,14 @@ def needs_of(config: Config, shape: Shape, prompt: int, steps: int) -> Needs:
     engine, engine_host = _engine_bytes(config, shape, group, device)
     has_copy = config.trains and _checkpoints_while_training(config, shape, group, steps, device)
     workers = config.workers if config.samples_tasks else 0
+    has_idle_explorer = config.samples_tasks and not config.has_engines
+    tokenizing = _TOKENIZER if config.tokenizes_in_buffer or has_idle_explorer else 0
     return Needs(
         rank=rank,
         rank_host=rank_host,
         engine=engine,
         engine_host=engine_host,
-        other_services=(2 + workers) * _SMALL_PROCESS,
+        other_services=(2 + workers) * _SMALL_PROCESS + tokenizing,
         versions=_slots_in_use(config, steps) * _version_bytes(config, shape),
         checkpoint_copy=_CHECKPOINT_BYTES * shape.trained / memory.rank_count(config) if has_copy else 0,
         disk=_disk_bytes(config, shape, group, steps),

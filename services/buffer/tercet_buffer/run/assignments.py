@@ -50,7 +50,7 @@ _IN_BATCH = _IN_BATCH.order_by(_column.step, _column.slot)
 _DROPS = sa.select(_column.reason, sa.func.count()).filter_by(state="dropped").group_by(_column.reason)
 
 
-class Slot(NamedTuple):
+class TaskSlot(NamedTuple):
     """A place in a step, with the task that it gets."""
 
     step: int
@@ -63,7 +63,7 @@ def name(step: int, slot: int) -> str:
     return f"{step}.{slot}"
 
 
-def plan(db: sa.Connection, table: str, version: int, slots: Sequence[Slot]) -> None:
+def plan(db: sa.Connection, table: str, version: int, slots: Sequence[TaskSlot]) -> None:
     """Add a pending assignment for each slot."""
     shared = {"table_name": table, "version": version, "state": "pending"}
     rows = [shared | {"step": slot.step, "slot": slot.number, "task_index": slot.task_index} for slot in slots]

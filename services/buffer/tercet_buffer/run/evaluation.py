@@ -11,7 +11,7 @@ from tercet.config import Config
 from tercet.records.experience import EVAL_TABLE, Group
 from tercet.schedule import Schedule
 from tercet_buffer.run import assignments, difficulty, metrics
-from tercet_buffer.run.assignments import Slot
+from tercet_buffer.run.assignments import TaskSlot
 from tercet_buffer.run.metrics import Metrics
 from tercet_buffer.run.tasksets import TaskSets
 from tercet_buffer.tables import stored
@@ -21,7 +21,7 @@ def advance(db: sa.Connection, schedule: Schedule, tasks: TaskSets, newest: int)
     """Plan the `newest` version's evaluation if it is due, and record each evaluation that is settled."""
     last_planned = assignments.last_planned_step(db, EVAL_TABLE)
     if schedule.evaluates(newest) and newest not in (last_planned, metrics.last_step(db, metrics.EVAL)):
-        assignments.plan(db, EVAL_TABLE, newest, [Slot(newest, task, task) for task in range(len(tasks.held_out))])
+        assignments.plan(db, EVAL_TABLE, newest, [TaskSlot(newest, task, task) for task in range(len(tasks.held_out))])
     for step, is_settled in assignments.unclosed_steps(db, EVAL_TABLE).items():
         if is_settled:
             rows = assignments.close_step(db, EVAL_TABLE, step)

@@ -29,7 +29,7 @@ class Engines:
 
     def __init__(self, config: Config, versions: Versions, buffer: "BufferServiceAsyncStub | None" = None) -> None:
         self._config, self._versions = config, versions
-        self._only_tokenizes = config.algorithm.is_supervised and not config.eval
+        self._only_tokenizes = not config.has_engines
         self.all: list[Engine]
         if self._only_tokenizes:
             self.all = [IdleEngine(config)]

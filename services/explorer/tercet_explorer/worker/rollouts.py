@@ -48,7 +48,7 @@ class _Rollout:
     assignment: Assignment
     task: dict[str, Any]
     reader: TaskReader
-    policy: ExplorerClient
+    client: ExplorerClient
     user_code: Callable[[], AbstractAsyncContextManager[None]]  # runs the assignment's clock
 
 
@@ -76,9 +76,9 @@ class JobRunner:
         explorer, urls = ExplorerServiceStub(channel), EpisodeUrls()
 
         @asynccontextmanager
-        async def user_code(index: int, policy: ExplorerClient) -> AsyncIterator[None]:
+        async def user_code(index: int, client: ExplorerClient) -> AsyncIterator[None]:
             await outcomes.flush()  # this code may never yield, and would take finished groups down with it
-            with board.user_code(index, paused=lambda: policy.waiting):
+            with board.user_code(index, paused=lambda: client.waiting):
                 yield
 
         async def deliver(index: int, assignment: Assignment) -> None:
@@ -86,8 +86,8 @@ class JobRunner:
             reader = self._readers[assignment.table][task["set"]]
             version = None if assignment.any_version else work.version
             limit = self._config.tasks.max_prompt_tokens
-            policy = ExplorerClient(explorer, urls, assignment.sampling, version, reader.source.system, limit)
-            rollout = _Rollout(assignment, task, reader, policy, partial(user_code, index, policy))
+            client = ExplorerClient(explorer, urls, assignment.sampling, version, reader.source.system, limit)
+            rollout = _Rollout(assignment, task, reader, client, partial(user_code, index, client))
             await outcomes.write(index, await self._outcome(rollout))
 
         await asyncio.gather(*(deliver(index, assignment) for index, assignment in enumerate(work.assignments)))
@@ -103,9 +103,9 @@ class JobRunner:
             setback = Setback(lease, "refused", _REFUSALS.get(type(error), "bad_task"), str(error))
         except (_WorkflowError, ConnectionError) as error:
             setback = Setback(lease, "failed", "workflow_error", str(error))
-        if rollout.policy.lost:
+        if rollout.client.lost:
             await asyncio.sleep(_LOST_PAUSE_S)
-            setback = Setback(lease, "lost", "lost", rollout.policy.lost)
+            setback = Setback(lease, "lost", "lost", rollout.client.lost)
         elif len(payload) > wire.MAX_GROUP_BYTES:
             setback = Setback(lease, "refused", "too_large", f"the group has {len(payload):,} bytes")
         return setback.fields() if setback else {b"group": payload, b"lease": lease.encode()}
@@ -114,7 +114,7 @@ class JobRunner:
         async with rollout.user_code():
             prompt, replies = rollout.reader.demonstrations(rollout.task["row"])
         given = {"prompt": prompt, "replies": replies, "tools": lookup(rollout.task["row"], "tools")}
-        return wire.decode_group(await asyncio.wrap_future(rollout.policy.tokenize(given)))
+        return wire.decode_group(await asyncio.wrap_future(rollout.client.tokenize(given)))
 
     async def _sample(self, rollout: _Rollout) -> Group:
         """Play a task's episodes, score them, and make a group of them."""
@@ -149,7 +149,7 @@ class JobRunner:
         is_ours = self._config.rollout.workflow == "single_turn"
         async with nullcontext() if is_ours else rollout.user_code():
             try:
-                returned = await self._workflow(task, Model(rollout.policy, task.seed))
+                returned = await self._workflow(task, Model(rollout.client, task.seed))
                 episodes = _episodes_to_train_on(returned)
                 return episodes, [output_of(episode, task) for episode in episodes]
             except (PromptTooLongError, BadPromptError):

@@ -8,7 +8,7 @@ import sqlalchemy as sa
 from tercet.records.experience import TRAIN_TABLE
 from tercet_buffer.db import schema
 from tercet_buffer.run import assignments, difficulty, metrics
-from tercet_buffer.run.assignments import Slot
+from tercet_buffer.run.assignments import TaskSlot
 from tercet_buffer.run.plans.base import Plan
 
 
@@ -26,10 +26,10 @@ class AssigningPlan(Plan):
         last_planned = assignments.last_planned_step(db, TRAIN_TABLE) or 0
         return max(last_closed, last_planned)
 
-    def _slots_of(self, step: int) -> list[Slot]:
-        return [Slot(step, number, task) for number, task in enumerate(self._tasks.train_indices(step))]
+    def _slots_of(self, step: int) -> list[TaskSlot]:
+        return [TaskSlot(step, number, task) for number, task in enumerate(self._tasks.train_indices(step))]
 
-    def _plan(self, db: sa.Connection, version: int, slots: Iterable[Slot]) -> None:
+    def _plan(self, db: sa.Connection, version: int, slots: Iterable[TaskSlot]) -> None:
         """Make an assignment of each slot. With `tasks.target_pass_rate`, a slot may get another task than its own."""
         target = self._config.tasks.target_pass_rate
         planned = []
@@ -41,7 +41,7 @@ class AssigningPlan(Plan):
                 another = partial(self._tasks.other_than, task, numbers)
                 task = difficulty.choose(db, task, another, taken, target, version, numbers)
                 taken.add(task)
-            planned.append(Slot(slot.step, slot.number, task))
+            planned.append(TaskSlot(slot.step, slot.number, task))
         assignments.plan(db, TRAIN_TABLE, version, planned)
 
     def _close_settled_steps(self, db: sa.Connection) -> Iterator[tuple[int, Sequence[assignments.Row]]]:
@@ -77,6 +77,6 @@ class AssigningPlan(Plan):
         for row in dropped:
             number = row.slot + per_step
             numbers = self._tasks.numbers(-step, number)  # other numbers than `_plan` draws for this slot
-            replacements.append(Slot(step, number, self._tasks.other_than(row.task_index, numbers)))
+            replacements.append(TaskSlot(step, number, self._tasks.other_than(row.task_index, numbers)))
         self._plan(db, dropped[0].version, replacements)
         return True

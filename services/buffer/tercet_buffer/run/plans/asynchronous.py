@@ -10,7 +10,7 @@ from tercet.config import Config
 from tercet.records.experience import EVAL_TABLE, TRAIN_TABLE
 from tercet.schedule import Schedule
 from tercet_buffer.run import assignments, batches, metrics, snapshots
-from tercet_buffer.run.assignments import Slot
+from tercet_buffer.run.assignments import TaskSlot
 from tercet_buffer.run.metrics import Metrics
 from tercet_buffer.run.plans.assigning import AssigningPlan
 from tercet_buffer.run.plans.base import BATCHES_AHEAD
@@ -79,7 +79,7 @@ class AsyncPlan(AssigningPlan):
         if room > 0:
             self._plan(db, newest, itertools.islice(self._unplanned_slots(db), room))
 
-    def _unplanned_slots(self, db: sa.Connection) -> Iterator[Slot]:
+    def _unplanned_slots(self, db: sa.Connection) -> Iterator[TaskSlot]:
         """The slots to come, without end, in the order of a fixed run, whose steps and slots still name them."""
         last_step, last_number = assignments.last_planned(db, TRAIN_TABLE) or (1, -1)
         yield from self._slots_of(last_step)[last_number + 1 :]
