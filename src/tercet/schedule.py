@@ -29,13 +29,14 @@ class Schedule:
         return step in (0, self.steps) or (held_out.every is not None and step % held_out.every == 0)
 
     def publishes(self, step: int) -> bool:
-        """Whether the weights after this step become a version. Version 0 also says that the trainer is ready."""
+        """Whether the weights after this step become a version. Version 0 also says that the trainer is ready.
+
+        SFT and DPO publish too, although they sample nothing, so that `export` has the newest weights.
+        """
         if step == 0 or self.evaluates(step):
             return True
-        if self.config.algorithm.is_supervised:  # nothing else is sampled, and the last step has a checkpoint
-            return False
-        is_sampled = not self.config.trains_on_stored_groups and step % self.config.sync.interval == 0
-        return is_sampled or step == self.steps
+        is_due = not self.config.trains_on_stored_groups and step % self.config.sync.interval == 0
+        return is_due or step == self.steps
 
 
 def learning_rate(optimizer: OptimizerConfig, step: int, steps: int) -> float:

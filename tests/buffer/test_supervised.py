@@ -6,7 +6,6 @@ import pytest
 
 from support.groups import entry_for
 from support.ledgers import started
-from tercet.schedule import Schedule
 from tercet.v1.buffer_pb2 import RUN_STATE_FAILED
 from tercet_buffer.db import schema
 from tercet_buffer.tokenizing import RowTokenizer
@@ -28,9 +27,9 @@ def ids(items):
 
 
 @pytest.mark.usefixtures("tokenizer_is_saved")
-def test_rows_are_stored_once_across_a_restart_and_no_version_is_kept_for_them(project):
+def test_rows_are_stored_once_across_a_restart_and_need_no_version(project):
     bench = started(project, *SFT)
-    assert not bench.claim().HasField("weights") and not bench.record(0).keep
+    assert not bench.claim().HasField("weights") and not bench.ledger.attach_trainer().needed_versions
     tokenize(bench, bench.ledger.claim_rows(1))
     interrupted = bench.ledger.claim_rows(2)
     bench.let_leases_expire()  # however slow the tokenizer is, the buffer keeps them
@@ -43,7 +42,6 @@ def test_rows_are_stored_once_across_a_restart_and_no_version_is_kept_for_them(p
     assert ids(again) == ids(interrupted + last)
     tokenize(bench, again)
     assert ids(bench.batch(1) + bench.batch(2)) == ["1.0", "1.1", "2.0", "2.1"] and len(bench.rows(schema.groups)) == 4
-    assert [step for step in range(3) if Schedule(bench.config, 2).publishes(step)] == [0]
 
 
 @pytest.mark.usefixtures("tokenizer_is_saved")

@@ -58,7 +58,7 @@ def test_sft_reads_a_csv_in_the_buffer_with_no_explorer_or_worker_and_drops_what
     )
     assert {(row["completion"], row["role"]) for row in project.dump()} == {("007", "demonstration")}
     assert {log.stem for log in project.run_dir.glob("logs/*.log")} == {"redis", "buffer", "trainer"}
-    assert not list(project.run_dir.glob("versions/*"))
+    assert project.status()["version"] == 20
 
 
 @pytest.mark.slow

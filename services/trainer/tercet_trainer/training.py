@@ -156,8 +156,7 @@ class Training:
                 await self._check.before_training(batch)
             metrics = await self._train(batch)
             await self._hand_over(metrics, publish=schedule.publishes(batch.number))
-        last = self._leader.step  # a train-only run may have ended early
-        await self._hand_over({}, publish=Schedule(self._config, last).publishes(last))
+        await self._hand_over({}, publish=True)  # a train-only run may have ended early
         if self._checkpointed != self._leader.step:
             await self._checkpoint(in_background=False)
         await self._write_final()

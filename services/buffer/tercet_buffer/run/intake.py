@@ -11,6 +11,7 @@ from tercet.records.experience import TRAIN_TABLE, Group
 from tercet_buffer.run import assignments, difficulty, snapshots, state
 from tercet_buffer.run.alarms import Alarms, Watchdog
 from tercet_buffer.run.leases import Leases
+from tercet_buffer.run.plans import Plan
 from tercet_buffer.run.tasksets import TaskSets
 from tercet_buffer.tables import stored
 from tercet_buffer.tables.admission import Admission
@@ -46,10 +47,18 @@ class Intake:
     """The part of the ledger that reads outcomes. The first outcome of an assignment stands."""
 
     def __init__(
-        self, config: Config, tasks: TaskSets, admission: Admission, leases: Leases, alarms: Alarms, watchdog: Watchdog
+        self,
+        config: Config,
+        tasks: TaskSets,
+        plan: Plan,
+        admission: Admission,
+        leases: Leases,
+        alarms: Alarms,
+        watchdog: Watchdog,
     ) -> None:
         self._config = config
         self._tasks = tasks
+        self._plan = plan
         self._admission = admission
         self._leases = leases
         self._alarms = alarms
@@ -120,8 +129,7 @@ class Intake:
             assignments.discard(db, [row], reason, "")
         else:
             arrivals.add(row, version, group, payload)
-        # An async run replaces filtered groups without limit, so filters that drop everything would never end it.
-        if not (group.filtered and self._config.is_async):
+        if not (group.filtered and self._plan.refills_without_limit):
             self._watchdog.note_progress()
 
     def _note_score(self, db: sa.Connection, run: state.Run, row: assignments.Row, group: Group) -> None:
@@ -137,7 +145,7 @@ class Intake:
     def _sampled_version(self, db: sa.Connection, row: assignments.Row, group: Group) -> int:
         """The oldest version that sampled a group. Raises unless its assignment allows every version in it."""
         allowed = range(row.version, row.version + 1)
-        if self._config.is_async and group.table == TRAIN_TABLE:
+        if self._plan.follows_newest_version and group.table == TRAIN_TABLE:
             allowed = range((snapshots.newest_version(db) or 0) + 1)
         versions = []
         for experience in group.experiences:

@@ -40,7 +40,7 @@ class Ledger:
         self._explorers = Leases(LEASE_S, clock)  # an explorer is live for this long after each claim
         self._alarms = Alarms(config.tasks.per_step)
         self._watchdog = Watchdog(clock)
-        self._intake = Intake(config, self._tasks, admission, self._leases, self._alarms, self._watchdog)
+        self._intake = Intake(config, self._tasks, self._plan, admission, self._leases, self._alarms, self._watchdog)
         self._consequences = Consequences(config, self._tasks, self._plan, self._alarms)
         self._metrics_file = metrics.MetricsFile(config.run_dir)
         self._status = buffer_pb2.GetStatusResponse()
@@ -88,12 +88,16 @@ class Ledger:
                 share = assignments.fair_share(db, explorer, len(self._explorers.live()), version, table)
                 claimed = self._lease(db, explorer, version, table, min(limit, share))
             self._leases.grant(assignment.lease for assignment in claimed)
-        if not (held or claimed or self._plan.is_served):
+        needs_weights = held or claimed or self._plan.is_served
+        if not needs_weights:
             return buffer_pb2.ClaimResponse()
         return buffer_pb2.ClaimResponse(weights=weights, assignments=claimed)
 
     def claim_rows(self, limit: int) -> list[buffer_pb2.Assignment]:
-        """Lease the buffer itself up to `limit` rows to tokenize. Such a lease runs out only after a restart."""
+        """Lease the buffer itself up to `limit` rows to tokenize.
+
+        These leases have no clock, since their holder can only die together with the ledger. A restart gives them one.
+        """
         if not (self._plan.buffer_tokenizes() and self._is_running()):
             return []
         with self._store.reading() as db:
@@ -220,7 +224,7 @@ class Ledger:
         with self._store.writing() as db:
             yield db, state.current(db, trainer_epoch)
             self._consequences.record(db)
-            if self._config.is_async:  # its plan drops leased work that has become too stale
+            if self._plan.follows_newest_version:  # it may have dropped leased work
                 self._leases.keep_only(assignments.held_leases(db))
         self._advanced_at = self._store.commits
         with self._store.reading() as db:

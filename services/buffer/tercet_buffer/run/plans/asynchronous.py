@@ -21,6 +21,9 @@ from tercet_buffer.tables import stored
 class AsyncPlan(AssigningPlan):
     """Work takes the newest version, and a group gets its step when it is batched."""
 
+    follows_newest_version = True
+    refills_without_limit = True
+
     @staticmethod
     def fingerprint(config: Config) -> dict[str, Any]:
         return FixedPlan.fingerprint(config)

@@ -30,6 +30,10 @@ class Plan(ABC):
     is_served: ClassVar[bool] = False
     # Whether a client's write to a table can complete a batch.
     is_fed_by_writers: ClassVar[bool] = False
+    # Whether training work is sampled with whichever version is newest, and may be dropped as stale while leased.
+    follows_newest_version: ClassVar[bool] = False
+    # Whether it replaces filtered groups without limit. Those are then no progress, or the run might never end.
+    refills_without_limit: ClassVar[bool] = False
     # The mode, if any, whose run folder it can take over, under any algorithm.
     takes_over_from: ClassVar[str | None] = None
 

@@ -32,13 +32,8 @@ class SupervisedPlan(FixedPlan):
         return super().table_to_hand_out(db, version, held)
 
     def needed_versions(self, db: sa.Connection) -> list[int]:
-        return super().needed_versions(db) if self._has_explorers() else []
-
-    def spare_versions(self, db: sa.Connection) -> set[int]:
-        return super().spare_versions(db) if self._has_explorers() else set()
-
-    def _has_explorers(self) -> bool:
-        return self._config.samples_tasks or not self.buffer_tokenizes()
+        has_explorers = self._config.samples_tasks or not self.buffer_tokenizes()
+        return super().needed_versions(db) if has_explorers else []
 
     def _version_for(self, db: sa.Connection, schedule: Schedule, step: int, newest: int) -> int | None:
         return newest if step <= metrics.trained_steps(db) + _STEPS_AHEAD else None
