@@ -16,11 +16,15 @@ from pathlib import Path
 
 import psutil
 
+from tercet import scratch
+from tercet.errors import LocalError
 from tercet.launch import machine
 
 _GPU_DRIVERS = ("nvidiactl", "kfd", "dxg")
 _STDOUT, _STDERR = 1, 2
-_AFTER_MULTIPROCESSING = -1  # at exit, its own clean-up still needs the tracker
+# At exit, finalizers of this priority run after multiprocessing's own, which still need its resource tracker.
+_AFTER_MULTIPROCESSING = -1
+_CODE_WITHOUT_SERVER = 255  # what multiprocessing reports for a fork, alive or not, once the server has died
 
 
 class ForkedService:
@@ -36,6 +40,10 @@ class ForkedService:
     def wait(self) -> None:
         self._process.join()
 
+    @property
+    def has_lost_its_server(self) -> bool:
+        return self._process.exitcode == _CODE_WITHOUT_SERVER
+
 
 def start() -> bool:
     """Start the fork server unless it is running, and return whether there is one.
@@ -48,9 +56,10 @@ def start() -> bool:
     variables = machine.allocator_environment() | {"TERCET_LAUNCHER_PID": str(os.getpid())}
     earlier_children = psutil.Process().children()
     try:
+        _keep_socket_in_scratch()
         with machine.starting_python(variables):
             multiprocessing.forkserver.ensure_running()
-    except OSError:  # its socket is in the temporary folder, whose path may be too long for one
+    except (OSError, LocalError):  # the scratch folder may be read-only, or its path too long for a socket
         return False
     finally:
         for helper in psutil.Process().children():  # the server, and multiprocessing's resource tracker
@@ -66,12 +75,21 @@ def fork(service: Callable[[], None], environment: Mapping[str, str], log: Path,
     """
     if not start():
         return None
-    with suppress(OSError, EOFError), Connection(os.dup(registry), readable=False) as sent_registry:
+    with Connection(os.dup(registry), readable=False) as sent_registry:
         arguments = (service, dict(environment), log, sent_registry)
         process = multiprocessing.get_context("forkserver").Process(target=_run_in_fork, args=arguments)
-        process.start()
-        return ForkedService(process)
-    return None
+        try:
+            process.start()
+        except (OSError, EOFError):  # the server has died meanwhile
+            return None
+    return ForkedService(process)
+
+
+def _keep_socket_in_scratch() -> None:
+    """Have the server's socket made where the next start removes it, should this process be killed."""
+    private = scratch.folder() / "mp"
+    private.mkdir(mode=0o700, exist_ok=True)
+    multiprocessing.current_process()._config["tempdir"] = str(private)  # type: ignore[attr-defined]
 
 
 def _kill(helper: psutil.Process) -> None:

@@ -80,9 +80,19 @@ class _Supervised:
         if self.deaths >= (MAX_KILLS if was_killed else MAX_CRASHES):
             hint = f" The machine may be out of memory. {TO_SAVE_MEMORY}" if was_killed else ""
             raise TercetError(
-                f"The {self.child.name} {_how_it_ended(code)}, {self.deaths} times in a row.{hint} "
+                f"The {self.child.name} {self.how_it_ended(code)}, {self.deaths} times in a row.{hint} "
                 f"{self.child.log} ends:\n{self._end_of_log()}"
             )
+
+    def how_it_ended(self, code: int) -> str:
+        if isinstance(self.process, fork_server.ForkedService) and self.process.has_lost_its_server:
+            return "was stopped because the fork server died"
+        return f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
+
+    def close(self) -> None:
+        """Collect the process, which has been killed, and remove its alerts."""
+        self.process.wait()
+        self._alerts.path.unlink(missing_ok=True)
 
     def _read_alerts(self) -> None:
         for alert in self._alerts.read_new():
@@ -138,7 +148,7 @@ class Processes:
     def close(self) -> None:
         kill_sessions({supervised.process.pid for supervised in self._supervised})
         for supervised in self._supervised:
-            supervised.process.wait()
+            supervised.close()
         self._registry.close()
         self._reaper.wait()
         scratch.sweep(self._services_file.parent)
@@ -158,12 +168,14 @@ class Processes:
                 continue
             self.forget(supervised.process.pid)
             if code == EXIT_REPLACED:
+                supervised.close()
                 self._supervised.remove(supervised)
                 news = f"The {child.name} has been replaced by one that was started elsewhere."
             else:
                 supervised.count_death(code)
+                how = supervised.how_it_ended(code)
                 supervised.start()
-                news = f"The {child.name} {_how_it_ended(code)} and has been started again. Its log is {child.log}."
+                news = f"The {child.name} {how} and has been started again. Its log is {child.log}."
             self._write_services()
             yield news
 
@@ -181,7 +193,3 @@ class Processes:
             if child.url:
                 endpoints.append({"name": "http", "pid": pid, "address": child.url})
         run_folder.replace_text(self._services_file, json.dumps(services + endpoints, indent=1) + "\n")
-
-
-def _how_it_ended(code: int) -> str:
-    return f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"

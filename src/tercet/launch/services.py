@@ -5,6 +5,7 @@ import gc
 import importlib
 import io
 import logging
+import multiprocessing
 import os
 import signal
 import sys
@@ -129,6 +130,8 @@ def _service_process() -> Iterator[None]:
 
     A service has no shutdown procedure. It must survive SIGKILL anyway, so it stops by exiting at once.
     """
+    # Being started by multiprocessing changes its default. Under another one, user code would leak named semaphores.
+    multiprocessing.set_start_method(None, force=True)
     _start_logging()
     for stop in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop, lambda number, _: _exit(_EXIT_BY_SIGNAL + number))
