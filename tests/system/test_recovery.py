@@ -104,7 +104,8 @@ def test_a_stale_trainer_is_fenced_off_and_its_successor_skips_a_corrupt_checkpo
     successor.kill()
     assert "Resuming from the checkpoint before it" in successor.communicate()[0]
     assert [line["step"] for line in project.metrics()] == [1, 2, 3, 4, 5]
-    assert {path.suffix for path in project.run_dir.glob("*s/step-*")} == {".epoch-2"}
+    # A version that came from shared memory has its area's token after the epoch.
+    assert {path.suffixes[0] for path in project.run_dir.glob("*s/step-*")} == {".epoch-2"}
 
 
 def test_a_stale_buffer_on_postgresql_is_fenced_off(project, new_database):

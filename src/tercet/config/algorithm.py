@@ -184,12 +184,17 @@ class AlgorithmConfig(Section):
     @property
     def needs_reference(self) -> bool:
         """Whether the policy is compared with the model that the run began with."""
-        return bool(self.kl_loss or self.kl_penalty or self.advantage == "preference")
+        return bool(self.kl_loss or self.kl_penalty or self.learns_from_pairs)
+
+    @property
+    def learns_from_pairs(self) -> bool:
+        """Whether a row has a chosen and a rejected reply."""
+        return self.advantage == "preference"
 
     @property
     def is_supervised(self) -> bool:
         """Whether it learns from given replies rather than sampled ones."""
-        return self.advantage in ("demonstration", "preference")
+        return self.advantage == "demonstration" or self.learns_from_pairs
 
     @property
     def compares(self) -> bool:

@@ -73,7 +73,7 @@ class TaskReader:
         checks_answers = any(reward.fn in ("math", "exact_match") for reward in config.rewards)
         self._needs_answer = bool(source.answer) or checks_answers
         self._needs_prompt = config.rollout.workflow in ("single_turn", "tools") or bool(source.prompt)
-        self._in_pairs = config.algorithm.advantage == "preference"
+        self._in_pairs = config.algorithm.learns_from_pairs
 
     def prepare(self, row: Row) -> tuple[Prompt, Row]:
         """The row's prompt, and the row as rewards see it."""

@@ -72,7 +72,7 @@ def needs_of(config: Config, shape: Shape, prompt: int, steps: int) -> Needs:
     """
     device, rollout = choose_device(config), config.rollout
     if config.algorithm.is_supervised:
-        replies = 2 if config.algorithm.advantage == "preference" else 1
+        replies = 2 if config.algorithm.learns_from_pairs else 1
         group = _GroupSize(0, prompt, replies, not shape.is_plain)
     else:
         group = _GroupSize(prompt, rollout.max_new_tokens, rollout.samples, not shape.is_plain)

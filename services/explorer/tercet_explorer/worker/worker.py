@@ -157,11 +157,13 @@ def _setbacks(work: Work, fork: Fork, overdue: list[int], status: int, timeout_s
     running = fork.board.in_user_code()
     for index in sorted(fork.outcomes.awaited):
         lease = work.assignments[index].lease
-        is_to_blame = running == [index] and overdue in ([], [index])
+        was_alone_in_user_code = running == [index]
+        is_another_overdue = any(other != index for other in overdue)
+        is_to_blame = was_alone_in_user_code and not is_another_overdue
         if not running:
-            yield Setback(lease, "lost", "lost", _describe_exit(status))
+            yield Setback(lease, kind="lost", reason="lost", detail=_describe_exit(status))
         elif not is_to_blame:
-            yield Setback(lease, "bystander", "bystander")
+            yield Setback(lease, kind="bystander", reason="bystander")
         elif overdue:
             yield Setback(lease, "failed", "timeout", f"your code ran past rollout.timeout_s ({timeout_s:g} s)")
         else:

@@ -39,7 +39,8 @@ class Limit:
     """The most tokens in a micro-batch. An experience that is longer goes alone."""
 
     tokens: int
-    # Unless it is strict, replies may take as much room as their prompt. Or a long one would be computed for each.
+    # A limit that is not strict stretches to twice a long prompt's length. Otherwise that prompt would fill a
+    # micro-batch nearly alone, and be computed again for each of its replies.
     is_strict: bool = False
     # The plain path computes every sequence whole, so there a prompt counts once for each reply.
     shares_prefixes: bool = True
@@ -116,14 +117,15 @@ def pack_evenly(
     room = max(1, limit.under(shared) - shared)
 
     # In a round, every rank computes one micro-batch. Begin with the fewest that could be enough.
-    rounds = math.ceil(sum(min(size, room) for size in sizes) / room / ranks)
-    places = _deal(sizes, rounds * ranks, room)
-    while not places:
+    needed_room = sum(min(size, room) for size in sizes)  # a piece that is too large takes just one micro-batch
+    rounds = math.ceil(needed_room / room / ranks)
+    batch_indices = _deal(sizes, rounds * ranks, room)
+    while not batch_indices:
         rounds += 1
-        places = _deal(sizes, rounds * ranks, room)
+        batch_indices = _deal(sizes, rounds * ranks, room)
     members: list[list[Experience]] = [[] for _ in range(rounds * ranks)]
-    for place, piece in zip(places, pieces, strict=True):
-        members[place] += piece.experiences
+    for index, piece in zip(batch_indices, pieces, strict=True):
+        members[index] += piece.experiences
     batches = [MicroBatch(experiences) if experiences else filler() for experiences in members]
     batches.sort(key=lambda batch: -limit.size_of(batch))  # ranks wait for each other in every pass
     return [batches[rank::ranks] for rank in range(ranks)]
@@ -165,12 +167,12 @@ def _sorted(pieces: Iterable[_Piece], limit: Limit) -> list[_Piece]:
 
 def _deal(sizes: Sequence[int], count: int, room: int) -> list[int] | None:
     """Give each size in turn to the emptiest of `count` micro-batches, and return which. None if one overflows."""
-    loads = [(0, place) for place in range(count)]  # a heap, with the emptiest first
-    places = []
+    loads = [(0, index) for index in range(count)]  # a heap, with the emptiest first
+    indices = []
     for size in sizes:
-        load, place = loads[0]
+        load, index = loads[0]
         if load and load + size > room:
             return None
-        heapq.heapreplace(loads, (load + size, place))
-        places.append(place)
-    return places
+        heapq.heapreplace(loads, (load + size, index))
+        indices.append(index)
+    return indices

@@ -39,7 +39,7 @@ class _Waiting:
 
 
 @dataclass(frozen=True)
-class _Flight:
+class _PendingPass:
     """A pass whose results the host has not read yet."""
 
     rows: Ints
@@ -59,15 +59,15 @@ class Scheduler:
         self._weights: Weights | None = None
         self._waiting: deque[_Waiting] = deque()
         self._rows = Rows(0, 0, ())
-        self._flight: _Flight | None = None
-        self._news: dict[Request, None] = {}  # an ordered set, of what `step` returns next
+        self._pending_pass: _PendingPass | None = None
+        self._to_announce: dict[Request, None] = {}  # an ordered set, of what `step` returns next
         self._latest: Request | None = None  # the last to be admitted
         self._max_rows = self._max_prefill = 0  # below the decoder's sizes after running out of memory
 
     @property
     def idle(self) -> bool:
         """Whether `step` has nothing to do."""
-        return not self._weights or not (self._waiting or self._rows or self._news)
+        return not self._weights or not (self._waiting or self._rows or self._to_announce)
 
     def add(self, request: Request) -> None:
         if self.idle:
@@ -98,7 +98,10 @@ class Scheduler:
 
     @torch.no_grad()
     def step(self) -> list[Request]:
-        """Run up to one prefill and one decoding pass. Returns the requests that ended, and watched ones that grew."""
+        """Run up to one prefill and one decoding pass.
+
+        Returns the requests whose callers should be woken: those that ended, and streamed ones with new tokens.
+        """
         ran_out = False
         try:
             self._admit()
@@ -109,8 +112,8 @@ class Scheduler:
             ran_out = True  # dealt with below, once the error no longer holds the pass's tensors
         if ran_out:
             self._back_off()
-        news, self._news = list(self._news), {}
-        return news
+        requests, self._to_announce = list(self._to_announce), {}
+        return requests
 
     @property
     def _decoder(self) -> Decoder:
@@ -125,7 +128,7 @@ class Scheduler:
             waiting.replies = [reply for reply in waiting.replies if not reply.finish_reason]
             if waiting.request.cancelled or not waiting.replies:
                 self._waiting.popleft()
-                self._note_if_whole(waiting.request)
+                self._announce_if_finished(waiting.request)
             elif len(waiting.tokens) >= self._decoder.sizes.longest:
                 self._refuse_first(f"this device has memory for {self._decoder.sizes.longest:,} in a sequence")
             else:
@@ -161,29 +164,30 @@ class Scheduler:
     def _decode(self) -> None:
         """Start the next pass before reading the last one's tokens, so that a GPU always has work."""
         if len(self._rows.unfinished()) > self._decoder.room:
-            self._land()  # it may end some rows
+            self._read_pending_pass()  # it may end some rows
             while len(self._rows) > self._decoder.room:
                 youngest = next(reversed(self._rows.seats))
                 self._preempt(youngest)
-        rows, flight = self._rows.unfinished(), None
+        rows = self._rows.unfinished()
+        pending = None
         if len(rows):
             work = self._rows.advance(rows)
             results = self._decoder.decode(work)
-            flight = _Flight(work.rows, self._rows.serials[work.rows], results)
-        self._land()
-        self._flight = flight
-        if flight and flight.results.has_arrived():
-            self._land()
+            pending = _PendingPass(work.rows, self._rows.serials[work.rows], results)
+        self._read_pending_pass()
+        self._pending_pass = pending
+        if pending and pending.results.has_arrived():
+            self._read_pending_pass()
 
-    def _land(self) -> None:
+    def _read_pending_pass(self) -> None:
         """Wait for the pass under way, if there is one, and act on its tokens."""
-        flight, self._flight = self._flight, None
-        if not flight:
+        pending, self._pending_pass = self._pending_pass, None
+        if not pending:
             return
-        reasons, watched = self._rows.record(flight.rows, flight.serials, flight.results.wait())
+        reasons, watched = self._rows.record(pending.rows, pending.serials, pending.results.wait())
         for row in watched.tolist():
             self._rows.deliver(row)
-            self._news[self._rows.seats[row].request] = None
+            self._to_announce[self._rows.seats[row].request] = None
         for row, reason in reasons.items():
             self._finish(row, reason)
 
@@ -195,11 +199,11 @@ class Scheduler:
                 "A reply was cut short: this device has memory for %s tokens in a sequence.",
                 f"{self._decoder.sizes.longest:,}",
             )
-        self._note_if_whole(seat.request)
+        self._announce_if_finished(seat.request)
 
-    def _note_if_whole(self, request: Request) -> None:
+    def _announce_if_finished(self, request: Request) -> None:
         if all(reply.finish_reason for reply in reversed(request.replies)):
-            self._news[request] = None
+            self._to_announce[request] = None
 
     def _dismiss(self, row: int) -> Seat:
         self._decoder.dismiss(row, self._rows.tokens(row))
@@ -213,7 +217,7 @@ class Scheduler:
 
     def _start_over(self) -> None:
         """Put every reply back in the queue, and empty the KV cache."""
-        self._flight = None
+        self._pending_pass = None
         for row in reversed(list(self._rows.seats)):
             tokens = self._rows.tokens(row)
             seat = self._rows.leave(row)
@@ -241,7 +245,7 @@ class Scheduler:
         waiting = self._waiting.popleft()
         waiting.request.refusal = LengthLimitError(f"the sequence has {len(waiting.tokens):,} tokens; {cause}")
         self.cancel(waiting.request)
-        self._news[waiting.request] = None
+        self._to_announce[waiting.request] = None
 
     def _restore_limits(self) -> None:
         if self._weights:
