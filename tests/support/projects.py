@@ -63,6 +63,11 @@ def start_gated(project, gate, *overrides):
     return launcher
 
 
+def wait_for_checksums(memory):
+    """Until every version in shared memory that is still needed has them."""
+    wait_for(lambda: all(mark.with_suffix(".manifest").exists() for mark in memory.glob("*/*.needed")), "the checksums")
+
+
 def flip_a_bit(file):
     """In place, and in the last byte but one, which in a safetensors file is part of a weight."""
     with file.open("r+b") as opened:

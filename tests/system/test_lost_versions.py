@@ -10,7 +10,16 @@ from contextlib import closing
 import pytest
 from safetensors.torch import load_file
 
-from support.projects import TERCET, Project, alive, final_weights, flip_a_bit, start_gated, wait_for
+from support.projects import (
+    TERCET,
+    Project,
+    alive,
+    final_weights,
+    flip_a_bit,
+    start_gated,
+    wait_for,
+    wait_for_checksums,
+)
 from support.servers import ask, serve
 from tercet.weights import shared_memory
 
@@ -46,7 +55,7 @@ def lose_versions(project, memory):
 def test_a_crashed_run_without_its_versions_exports_the_newest_weights_and_resumes(project, memory, undisturbed):
     launcher = start_gated(project, 6, *SETTINGS)  # step 6 needs version 3, from before the newest checkpoint
     wait_for(lambda: project.status()["checkpoints"] == [4, 2], "the checkpoints")
-    wait_for(lambda: len(list(memory.glob("*/*.manifest"))) == len(list(memory.glob("*/*.stamp"))), "the checksums")
+    wait_for_checksums(memory)
     crash(project, launcher)
     assert "step 5" in (from_memory := project.tercet("export", "run", "from-memory")) and "replay" not in from_memory
     for file in memory.glob("*/*/model.safetensors"):

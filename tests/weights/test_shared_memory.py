@@ -10,7 +10,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from support.learning import leader_of, weights
-from support.projects import flip_a_bit
+from support.projects import flip_a_bit, wait_for_checksums
 from tercet.v1.common_pb2 import Snapshot
 from tercet.weights import folders, shared_memory
 from tercet.weights.roads import VersionGoneError, Versions
@@ -32,9 +32,7 @@ class Trainer:
         self.leader.step += 1
         for parameter in self.model.parameters():
             parameter.data.fill_(self.leader.step)
-        staged = self.publisher.stage(epoch=1)
-        version, _ = self.publisher.publish(staged)
-        self.publisher.add_checksums(staged)
+        version, _ = self.publisher.publish(self.publisher.stage(epoch=1))
         self.publisher.prune([kept.folder for kept in (version, *keep)], epoch=1)
         return version
 
@@ -100,6 +98,7 @@ def test_damage_loses_a_version_and_the_next_ones_are_whole(project, memory, dam
     elif damage == "a file is deleted":
         file.unlink()
     elif damage == "a bit flips":
+        wait_for_checksums(memory)
         flip_a_bit(file)
     else:
         shutil.rmtree(memory)
@@ -154,6 +153,7 @@ def test_a_stopped_run_moves_its_needed_versions_to_its_folder(project, memory):
 def test_a_damaged_version_is_neither_sent_nor_moved_to_the_run_folder_as_sound(project, memory):
     version = Trainer(project).publish()
     (file,) = memory.glob("*/*/model.safetensors")
+    wait_for_checksums(memory)
     as_published = folders.manifest_for(file.parent)
     flip_a_bit(file)
     assert read_published(project.config(), version.folder, folders.MANIFEST, 0, 10**6).decode() == as_published

@@ -92,7 +92,6 @@ class LedgerRecorder:
             self.kept = recorded.keep
             if trained.version:
                 self._explorers.notify(recorded.explorers, trained.step)
-                await self._version_thread(self._publisher.add_checksums, trained.version)
             await self._version_thread(self._publisher.prune, recorded.keep, self._epoch)
             self.steps.task_done()
 

@@ -5,7 +5,7 @@
       0/               a slot: a Hugging Face folder, locked by whoever reads or writes it
       0.stamp          which version the slot holds; absent while it is being written
       0.needed         present until the ledger no longer needs that version
-      0.manifest       its checksums, added once the explorers have been told of it
+      0.manifest       its checksums, added a moment after it is published
 
 A version's name has its step, its epoch and the area's token, so no other run or trainer can have the same one.
 """
@@ -81,9 +81,11 @@ class Slot:
         self._stamp.unlink(missing_ok=True)
         self._manifest.unlink(missing_ok=True)
 
-    def add_checksums(self) -> None:
-        """Record the checksums of what the slot holds now. This reads all of it."""
-        run_folder.replace_text(self._manifest, folders.manifest_for(self.folder))
+    def add_checksums(self, version: str) -> None:
+        """Record a version's checksums, so that later readers find damage. One that is no longer needed gets none."""
+        with suppress(OSError), locked(self.folder, fcntl.LOCK_SH):  # or it is being written again, or deleted
+            if self.version() == version and self.is_needed and not self._manifest.exists():
+                run_folder.replace_text(self._manifest, folders.manifest_for(self.folder))
 
     def manifest(self) -> str:
         """The slot's checksums as it was published or, if the trainer has not added those yet, as it is now."""

@@ -114,11 +114,6 @@ class Publisher:
         self._deltas_in_a_row = self._deltas_in_a_row + 1 if is_delta else 0
         return published, {"sync/bytes": _size(self._run_dir / name), "sync/full_bytes": _size(whole)}
 
-    def add_checksums(self, staged: Staged) -> None:
-        """Checksum a version in shared memory. Call it after the explorers are told, so that they do not wait."""
-        if self._slots and not staged.unfinished:
-            self._slots.add_checksums(staged.name)
-
     def forget_base(self) -> None:
         """Have the next version published whole."""
         if self._base:

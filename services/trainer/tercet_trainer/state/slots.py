@@ -4,8 +4,9 @@ import errno
 import fcntl
 import logging
 import shutil
+import threading
 from collections.abc import Collection, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import torch
@@ -21,6 +22,7 @@ from tercet_trainer.saved_weights import SavedWeights
 log = logging.getLogger(__name__)
 
 MAX_SLOTS = 8  # a schedule that needs more versions at once gets the others through the run folder
+_CHECKSUM_DELAY_S = 1.0  # the handover goes first, since both would read the slot on the same cores
 _ROOM_TO_SPARE = 2  # times a version's size: the memory that must be free for a new slot
 
 
@@ -60,12 +62,10 @@ class VersionSlots:
             except OSError as error:  # the version then counts as lost, and is published again
                 self._warn(error, weights.size)
                 self._remove(slot)
-
-    def add_checksums(self, version: str) -> None:
-        """Let later readers find damage to a version."""
-        if slot := shared_memory.find(self._root, self._run_dir, version):
-            with suppress(OSError):  # a version that is being deleted is found to be gone
-                slot.add_checksums()
+                return
+            checksums = threading.Timer(_CHECKSUM_DELAY_S, slot.add_checksums, [name_in_memory])
+            checksums.daemon = True
+            checksums.start()
 
     def release_all_but(self, needed: Collection[str]) -> None:
         """Let the slots of all other versions be filled again."""
