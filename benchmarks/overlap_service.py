@@ -14,6 +14,7 @@ from tercet_trainer.learner import Learner
 SLOTS = 16  # groups that the engine decodes at once
 MEDIAN_S, SIGMA, LONGEST_S = 0.6, 0.8, 4.0  # a group's time is log-normal, up to the length limit
 TRAIN_S = 0.7
+URGENT_S = 0.1  # for the trainer's check of the weights: the wait for the next free slot, and 16 tokens
 
 
 def seconds_for(prompt: list[int], seed: int) -> float:
@@ -39,9 +40,13 @@ class TimedEngine(Engine):
         task.add_done_callback(self._tasks.discard)
 
     async def _take_time(self, request: Request) -> None:
-        async with self._slots:
+        if request.urgent:
             version = self.version or 0
-            await asyncio.sleep(seconds_for(list(request.prompt), request.replies[0].seed))
+            await asyncio.sleep(URGENT_S)
+        else:
+            async with self._slots:
+                version = self.version or 0
+                await asyncio.sleep(seconds_for(list(request.prompt), request.replies[0].seed))
         for reply in request.replies:
             request.extend(reply, 0, -1.0, version, {0})
         self._announce([request])

@@ -148,6 +148,17 @@ def test_a_cancelled_request_frees_its_rows():
     assert scheduler.step() + scheduler.step() == [waiting] and decoder.room == 4096
 
 
+@pytest.mark.parametrize(("alone", "order"), [(False, [0, 3, 1, 2]), (True, [0, 1, 2, 3])])
+def test_an_urgent_request_gets_the_next_rows_unless_each_request_is_decoded_alone(alone, order):
+    work = [Request([2, 3 + seed], 2, 5, 1.0, seed) for seed in range(4)]
+    work[3].urgent = True
+    scheduler = scheduler_for(decoder_for(rows=2), (), alone=alone)
+    for request in work:
+        scheduler.add(request)
+        scheduler.step()
+    assert finish(scheduler) == [work[index] for index in order]
+
+
 @pytest.mark.parametrize("name", ["llama", "gpt2", "sliding window", "scaled logits"])
 @torch.no_grad()
 def test_replies_go_on_under_new_weights_as_a_cold_engine_would(name):

@@ -49,6 +49,7 @@ class Generation:
         prompt = await self._engines.tokenizer_thread(_prompt_tokens, chat, request)
         check_prompt_length(prompt, request.max_prompt_tokens)
         sampled = Request(prompt, sampling.samples, sampling.max_new_tokens, sampling.temperature, sampling.seed)
+        sampled.urgent = request.urgent
         engine = self._engines.all[self._engines.choose()]
         version = await engine.generate(sampled, _version(request))
         replies = [

@@ -103,7 +103,7 @@ class SamplerCheck:
     async def _probe(self, address: str, prompt: list[int], version: int) -> list[Experience]:
         """A few replies from an explorer. Empty if it did not get to this version in time."""
         request = explorer_pb2.GenerateRequest(
-            tokens=explorer_pb2.TokenIds(ids=prompt), sampling=_PROBE, version=version
+            tokens=explorer_pb2.TokenIds(ids=prompt), sampling=_PROBE, version=version, urgent=True
         )
         deadline = time.monotonic() + max(_LEAST_PATIENCE_S, _PROBE_PATIENCE * self._training_s)
         while (left_s := deadline - time.monotonic()) > 0:

@@ -51,6 +51,7 @@ class GenerateRequest(_message.Message):
     VERSION_FIELD_NUMBER: _builtins.int
     SYSTEM_FIELD_NUMBER: _builtins.int
     MAX_PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
+    URGENT_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     """One user message, or raw text if the run has `tasks.chat: false` or the model has no template."""
     messages_json: _builtins.str
@@ -63,6 +64,10 @@ class GenerateRequest(_message.Message):
     """Put before text or messages that have no system prompt."""
     max_prompt_tokens: _builtins.int
     """A longer prompt gets OUT_OF_RANGE."""
+    urgent: _builtins.bool
+    """Go ahead of the requests that wait for room in the engine. It is meant for a few tokens, as in the trainer's
+    check of the weights. vLLM and a `deterministic` run ignore it.
+    """
     @_builtins.property
     def tokens(self) -> Global___TokenIds:
         """Used as given."""
@@ -79,10 +84,11 @@ class GenerateRequest(_message.Message):
         version: _builtins.int | None = ...,
         system: _builtins.str | None = ...,
         max_prompt_tokens: _builtins.int | None = ...,
+        urgent: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_max_prompt_tokens", b"_max_prompt_tokens", "_system", b"_system", "_version", b"_version", "max_prompt_tokens", b"max_prompt_tokens", "messages_json", b"messages_json", "prompt", b"prompt", "sampling", b"sampling", "system", b"system", "text", b"text", "tokens", b"tokens", "version", b"version"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_prompt_tokens", b"_max_prompt_tokens", "_system", b"_system", "_version", b"_version", "max_prompt_tokens", b"max_prompt_tokens", "messages_json", b"messages_json", "prompt", b"prompt", "sampling", b"sampling", "system", b"system", "text", b"text", "tokens", b"tokens", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_prompt_tokens", b"_max_prompt_tokens", "_system", b"_system", "_version", b"_version", "max_prompt_tokens", b"max_prompt_tokens", "messages_json", b"messages_json", "prompt", b"prompt", "sampling", b"sampling", "system", b"system", "text", b"text", "tokens", b"tokens", "urgent", b"urgent", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__max_prompt_tokens: _TypeAlias = _typing.Literal["max_prompt_tokens"]  # noqa: Y015
     _WhichOneofArgType__max_prompt_tokens: _TypeAlias = _typing.Literal["_max_prompt_tokens", b"_max_prompt_tokens"]  # noqa: Y015

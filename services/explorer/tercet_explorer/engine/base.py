@@ -60,6 +60,7 @@ class Request:
         self.top_p, self.top_k = 1.0, 0
         self.likeliest = 0  # how many tokens to report at each position
         self.watched = False  # whether its caller wants each token as it comes
+        self.urgent = False  # whether it may go ahead of requests that wait for room
         self.versions: set[int] = set()
         # Of the prompt, as far as the engine can tell. What it computes again, as under new weights, counts again.
         self.prefilled_tokens = self.cached_tokens = 0

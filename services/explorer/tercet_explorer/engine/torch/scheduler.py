@@ -50,7 +50,7 @@ class _PendingPass:
 class Scheduler:
     """Decides which replies each pass decodes.
 
-    Requests are served in order. When the KV cache is full, the youngest rows wait and go on later.
+    Requests are served in order, urgent ones first. When the KV cache is full, the youngest rows wait and go on later.
     """
 
     def __init__(self, *, alone: bool = False) -> None:
@@ -72,7 +72,11 @@ class Scheduler:
     def add(self, request: Request) -> None:
         if self.idle:
             self._restore_limits()
-        self._waiting.append(_Waiting(request, list(request.replies), np.array(request.prompt)))
+        waiting = _Waiting(request, list(request.replies), np.array(request.prompt))
+        if request.urgent and not self._alone:  # it would split a request that is only partly seated
+            self._waiting.appendleft(waiting)
+        else:
+            self._waiting.append(waiting)
 
     def end(self, reply: Reply) -> None:
         """Stop extending one reply."""
