@@ -95,13 +95,19 @@ class Training:
         """Check the trainer's copy of a version, and have it rebuilt if it is lost and still needed."""
         if self._is_recovering:
             return False
-        is_whole = await asyncio.to_thread(Versions(self._config).is_whole, version)
+        is_whole = await self._verify(version)
         if not is_whole and version.folder in self._recorder.kept and not self._lost.done():
             log.warning("Version %d is gone or damaged. It is being rebuilt.", version.step)
             self._lost.set_result(None)
         return is_whole
 
+    async def _verify(self, version: Snapshot) -> bool:
+        """Read a version's files, and say whether they are all there and undamaged."""
+        reader = Versions(self._config)  # a new one, since a reader checks the checksums of its first slot only
+        return await asyncio.to_thread(reader.is_whole, version)
+
     async def _train_until_a_version_is_lost(self) -> None:
+        """Recover and train. It returns once a needed version is lost and all steps so far are recorded."""
         await self._recover()
         try:
             await self._train_to_the_end()
@@ -115,7 +121,7 @@ class Training:
         self._publisher.forget_base()
         await self._recorder.prune_checkpoints([checkpoint.folder for checkpoint in self._run.checkpoints])
         for version in self._run.needed_versions:
-            if not await asyncio.to_thread(Versions(self._config).is_whole, version):
+            if not await self._verify(version):
                 await self._rebuild(version.step)
         await self._go_towards(self._run.steps)
         step = self._leader.step
@@ -150,6 +156,7 @@ class Training:
             self._spacing.note_start()
 
     async def _train_to_the_end(self) -> None:
+        """Train on every batch that is left, and then write the last checkpoint and the final model."""
         schedule = Schedule(self._config, self._run.steps)
         while batch := await self._next_batch():
             with self._doing("waiting", "time/wait"):

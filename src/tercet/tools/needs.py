@@ -22,6 +22,7 @@ _PROCESS = 0.6e9  # torch, transformers and what the allocator keeps, or a CUDA 
 _SMALL_PROCESS = 0.08e9  # the launcher, the buffer or a worker
 _TOKENIZER = 0.35e9  # transformers and torch, in a process that loads no model
 _BYTES_A_TOKEN = 9  # in the ledger
+_FLOAT32 = 4  # bytes
 _CHECKPOINT_BYTES = 12  # a float32 weight and Adam's two moments
 _SAMPLER_BYTES_A_LOGIT = 12
 # FSDP has gathered weights in a buffer and in the model, and their gradients in the model and in a buffer.
@@ -96,10 +97,12 @@ def needs_of(config: Config, shape: Shape, prompt: int, steps: int) -> Needs:
 
 def _rank_bytes(config: Config, shape: Shape, group: _GroupSize, device: torch.device) -> tuple[float, float]:
     """A rank's peak on its device, and on the host if that is another."""
-    width, is_sharded = choose_dtype(config).itemsize, memory.rank_count(config) > 1
+    width = choose_dtype(config).itemsize
+    is_sharded = memory.rank_count(config) > 1
     training = _training_bytes(config, shape, group, device)
-    weights, offloaded = memory.rank_weight_bytes(config, shape), memory.offloaded_bytes(config, shape)
-    loaded_width = width if config.model.lora else 4
+    weights = memory.rank_weight_bytes(config, shape)
+    offloaded = memory.offloaded_bytes(config, shape)
+    loaded_width = width if config.model.lora else _FLOAT32
     # One weight, as it is stored and as it is kept. Mapped files do not count: the kernel takes their pages back.
     reading = shape.largest_weight * (shape.stored_width + loaded_width)
     passes_whole_through_host = not is_sharded and not config.model.quantize
@@ -115,10 +118,10 @@ def _training_bytes(config: Config, shape: Shape, group: _GroupSize, device: tor
     tokens = _micro_batch_tokens(config, shape, group, device)
     kept_layers = 1 if config.optimizer.gradient_checkpointing else shape.layers
     total = tokens * memory.activation_bytes(config, shape) + _logit_bytes(config, shape, group, tokens, device)
-    if width < 4:  # an adapter keeps a float32 copy of each of its inputs
-        total += tokens * kept_layers * shape.adapter_inputs * 4
+    if width < _FLOAT32:  # an adapter keeps a float32 copy of each of its inputs
+        total += tokens * kept_layers * shape.adapter_inputs * _FLOAT32
     if shape.is_plain:  # attention scores, in float32 and in the model's type
-        total += tokens * kept_layers * group.length * shape.stored_scores * (4 + width)
+        total += tokens * kept_layers * group.length * shape.stored_scores * (_FLOAT32 + width)
     if memory.rank_count(config) > 1:
         total += _GATHERED_COPIES * shape.gathered * width
     elif not config.model.lora:
@@ -127,6 +130,7 @@ def _training_bytes(config: Config, shape: Shape, group: _GroupSize, device: tor
 
 
 def _micro_batch_tokens(config: Config, shape: Shape, group: _GroupSize, device: torch.device) -> float:
+    """The tokens that a rank computes in its largest micro-batch."""
     if config.optimizer.micro_batch_tokens == "auto" and device.type == "cuda":
         return group.length
     limit = Limit(memory.micro_batch_tokens(config, shape, device), shares_prefixes=group.shares_prompt)
@@ -134,49 +138,71 @@ def _micro_batch_tokens(config: Config, shape: Shape, group: _GroupSize, device:
     if group.size < tokens:  # groups are kept whole, which leaves half of one unused on average
         tokens = max(group.size, tokens - group.size / 2)
     tasks = math.ceil(config.tasks.per_step / config.algorithm.minibatches)
-    return max(group.length, min(tokens, tasks * group.size / memory.rank_count(config)))
+    tokens_of_a_rank = tasks * group.size / memory.rank_count(config)
+    tokens = min(tokens, tokens_of_a_rank)
+    return max(group.length, tokens)  # a sequence is never split
 
 
 def _logit_bytes(config: Config, shape: Shape, group: _GroupSize, tokens: float, device: torch.device) -> float:
     """The logits that a micro-batch keeps for the backward pass, and those that are being worked on."""
     width = choose_dtype(config).itemsize
-    logits = tokens * group.samples * group.reply / max(1, group.size) * shape.vocabulary
+    reply_tokens = tokens * group.samples * group.reply / max(1, group.size)
+    logits = reply_tokens * shape.vocabulary
     if shape.is_plain:  # a sequence's are made at once, and all are kept
-        kept, at_once = logits, float(group.reply * shape.vocabulary)
+        kept = logits
+        at_once = float(group.reply * shape.vocabulary)
     else:
-        kept, at_once = min(logits, KEPT_CHUNKS * chunk_logits(device)), min(logits, chunk_logits(device))
-    kept_width = 3 * 4 if config.algorithm.entropy_bonus else width  # its gradient needs three float32 tensors
+        chunk = chunk_logits(device)
+        kept = min(logits, KEPT_CHUNKS * chunk)
+        at_once = min(logits, chunk)
+    kept_width = 3 * _FLOAT32 if config.algorithm.entropy_bonus else width  # its gradient needs three float32 tensors
     return kept * kept_width + 2 * at_once * width
 
 
 def _engine_bytes(config: Config, shape: Shape, group: _GroupSize, device: torch.device) -> tuple[float, float]:
     """An engine's peak on its device, and on the host if that is another."""
-    width, rollout = choose_dtype(config).itemsize, config.rollout
-    weights = memory.model_bytes(config, shape) + (4 * shape.trained if config.model.lora else 0)
-    rows = math.ceil(config.tasks.per_step / (rollout.explorers * rollout.engine_count)) * group.samples
-    if rollout.max_sequences != "auto":
-        rows = min(rows, rollout.max_sequences)
-    elif device.type == "cuda":
-        rows = group.samples
-    else:
-        rows = min(rows, memory.CPU_ROWS)
-    sampling = math.ceil(rows / group.samples) * group.size * shape.cached * width
+    width = choose_dtype(config).itemsize
+    adapter = _FLOAT32 * shape.trained if config.model.lora else 0
+    weights = memory.model_bytes(config, shape) + adapter
+    rows = _engine_rows(config, group, device)
+    cached_tokens = math.ceil(rows / group.samples) * group.size
+    sampling = cached_tokens * shape.cached * width
     sampling += rows * shape.vocabulary * _SAMPLER_BYTES_A_LOGIT
     prefill = group.samples * group.prompt if shape.is_plain else min(group.prompt, memory.CPU_PREFILL)
     sampling += prefill * shape.kept_a_layer * width
     if shape.is_plain:  # attention scores, in float32
-        sampling += prefill * group.prompt * shape.stored_scores * 4
+        sampling += prefill * group.prompt * shape.stored_scores * _FLOAT32
 
     if device.type == "cuda":
-        one_weight, whole_model = shape.largest_weight * (shape.stored_width + width), shape.parameters * width
+        one_weight = shape.largest_weight * (shape.stored_width + width)
+        whole_model = shape.parameters * width
         loading = one_weight if config.model.quantize else whole_model
         return _PROCESS + weights + sampling, _PROCESS + loading
     laid_out_for_onednn = shape.linear * width if device.type == "cpu" else 0
     return _PROCESS + weights + laid_out_for_onednn + sampling, 0
 
 
+def _engine_rows(config: Config, group: _GroupSize, device: torch.device) -> int:
+    """The most sequences that one engine decodes at once."""
+    rollout = config.rollout
+    engines = rollout.explorers * rollout.engine_count
+    rows = math.ceil(config.tasks.per_step / engines) * group.samples
+    if rollout.max_sequences != "auto":
+        return min(rows, rollout.max_sequences)
+    if device.type == "cuda":
+        return group.samples
+    return min(rows, memory.CPU_ROWS)
+
+
 def _version_bytes(config: Config, shape: Shape) -> int:
-    return shape.trained * (4 if config.model.lora else choose_dtype(config).itemsize)
+    """The size of one published version. Under LoRA, that is the adapter alone."""
+    width = _FLOAT32 if config.model.lora else choose_dtype(config).itemsize
+    return shape.trained * width
+
+
+def _lagging_versions(config: Config) -> int:
+    """How many versions sampling lags behind training."""
+    return math.ceil(config.sync.offset / config.sync.interval)
 
 
 def _slots_in_use(config: Config, steps: int) -> int:
@@ -184,7 +210,7 @@ def _slots_in_use(config: Config, steps: int) -> int:
     if not config.trains or config.sync.delta or not shared_memory.root(config):
         return 0
     published = 1 + math.ceil(steps / config.sync.interval)
-    return min(2 + math.ceil(config.sync.offset / config.sync.interval), published, MAX_SLOTS)
+    return min(2 + _lagging_versions(config), published, MAX_SLOTS)
 
 
 def _checkpoints_while_training(
@@ -198,9 +224,10 @@ def _checkpoints_while_training(
 
 
 def _disk_bytes(config: Config, shape: Shape, group: _GroupSize, steps: int) -> float:
+    """The most that the run's checkpoints, versions and ledger take on disk."""
     every = 1 if config.checkpoint.every == "auto" else config.checkpoint.every
     checkpoints = min(config.checkpoint.keep + 1, math.ceil(steps / every))
-    versions = 3 + math.ceil(config.sync.offset / config.sync.interval)
+    versions = 3 + _lagging_versions(config)
     if config.sync.delta:  # a chain of deltas, and the whole versions in scratch
         versions += 4
     weights = checkpoints * _CHECKPOINT_BYTES * shape.trained + versions * _version_bytes(config, shape)

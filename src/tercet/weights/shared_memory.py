@@ -64,6 +64,7 @@ class Slot:
         return str(stamp["version"]) if is_whole else None
 
     def sizes(self) -> dict[str, int]:
+        """The size of each of its files, by name."""
         return {file.name: file.stat().st_size for file in self.folder.iterdir()}
 
     @property
@@ -83,7 +84,8 @@ class Slot:
 
     def add_checksums(self, version: str) -> None:
         """Record a version's checksums, so that later readers find damage. One that is no longer needed gets none."""
-        with suppress(OSError), locked(self.folder, fcntl.LOCK_SH):  # or it is being written again, or deleted
+        # The lock fails if the slot is being written again or was deleted. Then the version is gone anyway.
+        with suppress(OSError), locked(self.folder, fcntl.LOCK_SH):
             if self.version() == version and self.is_needed and not self._manifest.exists():
                 run_folder.replace_text(self._manifest, folders.manifest_for(self.folder))
 
@@ -201,6 +203,7 @@ def _is_an_area_of_this_user(area: Path) -> bool:
 
 
 def _belongs_to(area: Path, run_dir: Path) -> bool:
+    """Whether this user's trainer made an area for this run folder."""
     try:
         return _is_an_area_of_this_user(area) and (area / "run").read_bytes() == bytes(run_dir.resolve())
     except OSError:
