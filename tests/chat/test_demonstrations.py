@@ -16,7 +16,7 @@ def shown(project, row, *overrides, template=None):
     if template:
         chat.tokenizer = byte_tokenizer(real_template(template))
     texts = []
-    for experience in demonstrations.encode(chat, *TaskReader(config, source).demonstrations(row), source.system):
+    for experience in demonstrations.encode(chat, TaskReader(config, source).demonstrations(row), source.system):
         pieces = [chat.decode([token], special=True) for token in experience.tokens.tolist()]
         texts.append(
             "".join(f"[{p}]" if loss else p for p, loss in zip(pieces, experience.mask, strict=True)).replace("][", "")

@@ -186,7 +186,7 @@ def test_supervised_gradients_are_trls_on_the_same_rows(project, model_folder, n
     )
     for model in (learner.policy.model, trainer.model.train()):
         nudge(model, 0, 0.02)
-    groups = [Group(demonstrations.encode(chat, *reader.demonstrations(row), None)) for row in rows]
+    groups = [Group(demonstrations.encode(chat, reader.demonstrations(row), None)) for row in rows]
     metrics = backward(learner, batch_of(config, groups))
     (loss := trainer.compute_loss(trainer.model, trainer.data_collator(list(trainer.train_dataset)))).backward()
     assert metrics["actor/loss"] == pytest.approx(loss.item(), rel=1e-4)

@@ -10,7 +10,6 @@ from tercet import run_folder
 from tercet.chat import demonstrations
 from tercet.chat.renderer import Chat
 from tercet.config import Config
-from tercet.data.rows import lookup
 from tercet.data.tasks import TaskReader
 from tercet.errors import TercetError
 from tercet.models.source import model_limits
@@ -61,10 +60,9 @@ class RowTokenizer:
         reader = self._readers[task["set"]]
         reason = "bad_task"
         try:
-            prompt, replies = reader.demonstrations(task["row"])
+            row = reader.demonstrations(task["row"])
             reason = "bad_prompt"
-            tools = lookup(task["row"], "tools")
-            group = demonstrations.to_group(self._chat, self._context, prompt, replies, reader.source.system, tools)
+            group = demonstrations.to_group(self._chat, self._context, row, reader.source.system)
             group.id, group.task_id = assignment.id, task["id"]
             payload = wire.encode_group(group)
         except demonstrations.RowTooLongError as error:

@@ -12,6 +12,7 @@ from prometheus_client import Gauge
 from tercet.chat import demonstrations
 from tercet.chat.renderer import Chat
 from tercet.config import Config
+from tercet.data.tasks import Demonstration
 from tercet.errors import TercetError
 from tercet.net import rpc
 from tercet.net.service import Addresses, until_first_ends
@@ -92,9 +93,10 @@ class Explorer(ServeCalls, explorer_pb2_grpc.ExplorerServiceServicer):
     ) -> explorer_pb2.TokenizeResponse:
         async with self._loaded(context) as chat:
             try:
-                row = json.loads(request.row_json)
+                given = json.loads(request.row_json)
+                row = Demonstration(given["prompt"], given["replies"], given.get("tools") or [])
                 group = await self._engines.tokenizer_thread(
-                    demonstrations.to_group, chat, self._engines.context, **row
+                    demonstrations.to_group, chat, self._engines.context, row, given["system"]
                 )
             except (TypeError, LookupError, AttributeError) as error:
                 raise ValueError(f"row_json is not as the proto describes it: {error}") from None

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from tercet.chat.renderer import Chat
-from tercet.data.tasks import Messages, Prompt, as_messages
+from tercet.data.tasks import Demonstration, Messages, Prompt, as_messages
 from tercet.errors import TercetError
 from tercet.records.experience import TRAIN_TABLE, Experience, Group, join_turns
 
@@ -12,26 +12,18 @@ class RowTooLongError(TercetError):
     """A row has more tokens than the model's context."""
 
 
-def to_group(
-    chat: Chat,
-    context: int | None,
-    prompt: Prompt,
-    replies: dict[str, Prompt],
-    system: str | None,
-    tools: object = None,
-) -> Group:
+def to_group(chat: Chat, context: int | None, row: Demonstration, system: str | None) -> Group:
     """The group, as yet without an id, that a row is trained on as. `context` is the model's, if it has a limit."""
-    experiences = encode(chat, prompt, replies, system, tools)
+    experiences = encode(chat, row, system)
     length = max(len(experience.tokens) for experience in experiences)
     if context and length > context:
         raise RowTooLongError(f"it has {length:,} tokens; the model's context is {context:,}")
     return Group(experiences, table=TRAIN_TABLE)
 
 
-def encode(
-    chat: Chat, prompt: Prompt, replies: dict[str, Prompt], system: str | None, tools: object = None
-) -> list[Experience]:
+def encode(chat: Chat, row: Demonstration, system: str | None) -> list[Experience]:
     """Tokenize a row's replies, each as an episode under its role. An empty prompt is part of the replies."""
+    prompt, replies, tools = row
     if not prompt and len(replies) == 2:
         prompt, replies = _split_shared_start(*replies.values())
     experiences = []

@@ -5,7 +5,7 @@ from typing import Literal, Self
 from pydantic import Field, JsonValue, model_validator
 
 from tercet.config.base import Device, Section
-from tercet.config.paths import FolderOrHubName
+from tercet.config.paths import FolderOrHubName, TemplateOrPath
 
 
 class LoraConfig(Section):
@@ -27,6 +27,11 @@ class ModelConfig(Section):
         description="The model to start from: a name on the Hugging Face Hub, a model's folder, or [an adapter's "
         "folder](lora.md#starting-from-an-adapter).",
     )
+    revision: str | None = Field(
+        None,
+        min_length=1,
+        description="The branch, tag or commit of a model on the Hub, for its weights and tokenizer. Unset: `main`.",
+    )
     dtype: Literal["auto", "float32", "bfloat16"] = Field(
         "auto",
         description="The precision that the model computes in: `float32`, `bfloat16`, or `auto` for bfloat16 where "
@@ -38,6 +43,11 @@ class ModelConfig(Section):
         "present.",
     )
     trust_remote_code: bool = Field(False, description="Run the Python code that comes with the model.")
+    chat_template: TemplateOrPath | None = Field(
+        None,
+        description="A [chat template](chat.md#another-template) to use in place of the model's: a Jinja file, or its "
+        "text. `final/` is saved with it.",
+    )
     chat_template_kwargs: dict[str, JsonValue] = Field(
         default_factory=dict,
         description="Keyword arguments for the chat template, such as `{enable_thinking: false}` for Qwen3.",
@@ -53,3 +63,7 @@ class ModelConfig(Section):
         if self.quantize and not self.lora:
             raise ValueError("quantized weights cannot be trained, so `quantize` needs an adapter; add `lora: {}`")
         return self
+
+    def revision_of(self, source: object) -> str | None:
+        """The revision to load a model or a tokenizer at. Only `path` has one: not a teacher, nor a run's folder."""
+        return self.revision if str(source) == self.path else None

@@ -62,6 +62,15 @@ def _resolve_reference(reference: str, folders: BaseFolders) -> str:
     return f"{_resolve_input(file, folders)}:{function}"
 
 
+def is_jinja(text: str) -> bool:
+    """Whether a text is a template itself, and not the path of one."""
+    return "{{" in text or "{%" in text
+
+
+def _resolve_template(template: str, folders: BaseFolders) -> str:
+    return template if is_jinja(template) else _resolve_input(template, folders)
+
+
 def _validator(resolve: Callable[[str, BaseFolders], str]) -> Callable[[Any, ValidationInfo], Any]:
     """A validator that applies `resolve` to text. Any other value is left for the key's type to judge."""
 
@@ -89,6 +98,8 @@ OutputPath = Annotated[Path, BeforeValidator(_validator(_resolve_output))]
 InputPath = Annotated[Path, BeforeValidator(_validator(_resolve_input))]
 # A model or a data set: its folder, or its name on the Hugging Face Hub.
 FolderOrHubName = Annotated[str, Field(min_length=1), BeforeValidator(validate_folder_or_name)]
+# A Jinja template: its file, or its text.
+TemplateOrPath = Annotated[str, Field(min_length=1), BeforeValidator(_validator(_resolve_template))]
 # A built-in's name, `file.py:function` or `package.module:function`.
 FunctionReference = Annotated[str, BeforeValidator(_validate_reference)]
 # Any value. It may be a `file.py:function`, or a list with some in it.

@@ -1,12 +1,22 @@
 """The config's `rollout` section."""
 
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from tercet.config.base import MAX_SAMPLES, MAX_TEMPERATURE, MIN_TEMPERATURE, Device, Section, Size
 from tercet.config.paths import FunctionReference, WorkflowArgument
 from tercet.config.vllm import VllmConfig
+
+MAX_STOPS = 16
+MAX_STOP_CHARS = 256
+
+
+def _as_list(value: object) -> object:
+    return [value] if isinstance(value, str) else value
+
+
+Stops = Annotated[list[Annotated[str, Field(min_length=1, max_length=MAX_STOP_CHARS)]], BeforeValidator(_as_list)]
 
 
 class RolloutConfig(Section):
@@ -22,6 +32,12 @@ class RolloutConfig(Section):
         description="The group size: how many replies, or episodes, are sampled for each task and compared.",
     )
     max_new_tokens: int = Field(256, ge=1, le=1 << 20, description="The most tokens in a reply.")
+    stop: Stops = Field(
+        default_factory=list,
+        max_length=MAX_STOPS,
+        description="Texts or special tokens that [end a reply](chat.md#where-a-reply-ends), such as `</answer>`. The "
+        "text stays in the reply.",
+    )
     temperature: float = Field(
         1.0,
         ge=MIN_TEMPERATURE,

@@ -69,6 +69,11 @@ class ServeConfig(Section):
     model_name: str | None = Field(
         None, min_length=1, description="The model's name in API responses. Unset: taken from `model.path`."
     )
+    separate_reasoning: bool = Field(
+        False,
+        description="Leave a reply's [reasoning](chat.md#reasoning) out of `content`, so that it is only in "
+        "`reasoning_content`. A request's own `separate_reasoning` overrides it.",
+    )
     max_pending: int = Field(
         1024, ge=1, description="The most replies that may be queued or under way. Past that, requests get HTTP 429."
     )

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import jinja2
 import jinja2.meta
@@ -18,6 +18,15 @@ from tercet.usercode import USER_ERRORS, describe_failure, load_function
 Message = dict[str, Any]  # in OpenAI's form
 Messages = list[Message]
 Prompt = str | Messages
+Tools = list[dict[str, Any]]  # each a function's schema
+
+
+class Demonstration(NamedTuple):
+    """What a row gives to imitate or compare."""
+
+    prompt: Prompt  # empty if the replies include it
+    replies: dict[str, Prompt]  # by role
+    tools: Tools
 
 
 def as_messages(prompt: Prompt, system: str | None = None) -> Messages:
@@ -84,9 +93,16 @@ class TaskReader:
             raise _missing(row, column, "tasks.answer")
         return prompt, row
 
-    def demonstrations(self, row: Row) -> tuple[Prompt, dict[str, Prompt]]:
-        """The prompt, which is empty if the replies include it, and the replies to imitate or compare, by role."""
+    def tools(self, row: Row) -> Tools:
+        """The tools that a row offers the model. Give it the row that `prepare` returned."""
+        return lookup(row, "tools") or []
+
+    def demonstrations(self, row: Row) -> Demonstration:
+        """The row's replies, for SFT or DPO."""
         row = self._mapped(row)
+        return Demonstration(*self._prompt_and_replies(row), self.tools(row))
+
+    def _prompt_and_replies(self, row: Row) -> tuple[Prompt, dict[str, Prompt]]:
         if self._in_pairs:
             pair = {role: _text_or_messages(row, role, "for `dpo`") for role in ("chosen", "rejected")}
             return self._prompt(row, required=False), pair

@@ -85,7 +85,9 @@ def preflight(config: Config, tasks: TaskSets, processes: Processes) -> None:
 
 def read_row(reader: TaskReader, row: Row) -> Prompt:
     """Read a row as a run would, and return its prompt."""
-    prompt, _ = reader.demonstrations(row) if reader.source.demonstrations else reader.prepare(row)
+    if reader.source.demonstrations:
+        return reader.demonstrations(row).prompt
+    prompt, _ = reader.prepare(row)
     return prompt
 
 

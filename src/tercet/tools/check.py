@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from tercet.config import Config
-from tercet.data.rows import Row, gold_answer, lookup
+from tercet.data.rows import Row, gold_answer
 from tercet.data.sets import TaskSet
 from tercet.data.tasks import Prompt, TaskReader
 from tercet.errors import TercetError
@@ -216,9 +216,7 @@ class _Checker:
     def _demonstrations(self, reader: TaskReader, row: Row) -> list[Experience]:
         from tercet.chat import demonstrations
 
-        return demonstrations.encode(
-            self._chat, *reader.demonstrations(row), reader.source.system, lookup(row, "tools")
-        )
+        return demonstrations.encode(self._chat, reader.demonstrations(row), reader.source.system)
 
     def _as_reply(self, text: str) -> EpisodeOutput:
         tokens = self._chat.encode_rendered(text)

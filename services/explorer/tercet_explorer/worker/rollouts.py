@@ -13,7 +13,7 @@ from typing import Any
 import grpc
 
 from tercet.config import Config
-from tercet.data.rows import gold_answer, lookup
+from tercet.data.rows import gold_answer
 from tercet.data.tasks import TaskReader, as_messages
 from tercet.errors import TercetError
 from tercet.net import rpc, streams
@@ -112,8 +112,7 @@ class JobRunner:
 
     async def _demonstrate(self, rollout: _Rollout) -> Group:
         async with rollout.user_code():
-            prompt, replies = rollout.reader.demonstrations(rollout.task["row"])
-        given = {"prompt": prompt, "replies": replies, "tools": lookup(rollout.task["row"], "tools")}
+            given = rollout.reader.demonstrations(rollout.task["row"])._asdict()
         return wire.decode_group(await asyncio.wrap_future(rollout.client.tokenize(given)))
 
     async def _sample(self, rollout: _Rollout) -> Group:
