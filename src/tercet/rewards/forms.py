@@ -42,12 +42,12 @@ class GroupFunction:
         self.label = config.label
         self._is_built_in = config.fn in built_in
         self._args = dict(config.args)  # for each call
-        self._function = load_function(built_in.get(config.fn, config.fn), key)
-        self._names, self._takes_all = _parameters(self._function)
+        self.function = load_function(built_in.get(config.fn, config.fn), key)
+        self._names, self._takes_all = _parameters(self.function)
         if self._is_factory():
-            self._function = self._call_factory(key)
+            self.function = self._call_factory(key)
             self._args = {}
-            self._names, self._takes_all = _parameters(self._function)
+            self._names, self._takes_all = _parameters(self.function)
 
     async def __call__(self, group: GroupArguments) -> Any:
         """What the function returns for the group. For a function of one reply, a list of what it returns for each."""
@@ -61,7 +61,7 @@ class GroupFunction:
 
     def _is_factory(self) -> bool:
         """Whether the config names something that makes the function, rather than the function itself."""
-        if inspect.isclass(self._function):
+        if inspect.isclass(self.function):
             return True
         if self._names & (_BY_GROUP | _BY_REPLY):
             return False
@@ -69,7 +69,7 @@ class GroupFunction:
 
     def _call_factory(self, key: str) -> Callable[..., Any]:
         try:
-            function: object = self._function(**self._args)
+            function: object = self.function(**self._args)
             if not callable(function):
                 raise TypeError("it takes no `completions`, `solution_str` or `response`, and returns no function")
         except USER_ERRORS as error:
@@ -116,7 +116,7 @@ class GroupFunction:
     async def _call(self, keywords: dict[str, Any]) -> Any:
         """Call the function with those of the keywords that it takes."""
         accepted = {name: value for name, value in keywords.items() if self._takes_all or name in self._names}
-        result = self._function(**accepted | self._args)
+        result = self.function(**accepted | self._args)
         return await result if inspect.isawaitable(result) else result
 
     async def _call_together(self, calls: list[dict[str, Any]]) -> list[Any]:

@@ -5,11 +5,12 @@ import json
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from tercet.config import Config
+from tercet.config.data import RewardConfig
 from tercet.data.rows import Row, gold_answer
 from tercet.data.tasks import Messages, Prompt
 from tercet.rewards import text
@@ -58,6 +59,7 @@ class EpisodeOutput:
     finish_reason: str
     messages: Messages | None = None  # all that followed the prompt, if that is more than the text
     reward: float | None = None  # from its workflow
+    reply_lengths: tuple[int, ...] = ()  # the tokens in each turn's reply; unset, `tokens` is one reply
 
 
 @dataclass
@@ -77,9 +79,19 @@ class Scorer:
 
     def __init__(self, config: Config) -> None:
         self._config = config
-        self._rewards = [(GroupFunction(reward, "rewards", REWARDS), reward.weight) for reward in config.rewards]
+        self._rewards = [(GroupFunction(reward, "rewards", REWARDS), reward) for reward in config.rewards]
         self._filters = [GroupFunction(function, "filters", FILTERS) for function in config.filters]
         self._shaping = [GroupFunction(function, "shaping", SHAPING) for function in config.shaping]
+
+    def only(self, reward: RewardConfig) -> "Scorer":
+        """A scorer with just one of the config's rewards, which is not set up again."""
+        scorer = copy.copy(self)
+        scorer._rewards = [(function, config) for function, config in self._rewards if config is reward]
+        return scorer
+
+    def function_of(self, reward: RewardConfig) -> Callable[..., Any]:
+        """What is called for one of the config's rewards."""
+        return next(function.function for function, config in self._rewards if config is reward)
 
     async def score(
         self,
@@ -98,8 +110,8 @@ class Scorer:
         group = _GroupScoring(prompt, row, answer_column, outputs, state)
         scores = group.scores
         try:
-            for function, weight in self._rewards:
-                await group.add_reward(function, weight)
+            for function, reward in self._rewards:
+                await group.add_reward(function, reward.weight)
             if training:
                 for function in self._filters:
                     await group.apply_filter(function)
@@ -122,7 +134,9 @@ class Scorer:
         if algorithm.overlong:
             limit = self._config.rollout.max_new_tokens
             penalize = text.length_penalty(max_tokens=limit, free_tokens=limit * (1 - algorithm.overlong))
-            penalties = penalize([output.tokens for output in outputs])
+            # The limit is on each reply, so an episode is judged by its longest.
+            lengths = [max(output.reply_lengths, default=len(output.tokens)) for output in outputs]
+            penalties = penalize([range(length) for length in lengths])
             _reshape(scores, [(total or 0) + penalty for total, penalty in zip(scores.totals, penalties, strict=True)])
 
 

@@ -1,6 +1,5 @@
 """`tercet check`: what a run would see, without loading weights."""
 
-import asyncio
 import itertools
 import statistics
 import textwrap
@@ -8,15 +7,15 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from tercet.config import Config
-from tercet.data.rows import Row, gold_answer
+from tercet.data.rows import Row
 from tercet.data.sets import TaskSet
-from tercet.data.tasks import Prompt, TaskReader
-from tercet.errors import TercetError
+from tercet.data.tasks import TaskReader
 from tercet.launch.preflight import check_models_and_code, located, read_row, rows_of
 from tercet.models.source import model_limits
 from tercet.net import security
 from tercet.records.experience import Experience
-from tercet.rewards.scoring import EpisodeOutput, Scorer, Scores, TrainerState
+from tercet.rewards.scoring import Scorer
+from tercet.tools.reward_trial.trial import RewardTrial
 from tercet_buffer.run.tasksets import TaskSets
 
 if TYPE_CHECKING:
@@ -26,11 +25,8 @@ Show = Callable[[str], None]
 
 # How many rows of each set are treated so.
 SHOWN = 2
-SCORED = 16
 MEASURED = 2000
 _TYPICAL_PROMPT = 1000  # tokens, where there are no tasks to measure
-# A gold answer is not expected to do well on these.
-_NOT_ABOUT_THE_ANSWER = ("length_penalty", "regex")
 
 
 def check_project(config: Config, show: Show) -> list[str]:
@@ -102,7 +98,8 @@ class _Checker:
     """Renders and scores a set's first rows."""
 
     def __init__(self, config: Config, chat: "Chat", scorer: Scorer, show: Show) -> None:
-        self._config, self._chat, self._scorer, self._show = config, chat, scorer, show
+        self._config, self._chat, self._show = config, chat, show
+        self._trial = RewardTrial(config, scorer, self._encode_reply)
         self.longest = 0  # the tokens of the longest row that has been measured
 
     def measure(self, tasks: TaskSet) -> list[str]:
@@ -135,30 +132,14 @@ class _Checker:
                     start = end
 
     def show_and_score(self, tasks: TaskSet) -> list[str]:
-        """Score each row's gold answer beside an empty reply, and warn of rewards that fail or cannot tell."""
-        source = tasks.source
-        reader = TaskReader(self._config, source)
-        all_scores, has_any_gold = [], False
-        for index, stored_row in rows_of(tasks, SCORED):
-            prompt, row = reader.prepare(stored_row)
-            gold = gold_answer(row, source.answer)
-            has_gold = isinstance(gold, str | int | float)
-            has_any_gold = has_any_gold or has_gold
-            reply = self._as_reply(str(gold) if has_gold else "A reply.")
-            scores = self._score_beside_an_empty_reply(prompt, row, reply, source.answer)
-            all_scores.append(scores)
-            if index < SHOWN:
-                self._show(f"\n{tasks.locate(index)}")
-                self._show_tokens("prompt", self._chat.encode(prompt, source.system), mask=0)
-                self._show_tokens(f"reply ({'gold' if has_gold else 'a stand-in'})", reply.tokens, mask=1)
-                self._show_scores(scores)
-
-        failures = [f"{tasks.locate(index)}: {scores.error}" for index, scores in enumerate(all_scores) if scores.error]
-        if len(failures) == len(all_scores) and self._config.rollout.workflow == "single_turn":
-            raise TercetError(failures[0])
-        warnings = failures[:1]
-        if has_any_gold:
-            warnings += self._rewards_that_gold_fails(tasks, all_scores)
+        """Show the first prompts with a made-up reply and its rewards, and warn of rewards that look wrong."""
+        examples, warnings = self._trial.run(tasks)
+        for example in examples:
+            self._show(f"\n{example.place}")
+            self._show_tokens("prompt", self._chat.encode(example.prompt, tasks.source.system), mask=0)
+            self._show_tokens(example.title, example.tokens, mask=1)
+            for line in example.score_lines:
+                self._show(f"  {line}")
         return warnings
 
     def _length(self, reader: TaskReader, row: Row) -> int:
@@ -186,49 +167,16 @@ class _Checker:
             )
         return warnings
 
-    def _rewards_that_gold_fails(self, tasks: TaskSet, all_scores: list[Scores]) -> list[str]:
-        warnings = []
-        for reward in self._config.rewards:
-            if reward.weight <= 0 or reward.fn in _NOT_ABOUT_THE_ANSWER:
-                continue
-            failing = []  # the index of each such task, and what its gold answer gets
-            for index, scores in enumerate(all_scores):
-                if scores.error:
-                    continue
-                gold, empty = (values.get(reward.label) for values in scores.by_function)
-                if gold is None or gold <= (empty or 0.0):
-                    failing.append((index, gold))
-            if failing:
-                index, gold = failing[0]
-                warnings.append(
-                    f"the gold answer fails the reward '{reward.label}' in {len(failing)} of {len(all_scores)} tasks "
-                    f"tried: at {tasks.locate(index)} it gets {gold}, no more than an empty "
-                    "reply. Check `tasks.answer` and the reward."
-                )
-        return warnings
-
-    def _score_beside_an_empty_reply(
-        self, prompt: Prompt, row: Row, reply: EpisodeOutput, column: str | None
-    ) -> Scores:
-        replies = [reply, self._as_reply("")]
-        return asyncio.run(self._scorer.score(prompt, row, replies, TrainerState(), answer_column=column))
-
     def _demonstrations(self, reader: TaskReader, row: Row) -> list[Experience]:
         from tercet.chat import demonstrations
 
         return demonstrations.encode(self._chat, reader.demonstrations(row), reader.source.system)
 
-    def _as_reply(self, text: str) -> EpisodeOutput:
+    def _encode_reply(self, text: str) -> list[int]:
+        """The ids of a finished reply with this text."""
         tokens = self._chat.encode_rendered(text)
         end_token = self._chat.tokenizer.eos_token_id
-        return EpisodeOutput(text, tokens if end_token is None else [*tokens, end_token], "stop")
-
-    def _show_scores(self, scores: Scores) -> None:
-        labels = ("that reply", "an empty reply")
-        for label, total, values in zip(labels, scores.totals, scores.by_function, strict=True):
-            if values:
-                listed = ", ".join(f"{name} {value}" for name, value in values.items())
-                self._show(f"  reward for {label}: {total} ({listed})")
+        return tokens if end_token is None else [*tokens, end_token]
 
     def _show_tokens(self, title: str, tokens: list[int], mask: int) -> None:
         text = self._chat.decode(tokens, special=True).rstrip("\n")
