@@ -12,11 +12,12 @@ import xxhash
 from tercet.config.data import Source
 from tercet.data import shards
 from tercet.data.delimited import read_delimited
+from tercet.data.layouts import CONVERSATION_COLUMNS
 from tercet.data.rows import ANSWER_COLUMNS, Row, lookup
 from tercet.data.shards import Shard
 from tercet.errors import TercetError
 
-_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow")
+_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow", ".feather")
 _NOT_DATA = ("state.json", "dataset_info.json", "dataset_infos.json", "dataset_dict.json")
 _SPLIT_NAME = re.compile(r"(?i)(?<![a-z])(train|test|valid(?:ation)?|val|dev|eval)(?![a-z])")
 _MAX_DIGITS = 20  # of a number in a file's name
@@ -109,6 +110,9 @@ def _files_in_folder(folder: Path, split: str, key: str) -> list[Path]:
         relative = file.relative_to(folder)
         if _is_data(relative) and file.is_file():
             splits_by_file[file] = {name.lower() for name in _SPLIT_NAME.findall(str(relative))}
+    # Beside files of another format, a Feather file is most likely a copy of them.
+    others = {file: splits for file, splits in splits_by_file.items() if _suffix(file) != ".feather"}
+    splits_by_file = others or splits_by_file
     all_splits = {name for splits in splits_by_file.values() for name in splits}
     if len(all_splits) <= 1:
         return list(splits_by_file)
@@ -143,12 +147,12 @@ def _suffix(path: Path) -> str:
 
 def _read(path: Path, what: str, source: Source) -> Shard:
     match _suffix(path):
-        case ".parquet" | ".arrow" if path.is_file():
+        case ".parquet" | ".arrow" | ".feather" if path.is_file():
             return shards.read_arrow(path, what)
         case ".csv" | ".tsv":
             in_template = re.findall(r"{{\s*(\w+)", source.template or "")
             expected = [source.prompt or "prompt", source.answer or "answer", *ANSWER_COLUMNS, *in_template]
-            return read_delimited(path, what, expected)
+            return read_delimited(path, what, [*expected, *CONVERSATION_COLUMNS])
         case ".xlsx" | ".xls" | ".ods":
             raise TercetError(f"{what} {path} is a spreadsheet. Save it as CSV UTF-8.")
     return shards.read_json(path, what)

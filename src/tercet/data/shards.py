@@ -17,6 +17,7 @@ MAX_FILE_BYTES = 4 << 30
 MAX_ROW_CHARS = 8 << 20
 _FINGERPRINTED_ROWS = 1000
 _MAX_CAUSE_CHARS = 500
+_FEATHER_MARK = b"ARROW1"
 
 
 @dataclass
@@ -90,9 +91,9 @@ def _rows_of(document: dict[str, Any]) -> list[Any]:
         return [document]
     first = values[0]
 
-    # {"data": [row, row]}, unless these are the messages of one row
+    # {"data": [row, row]}, unless these are the messages or the tools of one row
     tables = [value for value in values if isinstance(value, list) and value and isinstance(value[0], dict)]
-    if len(tables) == 1 and "role" not in tables[0][0]:
+    if len(tables) == 1 and not _is_part_of_a_row(tables[0][0]):
         return tables[0]
 
     # {"column": [cell, cell]}, as `datasets` writes it
@@ -106,6 +107,11 @@ def _rows_of(document: dict[str, Any]) -> list[Any]:
         # {"id": row, "other id": row}
         return values
     return [document]
+
+
+def _is_part_of_a_row(item: dict[str, Any]) -> bool:
+    """Whether an object is a message or a tool's schema."""
+    return "role" in item or item.keys() >= {"from", "value"} or item.keys() == {"type", "function"}
 
 
 def _explain(error: ValueError) -> str:
@@ -130,17 +136,30 @@ def _columns(rows: Iterable[Row]) -> dict[str, set[type]]:
 
 
 def read_arrow(path: Path, what: str) -> Shard:
-    """Read a Parquet or Arrow file. `what` names it in errors."""
+    """Read a Parquet, Arrow or Feather file. `what` names it in errors."""
     import pyarrow.parquet
 
+    from tercet.data.padding import restored_columns
+
     try:
-        if path.suffix.lower() == ".arrow":
-            table = pyarrow.ipc.open_stream(pyarrow.memory_map(str(path))).read_all()
-        else:
+        if path.suffix.lower() == ".parquet":
             table = pyarrow.parquet.ParquetFile(path).read(use_threads=False)
+        else:
+            file = pyarrow.memory_map(str(path))
+            is_feather = file.read_at(len(_FEATHER_MARK), 0) == _FEATHER_MARK  # `datasets` writes a stream instead
+            open_table = pyarrow.ipc.open_file if is_feather else pyarrow.ipc.open_stream
+            table = open_table(file, options=pyarrow.ipc.IpcReadOptions(use_threads=False)).read_all()
     except (OSError, pyarrow.ArrowException) as error:
         raise TercetError(f"{what} {path} cannot be read: {first_line(error)}") from None
-    return _indexed(str(path), table.num_rows, lambda index: table.slice(index, 1).to_pylist()[0])
+
+    def stored(index: int) -> Row:
+        return dict(table.slice(index, 1).to_pylist()[0])
+
+    def row(index: int) -> Row:
+        columns = stored(index)
+        return columns | restored_columns(columns, table.schema)
+
+    return _indexed(str(path), table.num_rows, stored, row)
 
 
 def read_dataset(name: str, subset: str | None, split: str, key: str) -> Shard:
@@ -158,7 +177,29 @@ def read_dataset(name: str, subset: str | None, split: str, key: str) -> Shard:
         one_line = " ".join(str(error).split())[:_MAX_CAUSE_CHARS]
         problem = f"it has no split {error}" if isinstance(error, KeyError) else one_line
         raise TercetError(f"{key}.dataset: '{name}' cannot be loaded: {problem}") from None
-    return _indexed(name, len(rows), rows.__getitem__)
+    return _shard_of_dataset(name, rows)
+
+
+def _shard_of_dataset(name: str, rows: Any) -> Shard:
+    from tercet.data.padding import holds_files, restored_columns
+
+    schema, tables = rows.data.schema, rows.with_format("arrow")
+    # Decoding an image or a sound takes packages that may be missing, so those stay as they are stored.
+    files = [column.name for column in schema if holds_files(column.type)]
+    if files:
+        rows = rows.with_format(columns=[column for column in rows.column_names if column not in files])
+
+    def with_files(index: int, raw: Row) -> Row:
+        return dict(rows[index]) | {column: raw[column] for column in files}
+
+    def stored(index: int) -> Row:
+        return with_files(index, tables[index].select(files).to_pylist()[0] if files else {})
+
+    def row(index: int) -> Row:
+        raw = tables[index].to_pylist()[0]
+        return with_files(index, raw) | restored_columns(raw, schema)
+
+    return _indexed(name, len(rows), stored, row)
 
 
 def read_reasoning_gym(name: str, settings: dict[str, Any], key: str) -> Shard:
@@ -175,11 +216,11 @@ def read_reasoning_gym(name: str, settings: dict[str, Any], key: str) -> Shard:
     return Shard(len(rows), lambda index: dict(rows[index]), lambda index: f"{name}, row {index + 1}", fingerprint)
 
 
-def _indexed(name: str, size: int, row: Callable[[int], Row]) -> Shard:
-    """A shard over a library's table.
+def _indexed(name: str, size: int, stored: Callable[[int], Row], row: Callable[[int], Row]) -> Shard:
+    """A shard over a library's table. `stored` gives a row as the library does, and `row` as it is handed on.
 
     Its fingerprint is of rows spread over the table, since the library's own may change from version to version.
     """
-    spread = [row(index) for index in range(0, size, max(1, size // _FINGERPRINTED_ROWS))]
+    spread = [stored(index) for index in range(0, size, max(1, size // _FINGERPRINTED_ROWS))]
     fingerprint = xxhash.xxh3_128_hexdigest(json.dumps([size, spread], default=str).encode())
     return Shard(size, row, lambda index: f"{name}, row {index + 1}", fingerprint)

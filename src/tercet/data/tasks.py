@@ -1,24 +1,30 @@
-"""The way from a row to a prompt."""
+"""The way from a row to a prompt, its replies and its tools."""
 
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Mapping
 from typing import Any, NamedTuple
-
-import jinja2
-import jinja2.meta
-from jinja2.sandbox import SandboxedEnvironment
-from pydantic_core import from_json
 
 from tercet.config import Config
 from tercet.config.data import Source
-from tercet.data.rows import Row, gold_answer, lookup
-from tercet.errors import TercetError, did_you_mean
+from tercet.data import media, repeats
+from tercet.data.cells import is_empty
+from tercet.data.layouts import CONVERSATION_COLUMNS, SYSTEM_COLUMNS, TOOL_COLUMNS, Layout, Question
+from tercet.data.messages import Message as Message
+from tercet.data.messages import Messages as Messages
+from tercet.data.messages import Prompt as Prompt
+from tercet.data.messages import as_messages as as_messages
+from tercet.data.messages import convert, stored_messages, text_of
+from tercet.data.repeats import Replies
+from tercet.data.rows import Row, fold, gold_answer, lookup
+from tercet.data.schemas import Tools as Tools
+from tercet.data.schemas import without_foreign_arguments
+from tercet.data.templates import TextTemplate
+from tercet.errors import TercetError
 from tercet.usercode import USER_ERRORS, describe_failure, load_function
 
-Message = dict[str, Any]  # in OpenAI's form
-Messages = list[Message]
-Prompt = str | Messages
-Tools = list[dict[str, Any]]  # each a function's schema
+_REPLY_COLUMNS = ("completion", "response", "answer")
+# A task's other columns are there for its rewards. These look as if the model should see them.
+_PROMPT_LIKE = (*CONVERSATION_COLUMNS, *SYSTEM_COLUMNS, *TOOL_COLUMNS, "instruction", "input", "context", "history")
+_MIN_QUOTED_CHARS = 20  # a shorter text may be inside a message by chance
 
 
 class Demonstration(NamedTuple):
@@ -29,39 +35,25 @@ class Demonstration(NamedTuple):
     tools: Tools
 
 
-def as_messages(prompt: Prompt, system: str | None = None) -> Messages:
-    """A prompt as a new list of messages. `system` goes first, unless the prompt has a system message of its own."""
-    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
-    has_system = messages and isinstance(messages[0], dict) and messages[0].get("role") == "system"
-    if system and not has_system:
-        messages.insert(0, {"role": "system", "content": system})
-    return messages
+def text_template(text: str, key: str) -> TextTemplate:
+    """Compile a template into a function from a row to text. `key` names the template in errors."""
+    return TextTemplate(text, key)
 
 
-def text_template(text: str, key: str) -> Callable[[Mapping[str, Any]], str]:
-    """Compile a template into a function from a row to text. `key` names the template in errors.
+class _MapInput(dict[str, Any]):
+    """A row for the user's `map`. `row[name]` finds a column as `lookup` does, and the names asked for are noted."""
 
-    It is Jinja rather than str.format, whose single braces would take the \\boxed{answer} in a prompt for a column.
-    """
-    environment = SandboxedEnvironment(undefined=jinja2.StrictUndefined, keep_trailing_newline=True)
-    try:
-        template = environment.from_string(text)
-        names = jinja2.meta.find_undeclared_variables(environment.parse(text))
-    except jinja2.TemplateError as error:
-        raise TercetError(f"{key} is not a Jinja template: {error}.") from None
+    def __init__(self, row: Row) -> None:
+        super().__init__(row)
+        self.asked_for: list[object] = []
 
-    def render(row: Mapping[str, Any]) -> str:
-        values = {name: lookup(row, name) for name in names}
-        try:
-            return template.render({name: value for name, value in values.items() if value is not None})
-        except (jinja2.TemplateError, TypeError, ValueError, ArithmeticError) as error:
-            raise TercetError(f"{key}: {error}. The columns are: {', '.join(map(str, row))}.") from None
+    def __getitem__(self, name: str) -> Any:
+        self.asked_for.append(name)
+        return super().__getitem__(name)
 
-    return render
-
-
-class _AnyCase(dict[str, Any]):
-    """A row for the user's `map`, in which `row[name]` finds a column as `lookup` does."""
+    def get(self, name: str, default: Any = None, /) -> Any:
+        self.asked_for.append(name)
+        return super().get(name, default)
 
     def __missing__(self, name: str) -> Any:
         value = lookup(self, name) if isinstance(name, str) else None
@@ -79,109 +71,180 @@ class TaskReader:
         self._column = source.prompt or default_column
         self._map = load_function(source.map, "tasks.map") if source.map else None
         self._template = text_template(source.template, "tasks.template") if source.template else None
+        self._template_columns = self._template.columns if self._template else set()
         checks_answers = any(reward.fn in ("math", "exact_match") for reward in config.rewards)
         self._needs_answer = bool(source.answer) or checks_answers
         self._needs_prompt = config.rollout.workflow in ("single_turn", "tools") or bool(source.prompt)
         self._in_pairs = config.algorithm.learns_from_pairs
 
     def prepare(self, row: Row) -> tuple[Prompt, Row]:
-        """The row's prompt, and the row as rewards see it."""
-        row = self._mapped(row)
-        prompt = self._prompt(row, required=self._needs_prompt)
-        column = self.source.answer or "answer"
-        if self._needs_answer and column not in row and gold_answer(row, self.source.answer) is None:
-            raise _missing(row, column, "tasks.answer")
+        """The row's prompt, and the row as rewards see it.
+
+        A conversation's last reply, or Alpaca's output, becomes the `answer` of a row that has no gold answer.
+        """
+        layout = self._layout(row)
+        prompt, reference = self._task(layout)
+        row, column = layout.row, self.source.answer or "answer"
+        if gold_answer(row, self.source.answer) is None:
+            if reference and not self.source.answer:
+                row = row | {"answer": reference}
+            elif self._needs_answer and column not in row:
+                raise layout.missing(column, "tasks.answer")
         return prompt, row
 
     def tools(self, row: Row) -> Tools:
         """The tools that a row offers the model. Give it the row that `prepare` returned."""
-        return lookup(row, "tools") or []
+        return Layout(row).tools(ignored=self._template_columns)
 
     def demonstrations(self, row: Row) -> Demonstration:
         """The row's replies, for SFT or DPO."""
-        row = self._mapped(row)
-        return Demonstration(*self._prompt_and_replies(row), self.tools(row))
+        return self._demonstration(self._layout(row))
 
-    def _prompt_and_replies(self, row: Row) -> tuple[Prompt, dict[str, Prompt]]:
-        if self._in_pairs:
-            pair = {role: _text_or_messages(row, role, "for `dpo`") for role in ("chosen", "rejected")}
-            return self._prompt(row, required=False), pair
-        reply_columns = [self.source.answer] if self.source.answer else ["completion", "response", "answer"]
-        reply_column = _first_present(row, reply_columns)
-        is_conversation = lookup(row, "messages") is not None and lookup(row, self._column) is None
-        if reply_column and not is_conversation:
-            reply = _text_or_messages(row, reply_column, "tasks.answer")
-            return self._prompt(row, required=True), {"demonstration": reply}
-        if whole_column := _first_present(row, ["messages", "text"]):
-            return "", {"demonstration": _text_or_messages(row, whole_column, "tasks.answer")}
-        raise _missing(row, reply_columns[0], "tasks.answer; or `messages`, or `text`")
+    def unused(self, row: Row) -> list[str]:
+        """The columns of a stored row that the model never sees, though they may be meant for it.
 
-    def _mapped(self, row: Row) -> Row:
-        if not self._map:
-            return row
+        Of a demonstration that is any column. Of a task, it is only one with a name such as `system` or `input`.
+        A column does not count if it is empty, is the id, is read by `map`, or repeats what is used.
+        """
+        layout = self._layout(row)
+        if self.source.demonstrations:
+            prompt, replies, _ = self._demonstration(layout)
+            seen = [prompt, *replies.values()]
+            names = list(layout.row)
+        else:
+            seen = [self._task(layout).prompt]
+            # A workflow of the user's own may read any column.
+            suspects = _PROMPT_LIKE if self._needs_prompt else CONVERSATION_COLUMNS
+            names = [name for name in layout.row if fold(str(name)) in suspects]
+            layout.take(self.source.answer or "answer")
+        left = [name for name in names if fold(str(name)) not in {"id", *layout.used}]
+        return [str(name) for name in left if not is_empty(layout.row[name]) and not _is_in(layout.row[name], seen)]
+
+    def _layout(self, row: Row) -> Layout:
+        """A row after `map`, ready to be read. Raises if it holds what the model cannot be given."""
+        given = _MapInput(row)
+        layout = Layout(row | self._added_columns(given) if self._map else row)
+        layout.used |= {fold(str(name).partition(".")[0]) for name in given.asked_for}
+        not_worded = {
+            name: value for name, value in layout.row.items() if fold(str(name)) not in self._template_columns
+        }
+        media.refuse_in_columns(not_worded)
+        return layout
+
+    def _added_columns(self, row: Row) -> Row:
+        assert self._map
         try:
-            added = self._map(_AnyCase(row))
+            added = self._map(row)
         except USER_ERRORS as error:
             raise TercetError(f"tasks.map failed:\n{describe_failure(error)}") from None
         if not isinstance(added, Mapping):
             raise TercetError(f"tasks.map should return a dict of columns, not {type(added).__name__}.")
-        return row | dict(added)
+        return dict(added)
 
-    def _prompt(self, row: Row, *, required: bool) -> Prompt:
-        """The prompt's column, through the template. Of a conversation, the template rewords the last user message."""
-        if lookup(row, self._column) is None:
-            if self._template:
-                return self._template(row)
-            if not required:
-                return ""
-        prompt = _text_or_messages(row, self._column, "tasks.prompt")
+    def _task(self, layout: Layout) -> Question:
+        """The prompt to sample replies to."""
+        question = self._named_question(layout)
+        if not question and self._needs_prompt and not self.source.prompt:
+            question = layout.question()
+        if not question and not self._template:
+            if self._needs_prompt:
+                raise layout.missing(self._column, "tasks.prompt")
+            return Question("")
+        prompt = self._worded(layout, question.prompt if question else "")
+        tools = layout.tools(ignored=self._template_columns)
+        return Question(without_foreign_arguments(prompt, tools), question.reference if question else None)
+
+    def _named_question(self, layout: Layout) -> Question | None:
+        """The prompt in the prompt's column. It is empty if the template makes the whole prompt from other columns."""
+        if layout.has(self._column):
+            return Question(layout.prompt(self._column))
+        if self._template and "prompt" not in self._template_columns:
+            return Question("")
+        return None
+
+    def _demonstration(self, layout: Layout) -> Demonstration:
+        prompt, replies = self._pair(layout) if self._in_pairs else self._example(layout)
+        tools = layout.tools(ignored=self._template_columns)
+        replies = {role: without_foreign_arguments(reply, tools) for role, reply in replies.items()}
+        return Demonstration(without_foreign_arguments(prompt, tools), replies, tools)
+
+    def _pair(self, layout: Layout) -> tuple[Prompt, Replies]:
+        """The prompt and the two replies of a row for DPO."""
+        replies = layout.pair()
+        question = self._named_question(layout)
+        if not question and not repeats.hold_their_prompt(replies):
+            question = layout.question()
+            if not question and layout.first_filled("question", "input"):
+                question = Question(layout.instruction("question"))
+            if question and repeats.quote(question.prompt, replies):
+                question = None
+        return self._joined(layout, question.prompt if question else "", replies)
+
+    def _example(self, layout: Layout) -> tuple[Prompt, Replies]:
+        """The prompt and the reply of a row for SFT. A row may fit several layouts, and the first one is taken."""
+        columns = [self.source.answer] if self.source.answer else _REPLY_COLUMNS
+        column = next((name for name in columns if layout.has(name)), None)
+        if not column and layout.has("text") and not layout.has("messages"):
+            return "", {"demonstration": layout.text_or_messages("text", "tasks.answer")}
+        has_prompt_and_messages = layout.has(self._column) and layout.has("messages")
+        if not column and not self.source.answer and not has_prompt_and_messages:
+            column = layout.first_filled("output")
+
+        question = self._named_question(layout)
+        is_worded_from_columns = question and not layout.has("messages")
+        if not column or not (layout.has(self._column) or is_worded_from_columns):
+            conversation = layout.conversation()
+            is_finished = isinstance(conversation, str) or (conversation and conversation[-1]["role"] == "assistant")
+            if conversation and (is_finished or not column):
+                return "", {"demonstration": conversation}
+        if not column:
+            raise layout.missing(columns[0], "tasks.answer; or `messages`, or `text`")
+
+        reply = layout.reply(column, "tasks.answer")
+        question = question or layout.question()
+        if not question and not self._template:
+            raise layout.missing(self._column, "tasks.prompt")
+        return self._joined(layout, question.prompt if question else "", {"demonstration": reply})
+
+    def _joined(self, layout: Layout, prompt: Prompt, replies: Replies) -> tuple[Prompt, Replies]:
+        """A prompt through the template, and replies that do not repeat it."""
+        if not prompt:
+            return repeats.without_repeat(self._worded(layout, ""), replies)
+        prompt, replies = repeats.without_repeat(prompt, replies)
+        return self._worded(layout, prompt), replies
+
+    def _worded(self, layout: Layout, prompt: Prompt) -> Prompt:
+        """A prompt through the template. Of a conversation, the template rewords the last user message."""
         if not self._template:
             return prompt
+        layout.used |= self._template_columns
+        if not prompt:
+            return self._template(layout.row)
         if isinstance(prompt, str):
-            return self._template(row | {"prompt": prompt})
+            return self._template(layout.row | {"prompt": prompt})
         from_user = [place for place, message in enumerate(prompt) if message["role"] == "user"]
         last = from_user[-1] if from_user else len(prompt) - 1
-        content = prompt[last]["content"]
-        reworded = self._template(row | {"prompt": content, self._column: content})
+        content = prompt[last].get("content")
+        text = text_of(content)
+        reworded: Any = self._template(layout.row | {"prompt": text, self._column: text})
+        if isinstance(content, list):
+            other_parts = [part for part in content if isinstance(part, dict) and "text" not in part]
+            if other_parts:  # such as a tool's result
+                reworded = [*other_parts, {"type": "text", "text": reworded}]
         return [*prompt[:last], prompt[last] | {"content": reworded}, *prompt[last + 1 :]]
 
 
-def _first_present(row: Row, columns: list[str]) -> str | None:
-    return next((column for column in columns if lookup(row, column) is not None), None)
+def _is_in(value: Any, prompts: list[Prompt]) -> bool:
+    """Whether all the text in a column is also in some prompts or replies."""
+    said = [text_of(message.get("content")).strip() for prompt in prompts for message in as_messages(prompt)]
+    texts = [value] if isinstance(value, str) else []
+    if stored := stored_messages(value):
+        try:
+            texts = [text_of(message.get("content")) for message in convert(stored)]
+        except TercetError:
+            return False
 
+    def is_said(text: str) -> bool:
+        return text in said or (len(text) >= _MIN_QUOTED_CHARS and any(text in whole for whole in said))
 
-def _missing(row: Row, name: str, key: str) -> TercetError:
-    present = [str(column) for column, value in row.items() if value is not None]
-    return TercetError(
-        f"there is no column '{name}' ({key}).{did_you_mean(name, present)} The columns are: {', '.join(present)}."
-    )
-
-
-def _text_or_messages(row: Row, column: str, key: str) -> Prompt:
-    """A column's value as a prompt or a reply. `key` is the setting that names the column, for errors."""
-    value = lookup(row, column)
-    if value is None:
-        raise _missing(row, column, key)
-    if type(value) in (int, float):
-        return str(value)
-    if isinstance(value, str) and value.startswith("[{"):  # messages in a spreadsheet's cell
-        with suppress(ValueError):
-            parsed = from_json(value)
-            if _is_messages(parsed):
-                value = parsed
-    if isinstance(value, str) and value.strip():
-        return value
-    if _is_messages(value):
-        # Arrow gives every message every other's fields, as None, and templates take a field's presence as a sign.
-        return [{name: field for name, field in message.items() if field is not None} for message in value]
-    raise TercetError(f"'{column}' should be text or a list of {{role, content}} messages, not {value!r:.80}.")
-
-
-def _is_messages(value: Any) -> bool:
-    return isinstance(value, list) and len(value) > 0 and all(_is_message(item) for item in value)
-
-
-def _is_message(value: Any) -> bool:
-    if not isinstance(value, dict) or not value.get("role"):
-        return False
-    return value.get("content") is not None or bool(value.get("tool_calls"))
+    return bool(texts) and all(is_said(text.strip()) for text in texts)
