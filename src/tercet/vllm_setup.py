@@ -120,15 +120,12 @@ def _samples_in_float32(config: Config) -> bool:
 def _largest_rank(config: Config) -> int:
     """The largest rank that peft gives any module, from a model without weights."""
     import torch
-    import transformers
 
-    from tercet.models import lora
+    from tercet.models import lora, shape
 
     assert config.model.lora
-    trust = config.model.trust_remote_code
+    model = shape.without_weights(config, config.model.path)
     with torch.device("meta"):
-        description = transformers.AutoConfig.from_pretrained(config.model.path, trust_remote_code=trust)
-        model = transformers.AutoModelForCausalLM.from_config(description, trust_remote_code=trust)
         settings = lora.add_adapter(model, config.model.lora).active_peft_config
     return int(max([settings.r, *settings.rank_pattern.values()]))
 

@@ -14,6 +14,7 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
+from support.hub import NAME, cache_revisions
 from support.models import EOS, tiny_model
 from support.projects import ROOT, free_address
 from support.vllm import save_multimodal
@@ -80,6 +81,21 @@ def save_model(folder):
 def save_adapter(folder, config, model="qwen2"):
     lora.add_adapter(tiny_model(model), config.model.lora).save_pretrained(folder, save_embedding_layers=False)
     return folder
+
+
+def test_a_revision_is_what_the_server_starts_from_and_reads_again_after_sleep(project, server, tmp_path, monkeypatch):
+    folders = cache_revisions(tmp_path / "hub", monkeypatch)
+
+    async def scenario():
+        async with running(project.config(f"model.path={NAME}", "model.revision=early")) as engine:
+            await engine.load(None, 0, EOS)
+            await sample(engine)
+            await engine.sleep()
+            await sample(engine)
+
+    asyncio.run(scenario())
+    assert len(server.calls("/collective_rpc")) == 1
+    assert [call["weights"] for call in server.calls("/v1/completions")] == [str(folders["early"])] * 2
 
 
 def test_sleep_discards_whole_weights_and_waking_reads_the_new_ones_or_the_same(project, server, tmp_path):

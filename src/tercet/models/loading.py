@@ -12,7 +12,7 @@ import transformers
 from tercet.config import Config
 from tercet.errors import TercetError, first_line
 from tercet.models import CausalLM, lora, quantization, shards
-from tercet.models.source import base_and_adapter
+from tercet.models.source import base_and_adapter, base_revision
 
 _ALL_THREADS = torch.get_num_threads()
 
@@ -75,7 +75,8 @@ def load_model(config: Config, source: str | Path, dtype: torch.dtype, share: sh
     """
     base, adapter = base_and_adapter(str(source))
     is_policy = str(source) == config.model.path
-    model = _load_weights(config, base, dtype, share, quantize=is_policy and bool(config.model.quantize))
+    revision = base_revision(config.model, source)
+    model = _load_weights(config, base, revision, dtype, share, quantize=is_policy and bool(config.model.quantize))
     if adapter:
         # Merging rounds small changes away in bfloat16, so it is only for a run that trains the weights themselves.
         lora.start_from(model, adapter, merged=is_policy and config.trains and not config.model.lora)
@@ -84,7 +85,7 @@ def load_model(config: Config, source: str | Path, dtype: torch.dtype, share: sh
 
 
 def _load_weights(
-    config: Config, source: str, dtype: torch.dtype, share: shards.Share | None, *, quantize: bool
+    config: Config, source: str, revision: str | None, dtype: torch.dtype, share: shards.Share | None, *, quantize: bool
 ) -> CausalLM:
     if Path(source).is_absolute() and not Path(source).is_dir():  # transformers would take it for a name on the Hub
         raise TercetError(f"The model {source} cannot be loaded: that folder does not exist.")
@@ -104,6 +105,7 @@ def _load_weights(
         with reading:
             model: CausalLM = transformers.AutoModelForCausalLM.from_pretrained(
                 source,
+                revision=revision,
                 dtype=dtype,
                 trust_remote_code=config.model.trust_remote_code,
                 use_kernels=False,  # or transformers would fetch code from the Hub

@@ -15,7 +15,7 @@ from tercet.config import Config
 from tercet.config.model import LoraConfig
 from tercet.errors import TercetError, first_line
 from tercet.models import CausalLM, lora_targets, quantization, shards
-from tercet.models.source import adapter_weight_names
+from tercet.models.source import adapter_weight_names, base_revision
 from tercet.models.source import is_adapter as is_adapter
 
 log = logging.getLogger(__name__)
@@ -29,7 +29,10 @@ _NEEDLESS_WARNINGS = r".*(tie_word_embeddings|no modules were excluded|fan_in_fa
 def adapt(config: Config, model: CausalLM) -> CausalLM:
     """Give a model the adapter that the config's run trains, as `add_adapter` does."""
     assert config.model.lora
-    return add_adapter(model, config.model.lora, as_peft_does=lora_targets.follows_peft(config.run_dir))
+    wrapper = add_adapter(model, config.model.lora, as_peft_does=lora_targets.follows_peft(config.run_dir))
+    # Saved with the adapter, so that whoever loads it gets the base model that it was trained on.
+    wrapper.peft_config[_NAME].revision = base_revision(config.model, config.model.path)
+    return wrapper
 
 
 def add_adapter(model: CausalLM, settings: LoraConfig, *, as_peft_does: bool = False) -> CausalLM:

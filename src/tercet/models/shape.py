@@ -13,7 +13,7 @@ from tercet.models import lora, quantization
 from tercet.models.attention import attention_layers
 from tercet.models.fast_path import foresees_plain_path
 from tercet.models.loading import blocks_of, layer_configs
-from tercet.models.source import base_and_adapter
+from tercet.models.source import base_and_adapter, base_revision
 
 
 @dataclass(frozen=True)
@@ -41,8 +41,8 @@ class Shape:
 
 def shape_of(config: Config, path: str) -> Shape:
     """The shape of the model at a path. For `model.path`, that is with the run's adapter and quantization."""
-    base, adapter = base_and_adapter(path)
-    model = _without_weights(config, base)
+    _, adapter = base_and_adapter(path)
+    model = without_weights(config, path)
     is_policy = path == config.model.path
     quantized = quantization.quantizable_count(model) if is_policy and config.model.quantize else 0
     if adapter:  # it must fit, and its values decide what a new adapter inherits
@@ -51,7 +51,7 @@ def shape_of(config: Config, path: str) -> Shape:
         if is_policy and config.model.lora:
             lora.adapt(config, model)
         else:
-            model = _without_weights(config, base)
+            model = without_weights(config, path)
     elif is_policy and config.model.lora:
         with torch.device("meta"):
             lora.adapt(config, model)
@@ -59,15 +59,18 @@ def shape_of(config: Config, path: str) -> Shape:
     return dataclasses.replace(shape, quantized=quantized, linear=max(0, shape.linear - quantized))
 
 
-def _without_weights(config: Config, path: str) -> Any:
-    """Build a model on the meta device, from its config alone."""
+def without_weights(config: Config, path: str) -> Any:
+    """Build the whole model that a path stands for on the meta device, from its config alone."""
+    base, _ = base_and_adapter(path)
+    revision = base_revision(config.model, path)
     trust = config.model.trust_remote_code
     try:
         with torch.device("meta"):
-            settings = transformers.AutoConfig.from_pretrained(path, trust_remote_code=trust)
-            return transformers.AutoModelForCausalLM.from_config(settings, trust_remote_code=trust)
+            settings = transformers.AutoConfig.from_pretrained(base, revision=revision, trust_remote_code=trust)
+            code = {"code_revision": revision} if trust and revision else {}
+            return transformers.AutoModelForCausalLM.from_config(settings, trust_remote_code=trust, **code)
     except (OSError, ValueError, ImportError) as error:
-        raise TercetError(f"The model {path} cannot be loaded as a decoder: {first_line(error)}") from None
+        raise TercetError(f"The model {base} cannot be loaded as a decoder: {first_line(error)}") from None
 
 
 def _give_stand_ins(model: Any) -> None:

@@ -18,6 +18,8 @@ _ADAPTER_CONFIG, _ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safete
 # With any of these, an adapter is more than a product of two matrices that is added to a weight.
 _ADAPTER_EXTRAS = ("use_dora", "lora_bias", "modules_to_save", "layer_replication", "alora_invocation_tokens")
 
+_WEIGHT_FILES = ("*.safetensors", "pytorch_model*.bin")  # in order of preference
+
 
 def is_adapter(folder: Path) -> bool:
     return (folder / _ADAPTER_CONFIG).is_file()
@@ -36,6 +38,35 @@ def base_and_adapter(path: str, key: str = "model.path") -> tuple[str, Path | No
     return base, folder
 
 
+def base_revision(config: ModelConfig, path: str | Path) -> str | None:
+    """The revision of the whole model that a path stands for. An adapter's folder names that of its base model."""
+    if not is_adapter(Path(path)):
+        return config.revision_of(path)
+    revision = _read_object(Path(path) / _ADAPTER_CONFIG, "model.path").get("revision")
+    return str(revision) if revision else None
+
+
+def pinned_folder(config: ModelConfig) -> str:
+    """`model.path`, for a program that takes no revision. With one, that is its folder in the Hub's cache.
+
+    It downloads the weights if they are not there yet.
+    """
+    if not config.revision or Path(config.path).is_absolute():
+        return config.path
+    try:
+        for weights in _WEIGHT_FILES:
+            patterns = [weights, "*.json", "*.py"]
+            folder = huggingface_hub.snapshot_download(
+                config.path, revision=config.revision, allow_patterns=patterns, ignore_patterns="*/*"
+            )
+            if any(Path(folder).glob(weights)):
+                return folder
+    except (OSError, errors.EntryNotFoundError) as error:
+        cause = first_line(error)
+        raise TercetError(f"model.revision: '{config.revision}' of {config.path} cannot be fetched: {cause}") from None
+    raise TercetError(f"model.revision: '{config.revision}' of {config.path} has no weights.")
+
+
 def adapter_weight_names(folder: Path, key: str = "model.path") -> list[str]:
     try:
         with safe_open(folder / _ADAPTER_WEIGHTS, "numpy") as file:
@@ -47,6 +78,15 @@ def adapter_weight_names(folder: Path, key: str = "model.path") -> list[str]:
 def check_start(config: Config) -> None:
     """Check that `model.path` is a model that the run can load as the config asks."""
     model = config.model
+    if model.revision and Path(model.path).is_absolute():
+        raise TercetError(
+            f"model.revision picks a version of a model on the Hub, but {model.path} is a folder. Leave it out."
+        )
+    if model.revision and config.algorithm.teacher == model.path:
+        raise TercetError(
+            "algorithm.teacher has the name in `model.path`, so `model.revision` would apply to both. Download the "
+            f"teacher with `hf download {model.path} --local-dir teacher`, and name that folder."
+        )
     check_model(model)
     if config.rollout.engine == "vllm" and is_adapter(Path(model.path)):
         raise TercetError(
@@ -61,6 +101,8 @@ def check_start(config: Config) -> None:
 
 def check_model(config: ModelConfig, key: str = "model.path") -> None:
     """Check that a path names a decoder, or a plain LoRA adapter of one. `key` is its place in the config."""
+    if key != "model.path":  # a teacher is checked with the model's settings, but has no revision
+        config = config.model_copy(update={"revision": None})
     description = _description(config, key)
     if is_adapter(Path(config.path)):
         _check_adapter(Path(config.path), key)
@@ -108,7 +150,7 @@ def _description(config: ModelConfig, key: str = "model.path") -> dict[str, Any]
     base, adapter = base_and_adapter(config.path, key)
     if adapter:
         key = f"{key}: the base model that {adapter / _ADAPTER_CONFIG} names"
-    return _read_object(_config_file(base, key), key)
+    return _read_object(_config_file(base, base_revision(config, config.path), key), key)
 
 
 def _read_object(file: Path, key: str) -> dict[str, Any]:
@@ -125,7 +167,7 @@ def _built_in(model_type: str | None) -> bool:
     return model_type in CONFIG_MAPPING
 
 
-def _config_file(name: str, key: str) -> Path:
+def _config_file(name: str, revision: str | None, key: str) -> Path:
     """The config.json of a folder or of a model on the Hub, which is downloaded if it is not cached."""
     folder = Path(name)
     if folder.is_absolute():
@@ -135,9 +177,16 @@ def _config_file(name: str, key: str) -> Path:
             raise TercetError(f"{key}: {folder} has no config.json, so it is not a Hugging Face model folder.")
         return folder / "config.json"
     try:
-        cached = huggingface_hub.try_to_load_from_cache(name, "config.json")
-        return Path(cached if isinstance(cached, str) else huggingface_hub.hf_hub_download(name, "config.json"))
+        cached = huggingface_hub.try_to_load_from_cache(name, "config.json", revision=revision)
+        if isinstance(cached, str):
+            return Path(cached)
+        return Path(huggingface_hub.hf_hub_download(name, "config.json", revision=revision))
     except (OSError, errors.HFValidationError, errors.EntryNotFoundError) as error:
+        if revision and not isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError):
+            raise TercetError(
+                f"{key}: the Hugging Face Hub did not supply the revision '{revision}' of '{name}', and it is not in "
+                f"the cache. `model.revision` takes a branch, a tag or a commit's hash. ({first_line(error)})"
+            ) from None
         raise TercetError(
             f"{key}: '{name}' is not a folder, and the Hugging Face Hub did not supply it."
             f"{did_you_mean(name, _known_models())} A gated or private model needs HF_TOKEN. ({first_line(error)})"

@@ -15,6 +15,7 @@ from tercet.config import Config
 from tercet.errors import TercetError
 from tercet.models import lora
 from tercet.models.loading import choose_device
+from tercet.models.source import pinned_folder
 from tercet_explorer.engine.vllm.adapters import Adapter, AdapterNeeds
 from tercet_explorer.engine.vllm.api import HEALTH_TIMEOUT_S, NEEDED, Api, ServerError
 from tercet_explorer.engine.vllm.probing import Prover
@@ -44,6 +45,7 @@ class Server:
         self._label = ""  # names the weights that it holds; empty while those are unknown
         self._needs: AdapterNeeds | None = None  # of the adapter that it was started for
         self._has_untrained = False  # whether its own weights are those of `model.path`, which an adapter needs
+        self._untrained = ""  # where it reads those weights from
         self._is_asleep = False
         self._tied: dict[str, str] | None = None
         self.context = 0
@@ -69,12 +71,11 @@ class Server:
     async def hold(self, folder: Path | None) -> None:
         """Have it awake and answering with these weights, or the untrained ones. What it is sampling is aborted."""
         adapter, trained = None, None  # a folder is one or the other
-        whole = self._config.model.path
         if folder and lora.is_adapter(folder):
             adapter = await asyncio.to_thread(Adapter.read, folder)
-        elif folder:
+        else:
             trained = folder
-            whole = await asyncio.to_thread(self._for_vllm, folder)
+        whole = await asyncio.to_thread(self._for_vllm, trained)
         lacks_flags = bool(self._process and adapter and adapter.needs != self._needs)
         is_new = lacks_flags or not self._label
         self._label = ""
@@ -142,8 +143,12 @@ class Server:
             await self._api.load_adapter(name, folder, fused_experts=adapter.needs.fused_experts)
             self._adapter = name
 
-    def _for_vllm(self, folder: Path) -> str:
-        """The path from which the server reads a whole model: the folder's own, or an untied copy's."""
+    def _for_vllm(self, folder: Path | None) -> str:
+        """The path from which the server reads a whole model: the folder, an untied copy, or the untrained model."""
+        if not folder:
+            # Not by vLLM's own --revision, which it forgets when it reloads its weights.
+            self._untrained = self._untrained or pinned_folder(self._config.model)
+            return self._untrained
         if self._tied is None:
             self._tied = tied_weights(self._config, folder)
         if self._tied and self._process and choose_device(self._config).type == "cpu":
