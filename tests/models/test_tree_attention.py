@@ -53,7 +53,7 @@ def test_attention_in_bfloat16_is_precise_even_for_large_scores(lengths):
 @pytest.mark.parametrize("name", FAST | PLAIN)
 def test_the_path_is_chosen_by_architecture_and_the_log_says_why(name, caplog):
     assert use_fast_path(tiny_model(name)) == (name in FAST)
-    assert ("takes the plain path" in caplog.text) == (name in PLAIN)
+    assert ("runs with its own attention" in caplog.text) == (name in PLAIN)
 
 
 def test_layers_are_described_by_what_they_ask_of_attention():

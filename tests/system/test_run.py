@@ -193,7 +193,7 @@ def test_a_terminal_gets_a_live_bar_and_a_plain_path_is_announced(project, tmp_p
             raise EOFError
     assert launcher.returncode == 0, screen.decode()
     assert b"waiting for the trainer to load the model" in screen and b"\x1b[" in screen
-    assert screen.count(b"takes the plain path") == 1
+    assert screen.count(b"runs with its own attention") == 1
 
 
 def test_a_models_own_code_runs_only_when_trusted(project, tmp_path):

@@ -3,41 +3,41 @@
 import re
 import reprlib
 from collections.abc import Iterator
+from typing import Any
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
+from tercet.config import foreign
 from tercet.config.base import Section, section_of
 from tercet.config.schema import Config
 from tercet.errors import did_you_mean
 
 _MAX_PROBLEMS = 10
-_TRUNCATED = (
-    " Tercet samples from the whole distribution: after cutting it down, the sampler's probabilities"
-    " would not be the ones that the trainer scores. Lower `rollout.temperature` instead."
-)
-_HINTS = {
-    "top_p": _TRUNCATED,
-    "top_k": _TRUNCATED,
-    "min_p": _TRUNCATED,
-    "learning_rate": " Did you mean 'optimizer.lr'?",
-}
+_MAX_SETTINGS = 40  # of one unknown section
+_SOURCE_KEYS = ("tasks", "eval", "tasks.path", "eval.path", "tasks.dataset", "eval.dataset")
 
 
-def explain(error: ValidationError) -> str:
-    """One line for each of the first problems."""
+def explain(error: ValidationError, settings: dict[str, Any]) -> str:
+    """One line for each of the first problems that validation found in some settings."""
     unknown_keys = [problem for problem in error.errors() if problem["type"] == "extra_forbidden"]
     # A mistyped key also shows up as a missing one; the typo is the cause.
-    problems = unknown_keys or error.errors()
-    return "\n".join(_describe(problem) for problem in problems[:_MAX_PROBLEMS])
+    if not unknown_keys:
+        return "\n".join(_describe(problem) for problem in error.errors()[:_MAX_PROBLEMS])
+    algorithm = settings.get("algorithm")
+    if isinstance(algorithm, dict):
+        algorithm = algorithm.get("name")
+    return "\n".join(_describe_unknown(problem, algorithm) for problem in unknown_keys[:_MAX_PROBLEMS])
 
 
 def _describe(problem: ErrorDetails) -> str:
     key = ".".join(str(part) for part in problem["loc"])
     given = reprlib.repr(problem["input"])
+    if key in _SOURCE_KEYS and isinstance(problem["input"], list):
+        section, _, name = key.partition(".")
+        example = f"[{{{name or 'path'}: first}}, {{{name or 'path'}: second}}]"
+        return f"'{key}' takes one source, not a list. List several in `{section}.sets`, as in {example}."
     match problem["type"]:
-        case "extra_forbidden":
-            return f"unknown key '{key}'.{_suggest_key(problem['loc'])}"
         case "missing":
             return f"the key '{key}' is missing."
         case "model_type":
@@ -52,19 +52,38 @@ def _describe(problem: ErrorDetails) -> str:
     return f"'{key}' is {given}: {message[0].lower()}{message[1:]}."
 
 
-def _suggest_key(location: tuple[int | str, ...]) -> str:
-    """Advice for an unknown key: the same name in another section, a known mistake, or a neighbour like it."""
-    *parents, name = (part for part in location if isinstance(part, str))
-    known = list(_keys(Config))
-    elsewhere = [".".join(path) for path in known if path[-1] == name]
-    has_hint = name in _HINTS
-    is_under_serve = parents[:1] == ["serve"]  # where `top_p` and `top_k` do exist
-    if elsewhere and (is_under_serve or not has_hint):
-        return f" Did you mean '{elsewhere[0]}'?"
-    if has_hint:
-        return _HINTS[name]
-    siblings = [path[-1] for path in known if list(path[:-1]) == parents]
-    return did_you_mean(name, siblings) or f" The keys here are: {', '.join(siblings)}."
+def _describe_unknown(problem: ErrorDetails, algorithm: object) -> str:
+    """An unknown key, with advice. Of a whole section of verl's or TRL's, each setting that is known gets a line."""
+    key = ".".join(str(part) for part in problem["loc"])
+    path = tuple(part for part in problem["loc"] if isinstance(part, str))
+    inner_paths = [(*path, *inner) for inner in _paths_in(problem["input"])]
+    if any(foreign.advice(inner, algorithm) for inner in inner_paths):
+        advised = {".".join(inner): _advice(inner, algorithm) for inner in inner_paths}
+        lines = [f"  {name}: {advice}" for name, advice in advised.items() if advice]
+    else:
+        lines = []
+    siblings = [known[-1] for known in _keys(Config) if known[:-1] == path[:-1]]
+    advice = _advice(path, algorithm) or did_you_mean(path[-1], siblings).strip()
+    if not advice and not lines:
+        advice = f"The keys here are: {', '.join(siblings)}."
+    return "\n".join([f"unknown key '{key}'. {advice}".strip(), *lines[:_MAX_SETTINGS]])
+
+
+def _advice(path: tuple[str, ...], algorithm: object) -> str | None:
+    """What to set in place of a key: ours for another trainer's setting, or the same name in another section."""
+    elsewhere = [known for known in _keys(Config) if known[-1] == path[-1]]
+    in_own_section = [known for known in elsewhere if known[0] == path[0]]  # as `serve.sampling.top_p` is
+    if not in_own_section and (advice := foreign.advice(path, algorithm)):
+        return advice
+    meant = in_own_section or elsewhere
+    return f"Did you mean '{'.'.join(meant[0])}'?" if meant else None
+
+
+def _paths_in(value: Any) -> Iterator[tuple[str, ...]]:
+    """The names that lead to each setting inside a value."""
+    for name, inner in value.items() if isinstance(value, dict) else ():
+        for rest in list(_paths_in(inner)) or [()]:
+            yield (str(name), *rest)
 
 
 def _keys(section: type[Section], parents: tuple[str, ...] = ()) -> Iterator[tuple[str, ...]]:

@@ -105,7 +105,7 @@ def _validate(schema: type[SectionT], data: dict[str, Any], path: Path) -> Secti
     try:
         return schema.model_validate(data, context=folders)
     except ValidationError as error:
-        raise TercetError(f"{path}: {explain(error)}") from None
+        raise TercetError(f"{path}: {explain(error, data)}") from None
 
 
 def _parse(text: str, loader: type[_Loader], source: str) -> Any:

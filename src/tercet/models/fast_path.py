@@ -32,7 +32,11 @@ def use_fast_path(model: CausalLM) -> bool:
     obstacle = _obstacle_in_config(model) or _obstacle_in_practice(model)
     if obstacle:
         model.set_attn_implementation(original)
-        log.warning("%s takes the plain path, which is exact but slower: %s.", type(model).__name__, obstacle)
+        log.warning(
+            "%s runs with its own attention and shares no prompts between replies, which is exact but slower: %s.",
+            type(model).__name__,
+            obstacle,
+        )
     return not obstacle
 
 

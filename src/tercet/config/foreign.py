@@ -1,0 +1,150 @@
+"""The settings of TRL and verl, by name, and what to set here instead."""
+
+from collections.abc import Sequence
+
+# Each of our keys, with its names in TRL's GRPOConfig, SFTConfig, DPOConfig and trainers, and in verl's config.
+# A name with dots matches the end of a key.
+_NAMES = {
+    "run_dir": "output_dir default_local_dir",
+    "seed": "data_seed",
+    "steps": "max_steps total_training_steps",
+    "epochs": "num_train_epochs total_epochs",
+    "deterministic": "full_determinism",
+    "model.path": "model.path model_name_or_path partial_pretrain",
+    "model.revision": "model_revision",
+    "model.dtype": "bf16 fp16 torch_dtype model_dtype",
+    "model.device": "use_cpu",
+    "model.chat_template": "chat_template_path custom_chat_template",
+    "model.chat_template_kwargs": "apply_chat_template_kwargs",
+    "model.quantize": "load_in_4bit quantization_config",
+    "model.lora": "peft_config use_peft",
+    "model.lora.rank": "lora_r lora_rank lora.r peft_config.r",
+    "model.lora.alpha": "lora_alpha",
+    "model.lora.targets": "target_modules lora_target_modules",
+    "tasks.path": "train_dataset train_files",
+    "tasks.dataset": "dataset_name",
+    "tasks.subset": "dataset_config",
+    "tasks.split": "dataset_train_split",
+    "tasks.limit": "train_max_samples",
+    "tasks.prompt": "prompt_key",
+    "tasks.answer": "response_key",
+    "tasks.map": "formatting_func dataset_text_field",
+    "tasks.per_step": "train_batch_size generation_batch_size batch_size",
+    "tasks.shuffle": "shuffle_dataset",
+    "tasks.max_prompt_tokens": "max_prompt_length prompt_length filter_overlong_prompts",
+    "eval.path": "eval_dataset val_files",
+    "eval.split": "dataset_test_split",
+    "eval.limit": "val_max_samples",
+    "eval.every": "eval_steps eval_strategy test_freq",
+    "eval.samples": "num_generations_eval val_kwargs.n eval.n eval.num_generations",
+    "eval.temperature": "val_kwargs.temperature",
+    "rewards": "reward_funcs custom_reward_function reward_model",
+    "rewards.fn": "custom_reward_function.path custom_reward_function.name",
+    "rewards.args": "reward_kwargs",
+    "rewards.weight": "reward_weights",
+    "rollout.engine": "use_vllm vllm_mode rollout.name",
+    "rollout.samples": "num_generations n",
+    "rollout.max_new_tokens": "max_completion_length max_response_length response_length max_tokens",
+    "rollout.temperature": "temperature",
+    "rollout.workflow": "rollout_func environment_factory multi_turn",
+    "rollout.workflow_args": "max_tool_calling_iterations max_assistant_turns",
+    "rollout.max_sequences": "max_num_seqs",
+    "rollout.vllm.devices": "vllm_tensor_parallel_size tensor_model_parallel_size",
+    "rollout.vllm.urls": "vllm_server_base_url vllm_server_host vllm_server_port",
+    "rollout.vllm.memory_fraction": "vllm_gpu_memory_utilization gpu_memory_utilization",
+    "rollout.vllm.sleep": "vllm_enable_sleep_mode free_cache_engine",
+    "rollout.vllm.context": "vllm_max_model_length max_model_len",
+    "rollout.vllm.start_timeout_s": "vllm_server_timeout",
+    "algorithm.name": "loss_type adv_estimator",
+    "algorithm.advantage": "scale_rewards norm_adv_by_std_in_grpo",
+    "algorithm.loss": "importance_sampling_level loss_mode",
+    "algorithm.aggregation": "loss_agg_mode",
+    "algorithm.clip_low": "epsilon clip_ratio clip_ratio_low",
+    "algorithm.clip_high": "epsilon_high clip_ratio_high",
+    "algorithm.sampler_correction": "vllm_importance_sampling_correction rollout_is",
+    "algorithm.importance_cap": "vllm_importance_sampling_cap vllm_importance_sampling_clip_max rollout_is_threshold",
+    "algorithm.kl_loss": "beta kl_loss_coef use_kl_loss",
+    "algorithm.kl_loss_estimator": "kl_loss_type",
+    "algorithm.kl_loss_weighted": "use_bias_correction_kl",
+    "algorithm.kl_penalty": "kl_coef kl_ctrl use_kl_in_reward",
+    "algorithm.entropy_bonus": "entropy_coef entropy_coeff",
+    "algorithm.passes": "num_iterations ppo_epochs",
+    "algorithm.minibatches": "steps_per_generation ppo_mini_batch_size",
+    "algorithm.dynamic_sampling": "filter_groups",
+    "algorithm.refills": "max_num_gen_batches",
+    "algorithm.overlong": "overlong_buffer",
+    "algorithm.gae_lambda": "lam",
+    "algorithm.value_weight": "vf_coef",
+    "algorithm.value_clip": "cliprange_value",
+    "algorithm.value_lr": "critic.optim.lr",
+    "algorithm.sapo_positive": "sapo_temperature_pos tau_pos",
+    "algorithm.sapo_negative": "sapo_temperature_neg tau_neg",
+    "optimizer.lr": "learning_rate",
+    "optimizer.warmup_steps": "warmup_ratio lr_warmup_steps lr_warmup_steps_ratio",
+    "optimizer.decay": "lr_scheduler_type warmup_style",
+    "optimizer.min_lr": "min_lr_ratio lr_scheduler_kwargs",
+    "optimizer.gradient_checkpointing": "enable_gradient_checkpointing activation_checkpointing",
+    "optimizer.offload": "optimizer_offload param_offload",
+    "optimizer.betas": "adam_beta1 adam_beta2 optimizer.beta",
+    "optimizer.max_grad_norm": "grad_clip clip_grad",
+    "optimizer.micro_batch_tokens": "per_device_train_batch_size ppo_max_token_len_per_gpu "
+    "ppo_micro_batch_size_per_gpu micro_batch_size_per_gpu use_dynamic_bsz",
+    "trainer.ranks": "n_gpus_per_node nnodes fsdp deepspeed",
+    "checkpoint.every": "save_steps save_strategy save_freq",
+    "checkpoint.keep": "save_total_limit max_actor_ckpt_to_keep",
+    "monitor.backends": "report_to logger",
+    "monitor.project": "project_name",
+    "monitor.name": "run_name experiment_name",
+}
+KEYS = {name: key for key, names in _NAMES.items() for name in names.split()}
+# TRL's `beta` is another thing in each of these trainers than in GRPO's.
+BETA_KEYS = {"dpo": "algorithm.dpo_beta", "rloo": "algorithm.kl_penalty"}
+
+# Said after our key, where the value does not carry over as it is.
+_UNITS = {
+    "generation_batch_size": "It counts tasks, not replies.",
+    "per_device_train_batch_size": "It counts tokens, and only saves memory. The batch size is `tasks.per_step`.",
+    "ppo_micro_batch_size_per_gpu": "It counts tokens.",
+    "micro_batch_size_per_gpu": "It counts tokens.",
+    "ppo_mini_batch_size": "It counts the minibatches, not their tasks.",
+    "warmup_ratio": "It counts steps.",
+    "lr_warmup_steps_ratio": "It counts steps.",
+    "min_lr_ratio": "It is a learning rate, not a share of one.",
+    "epsilon": "The upper range is `algorithm.clip_high`.",
+    "clip_ratio": "The upper range is `algorithm.clip_high`.",
+    "dataset_text_field": "Have it return that column as `text`.",
+}
+
+_WHOLE_DISTRIBUTION = (
+    "Tercet samples from the whole distribution: after cutting it down, the sampler's probabilities "
+    "would not be the ones that the trainer scores. Lower `rollout.temperature` instead."
+)
+# What has no key here, and why.
+_WITHOUT_A_KEY = {
+    "top_p top_k min_p repetition_penalty": _WHOLE_DISTRIBUTION,
+    "gradient_accumulation_steps": "There is none to set: `tasks.per_step` is the whole batch, and it is split into "
+    "as many micro-batches as memory requires.",
+    "max_length max_seq_length truncation truncation_mode": "Nothing is truncated. A row that does not fit in the "
+    "model's context is dropped and counted, as is a prompt over `tasks.max_prompt_tokens`.",
+    "packing padding_free use_remove_padding": "There is none to set: batches are packed without padding where the "
+    "model allows it.",
+    "completion_only_loss assistant_only_loss": "There is none to set: the loss is on the assistant's replies alone.",
+    "resume_from_checkpoint resume_mode": "There is none to set: a run resumes from its `run_dir`.",
+    "logging_steps": "There is none to set: every step is logged.",
+    "eval_on_start val_before_train": "There is none to set: a run with an `eval` is evaluated at its start.",
+    "disable_dropout": "There is none to set: dropout is always off.",
+    "adam_epsilon optimizer.epsilon optimizer.eps": "AdamW's epsilon cannot be set.",
+}
+REASONS = {name: reason for names, reason in _WITHOUT_A_KEY.items() for name in names.split()}
+
+
+def advice(path: Sequence[str], algorithm: object) -> str | None:
+    """What to set in place of a setting of TRL or verl, given as the names that lead to it. None if it is not one."""
+    for start in range(len(path)):  # the longest ending first
+        name = ".".join(path[start:])
+        if name in REASONS:
+            return REASONS[name]
+        if name in KEYS:
+            key = BETA_KEYS.get(str(algorithm), KEYS[name]) if name == "beta" else KEYS[name]
+            return f"Did you mean '{key}'? {_UNITS.get(name, '')}".strip()
+    return None
