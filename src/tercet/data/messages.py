@@ -111,7 +111,7 @@ def _is_part_of_a_reply(message: Message) -> bool:
 def _speaker(item: dict[str, Any]) -> str:
     """Who a stored message is from. Empty if it does not say."""
     speaker = item.get("role") or item.get("from")
-    return speaker if isinstance(speaker, str) else ""
+    return speaker.strip() if isinstance(speaker, str) else ""
 
 
 def _is_surely_a_message(item: dict[str, Any]) -> bool:
