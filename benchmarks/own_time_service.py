@@ -25,7 +25,7 @@ class FreeEngine(Engine):
     def end(self, reply: Reply) -> None:
         reply.finish_reason = "stop"
 
-    async def _load(self, folder: Path | None, version: int, end_token: int | None) -> None:
+    async def _load(self, folder: Path | None, version: int, end_tokens: list[int]) -> None:
         self._vocab_size = self.context = 1000
 
     def _begin(self, request: Request) -> None:

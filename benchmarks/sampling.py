@@ -62,7 +62,7 @@ async def ours(engine: Engine, prompts: list[list[int]]) -> int:
 async def compare(config: Config, url: str, rounds: int) -> float:
     engine, numbers, ratios = make_engine(config), random.Random(0), []
     running = asyncio.create_task(engine.run())
-    await engine.load(None, 0, None)
+    await engine.load(None, 0, [])
     async with aiohttp.ClientSession(url) as session:
         async with asyncio.timeout(900):
             while True:

@@ -38,7 +38,7 @@ class Bench:
         self.version += 1
         with folders.writing(self.folder / str(self.version)) as temporary:
             model.save_pretrained(temporary)
-        await self.engine.load(self.folder / str(self.version), self.version, end_token)
+        await self.engine.load(self.folder / str(self.version), self.version, [] if end_token is None else [end_token])
         return self.version
 
     async def load_in_place(self, model):

@@ -1,5 +1,6 @@
 """A byte-level tokenizer for real chat templates, and a model that follows a script."""
 
+import re
 from importlib import resources
 from itertools import pairwise
 
@@ -9,6 +10,10 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 ENDS = ["<|im_end|>", "<|eot_id|>", "</s>", "<end_of_turn>", "<|user|>", "<|observation|>"]
 SPECIAL = ["<s>", "<|im_start|>", "<|start_header_id|>", "<|end_header_id|>", "[TOOL_CALLS]", "[ARGS]", *ENDS]
+MARKERS = re.compile(
+    r'<\|[\w"]+\|?>|<\w+\|>|<\uff5c[\w\u2581]+\uff5c>|\uff5cDSML\uff5c|\[/?[A-Z_]{4,}\]'
+    r"|<(?:start|end)_of_\w+>|</?(?:think|tool_call|arg_key|arg_value|assistant)>"
+)
 GOOD, BAD = '"arguments":{"b":2,"a":1.0}}', '"arguments":oops'
 # The model says "hello" as two tokens where the tokenizer would use one, then makes a call that may be malformed.
 SCRIPT = [["\n"], ["he"], ["llo"], ["<tool_call>"], ['{"name":"add",'], [GOOD, BAD], ["</tool_call>"], ["<|im_end|>"]]
@@ -20,6 +25,12 @@ ADD = {
         "parameters": {"type": "object", "properties": {"a": {"type": "number"}, "note": {"type": "string"}}},
     },
 }
+UNKNOWN_CALLS = (
+    "{% for tool in tools or [] %}{{ tool.function.name }} {% endfor %}"
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}{% for call in m.tool_calls or [] %}"
+    "RUN {{ call.function.name }} WITH {{ call.function.arguments | tojson }} OK{% endfor %}<|im_end|>{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
 
 
 def real_template(name):
@@ -27,15 +38,28 @@ def real_template(name):
     return (resources.files("trl") / "chat_templates" / f"{name}.jinja").read_text()
 
 
-def byte_tokenizer(template):
+def original_templates():
+    """The names of TRL's copies, without its own variants for training."""
+    files = (resources.files("trl") / "chat_templates").iterdir()
+    names = [file.name.removesuffix(".jinja") for file in files if file.name.endswith(".jinja")]
+    return sorted(name for name in names if not name.endswith("_training"))
+
+
+def family_tokenizer(template):
+    """With every marker of the template as a special token, and an eos that most templates never write."""
+    roles = ["<|system|>", "<|user|>", "<|assistant|>"] if "'<|' + message['role']" in template else []
+    return byte_tokenizer(template, sorted({*MARKERS.findall(template), *roles, "<|constrain|>"}), "</s>")
+
+
+def byte_tokenizer(template, special=SPECIAL, eos=None):
     core = Tokenizer(models.BPE({piece: n for n, piece in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, []))
     core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     core.add_tokens(["hello", *(piece for step in SCRIPT[1:-1] for piece in step)])
     return transformers.PreTrainedTokenizerFast(
         tokenizer_object=core,
         bos_token="<s>",
-        eos_token="</s>" if "[ARGS]" in template else "<|im_end|>",
-        extra_special_tokens=SPECIAL,
+        eos_token=eos or ("</s>" if "[ARGS]" in template else "<|im_end|>"),
+        extra_special_tokens=special,
         chat_template=template,
     )
 

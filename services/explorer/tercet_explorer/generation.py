@@ -2,9 +2,10 @@
 
 import json
 from collections.abc import Sequence
+from contextlib import aclosing
 from dataclasses import replace
 
-from tercet.chat.renderer import Chat
+from tercet.chat.renderer import Chat, RenderedPrompt
 from tercet.config import Config
 from tercet.config.base import MAX_SAMPLES, MAX_TEMPERATURE, MIN_TEMPERATURE
 from tercet.data.shards import MAX_ROW_CHARS
@@ -12,17 +13,18 @@ from tercet.v1 import explorer_pb2
 from tercet.v1.common_pb2 import Sampling
 from tercet.v1.episodes_pb2 import Completion
 from tercet_explorer.apis import openai
-from tercet_explorer.engine.base import LengthLimitError, Request, check_prompt_length
+from tercet_explorer.engine.base import LengthLimitError, Reply, Request, check_prompt_length
 from tercet_explorer.engine.pool import Engines
-from tercet_explorer.serve.completions import Completer, model_name
+from tercet_explorer.serve.completions import Completer, end_early, model_name
 from tercet_explorer.serve.queries import Answer, Query
+from tercet_explorer.serve.stops import StopFinder
 
 
 class Generation:
     """Answers the calls `Converse` and `Generate`. Use it only once the engines have weights."""
 
     def __init__(self, config: Config, engines: Engines) -> None:
-        self._engines, self._model = engines, model_name(config)
+        self._config, self._engines, self._model = config, engines, model_name(config)
         self._completer = Completer(config, engines)
 
     async def converse(self, request: explorer_pb2.ConverseRequest) -> explorer_pb2.ConverseResponse:
@@ -46,28 +48,38 @@ class Generation:
         sampling, chat = request.sampling, self._engines.chat
         _check_sampling(sampling)
         assert chat
-        prompt = await self._engines.tokenizer_thread(_prompt_tokens, chat, request)
-        check_prompt_length(prompt, request.max_prompt_tokens)
-        sampled = Request(prompt, sampling.samples, sampling.max_new_tokens, sampling.temperature, sampling.seed)
+        prompt = await self._engines.tokenizer_thread(_rendered, chat, request)
+        check_prompt_length(prompt.tokens, request.max_prompt_tokens)
+        sampled = Request(prompt.tokens, sampling.samples, sampling.max_new_tokens, sampling.temperature, sampling.seed)
         sampled.urgent = request.urgent
-        engine = self._engines.all[self._engines.choose()]
-        version = await engine.generate(sampled, _version(request))
-        replies = [
-            explorer_pb2.Reply(
-                tokens=reply.tokens,
-                logprobs=reply.logprobs,
-                text=chat.decode(reply.tokens),
-                finish_reason=reply.finish_reason or "",
-            )
-            for reply in sampled.replies
-        ]
+        finders = await self._sample(chat, sampled, _version(request))
+        replies = [_reply(chat, prompt, reply, finder) for reply, finder in zip(sampled.replies, finders, strict=True)]
         return explorer_pb2.GenerateResponse(
-            prompt_tokens=prompt,
+            prompt_tokens=prompt.tokens,
             replies=replies,
-            version=version,
+            version=sampled.version,
             prefilled_tokens=sampled.prefilled_tokens,
             cached_tokens=sampled.cached_tokens,
         )
+
+    async def _sample(self, chat: Chat, request: Request, version: int | None) -> list[StopFinder]:
+        """Fill in a request's replies. Returns what says, for each, where it ends."""
+        stops = self._config.rollout.stop
+        finders = [StopFinder(chat, stops) for _ in request.replies]
+        request.watched = bool(stops)
+        engine = self._engines.all[self._engines.choose()]
+        async with aclosing(engine.follow(request, version)) as steps:
+            async for _ in steps:
+                have_ended = []
+                for reply, finder in zip(request.replies, finders, strict=True):
+                    is_whole = bool(reply.finish_reason)  # read first, since the engine is another thread
+                    finder.look(reply.tokens, len(reply.tokens), is_urgent=is_whole)
+                    if finder.has_stopped:
+                        end_early(self._config, engine, reply)
+                    have_ended.append(is_whole or finder.has_stopped)
+                if all(have_ended):
+                    break
+        return finders
 
 
 class _EpisodeRecords:
@@ -107,15 +119,29 @@ def _check_sampling(sampling: Sampling) -> None:
         raise ValueError(f"temperature should be 0, or from {MIN_TEMPERATURE} to {MAX_TEMPERATURE}")
 
 
-def _prompt_tokens(chat: Chat, request: explorer_pb2.GenerateRequest) -> list[int]:
+def _reply(chat: Chat, prompt: RenderedPrompt, reply: Reply, finder: StopFinder) -> explorer_pb2.Reply:
+    tokens = reply.tokens[: finder.cleared]
+    parsed = chat.read(tokens, prompt.text)
+    calls = chat.read(tokens, prompt.text, prompt.tools).calls if prompt.tools else []
+    return explorer_pb2.Reply(
+        tokens=tokens,
+        logprobs=reply.logprobs[: finder.cleared],
+        text=parsed.content,
+        finish_reason="stop" if finder.has_stopped else reply.finish_reason or "",
+        reasoning_content=parsed.reasoning,
+        tool_calls_json=json.dumps([call.as_openai() for call in calls]) if calls else "",
+    )
+
+
+def _rendered(chat: Chat, request: explorer_pb2.GenerateRequest) -> RenderedPrompt:
     if request.ByteSize() > MAX_ROW_CHARS:
         raise LengthLimitError(f"the prompt is larger than {MAX_ROW_CHARS:,} bytes")
     match request.WhichOneof("prompt"):
         case "text":
-            return chat.encode(request.text, request.system)
+            return chat.render(request.text, request.system, request.tools_json)
         case "messages_json":
             messages = json.loads(request.messages_json)
             if not isinstance(messages, list):
                 raise ValueError("messages_json should hold a list of messages")
-            return chat.encode(messages, request.system)
-    return list(request.tokens.ids)
+            return chat.render(messages, request.system, request.tools_json)
+    return RenderedPrompt(list(request.tokens.ids), None, [])

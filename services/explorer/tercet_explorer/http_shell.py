@@ -41,6 +41,7 @@ _STATUSES = {
     grpc.StatusCode.UNAVAILABLE: (503, "unavailable"),
 }
 _STALLED_READER_S = 300
+_SUCCESS = {"status": "success"}  # which Trinity-RFT's client looks for
 
 
 class Routes:
@@ -80,12 +81,12 @@ class Routes:
     async def _feedback(self, request: Request) -> Response:
         feedback = parse(Feedback, await self._body(request))
         response = await self._endpoint.feedback(FeedbackRequest(**feedback.model_dump()))
-        return JSONResponse(rpc.as_json(response))
+        return JSONResponse(_SUCCESS | rpc.as_json(response))
 
     async def _commit(self, request: Request) -> Response:
         commit = parse(Commit, await self._body(request) or b"{}")
         response = await self._endpoint.commit(commit.commit_id)
-        return JSONResponse(rpc.as_json(response))
+        return JSONResponse(_SUCCESS | rpc.as_json(response))
 
     async def _metrics(self, request: Request) -> Response:
         metrics = await self._endpoint.metrics()

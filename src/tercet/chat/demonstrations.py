@@ -1,15 +1,36 @@
 """Given replies as experiences, with a loss on what the assistant says."""
 
+import logging
 from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache
 
+from tercet.chat.argument_types import parameters_of, types_of
+from tercet.chat.continuation import PastTurn, next_prompt
+from tercet.chat.formats import ChatFormat
+from tercet.chat.layout import arranged
+from tercet.chat.messages import Call, ChatMessage, read_messages, read_tools
 from tercet.chat.renderer import Chat
-from tercet.data.tasks import Demonstration, Messages, Prompt, as_messages
+from tercet.chat.replies import write_reply
+from tercet.data.tasks import Demonstration, Prompt, Tools, as_messages
 from tercet.errors import TercetError
 from tercet.records.experience import TRAIN_TABLE, Experience, Group, join_turns
+
+log = logging.getLogger(__name__)
+
+_CONTEXT_CHARS = 64  # of a prompt, on which the tokens of its reply can depend
 
 
 class RowTooLongError(TercetError):
     """A row has more tokens than the model's context."""
+
+
+@dataclass
+class Lesson:
+    """What a row teaches, and where that is not what it says."""
+
+    experiences: list[Experience] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)  # each the same text for every row that it applies to
 
 
 def to_group(chat: Chat, context: int | None, row: Demonstration, system: str | None) -> Group:
@@ -22,23 +43,39 @@ def to_group(chat: Chat, context: int | None, row: Demonstration, system: str | 
 
 
 def encode(chat: Chat, row: Demonstration, system: str | None) -> list[Experience]:
+    """A row's experiences. Each kind of warning is logged for the first row that has it."""
+    lesson = lesson_of(chat, row, system)
+    for warning in lesson.warnings:
+        _warn_once(warning)
+    return lesson.experiences
+
+
+@cache
+def _warn_once(warning: str) -> None:
+    log.warning("In some rows, %s", warning)
+
+
+def lesson_of(chat: Chat, row: Demonstration, system: str | None) -> Lesson:
     """Tokenize a row's replies, each as an episode under its role. An empty prompt is part of the replies."""
-    prompt, replies, tools = row
+    prompt, replies, lesson = row.prompt, row.replies, Lesson()
     if not prompt and len(replies) == 2:
         prompt, replies = _split_shared_start(*replies.values())
-    experiences = []
-    for episode, (role, reply) in enumerate(replies.items()):
-        needs_template = bool(prompt) and chat.wraps_text
-        if isinstance(prompt, str) and isinstance(reply, str) and not needs_template:
-            turns = [_plain(chat, prompt, reply, system)]
-        else:
-            turns = _turns(chat, prompt, reply, system, tools)
-        if not turns:
-            raise TercetError("it has no reply from the assistant to learn from.")
-        for experience in join_turns(turns):
+    is_text = isinstance(prompt, str) and all(isinstance(reply, str) for reply in replies.values())
+    if is_text and not (prompt and chat.wraps_text):
+        turns = {role: [_plain(chat, str(prompt), str(reply), system)] for role, reply in replies.items()}
+        if row.tools:
+            lesson.warnings.append("`tools` is left out, since the text goes through no chat template.")
+    else:
+        tools = read_tools(row.tools)
+        conversations = {role: _conversation(chat, prompt, reply, system, tools) for role, reply in replies.items()}
+        teacher = _Teacher(chat, tools, list(conversations.values()), lesson.warnings)
+        turns = {role: teacher.turns(messages) for role, messages in conversations.items()}
+    for episode, (role, its_turns) in enumerate(turns.items()):
+        for experience in join_turns(its_turns):
             experience.role, experience.episode = role, episode
-            experiences.append(experience)
-    return experiences
+            lesson.experiences.append(experience)
+    lesson.warnings[:] = dict.fromkeys(lesson.warnings)
+    return lesson
 
 
 def _split_shared_start(chosen: Prompt, rejected: Prompt) -> tuple[Prompt, dict[str, Prompt]]:
@@ -55,34 +92,103 @@ def _plain(chat: Chat, prompt: str, reply: str, system: str | None) -> Experienc
     """Text that continues text, with no chat template, up to an end token."""
     if system and prompt:
         prompt = f"{system}\n\n{prompt}"
-    end = chat.tokenizer.eos_token or ""
-    whole = chat.encode_raw(prompt + reply.removesuffix(end) + end)
+    text = prompt + _without_end(chat, reply)
+    end = chat.format.end_marks.match(reply.rstrip(), len(text) - len(prompt))
+    whole = chat.encode_raw(text + (end.group() if end else chat.format.tokens.eos))
     return _experience(whole, _shared_length(chat.encode_raw(prompt), whole))
 
 
-def _turns(chat: Chat, prompt: Prompt, reply: Prompt, system: str | None, tools: object) -> list[Experience]:
-    """An experience for each of the assistant's turns in the reply. Those in the prompt are not learned."""
+def _conversation(chat: Chat, prompt: Prompt, reply: Prompt, system: str | None, tools: Tools) -> list[ChatMessage]:
+    """A prompt and a reply as one conversation, in which only the assistant's turns in the reply are learned."""
     asked = as_messages(prompt) if prompt else []
     said = [{"role": "assistant", "content": reply}] if isinstance(reply, str) else reply
-    messages = as_messages([*asked, *said], system)
-    first = max(1, len(messages) - len(said))  # a turn needs a message before it
-    turns = []
-    for place in range(first, len(messages)):
-        if messages[place]["role"] == "assistant":
-            turns.append(_turn(chat, messages[: place + 1], tools))
-    return turns
+    given = as_messages([*asked, *said], system)
+    messages = read_messages(given)
+    first = max(1, len(read_messages(given[: len(given) - len(said)])))  # a turn needs a message before it
+    conversation = []
+    for place, message in enumerate(messages):
+        if message.role == "assistant":
+            # Many files end a reply with the model's end token, which would now be there twice.
+            content, tagged = _without_end(chat, message.content), _without_end(chat, message.tagged)
+            calls = tuple(_without_padding(call, tools) for call in message.calls)
+            message = replace(message, content=content, tagged=tagged, calls=calls)
+        is_learned = message.is_learned and message.role == "assistant" and place >= first
+        conversation.append(replace(message, is_learned=is_learned))
+    if not any(message.is_learned for message in conversation):
+        raise TercetError("it has no reply from the assistant to learn from.")
+    return conversation
 
 
-def _turn(chat: Chat, messages: Messages, tools: object) -> Experience:
-    """The last message, as the reply to those before it."""
-    options = {"tools": tools or None, "continue_final_message": False}
-    asked = chat.render(messages[:-1], add_generation_prompt=True, **options)
-    answered = chat.render(messages, add_generation_prompt=False, **options).rstrip()  # nothing follows the end token
-    shared = asked[: _shared_length(asked, answered)]
-    before, whole = chat.encode_rendered(shared), chat.encode_rendered(answered)
-    if whole[: len(before)] != before:  # a token spans the join, which it cannot when the model samples
-        whole = before + chat.encode_rendered(answered[len(shared) :])
-    return _experience(whole, len(before))
+def _without_end(chat: Chat, text: str) -> str:
+    ends = list(chat.format.end_marks.finditer(text))
+    return text[: ends[-1].start()] if ends and not text[ends[-1].end() :].strip() else text
+
+
+def _without_padding(call: Call, tools: Tools) -> Call:
+    """A call without the null arguments that its tool does not allow, which a table has filled in for other rows'."""
+    if isinstance(call.arguments, str):
+        raise TercetError(f"the arguments of its call to '{call.name:.80}' are no JSON object: {call.arguments:.80}")
+    if parameters_of(call.name, tools) is None:
+        return call
+    arguments = {}
+    for key, value in call.arguments.items():
+        if value is not None or "null" in types_of(call.name, key, tools):
+            arguments[key] = value
+    return replace(call, arguments=arguments)
+
+
+class _Teacher:
+    """Turns one row's conversations into experiences, by the steps that sampling them would take."""
+
+    def __init__(self, chat: Chat, tools: Tools, conversations: list[list[ChatMessage]], warnings: list[str]) -> None:
+        self._chat, self._tools, self._warnings = chat, tools, warnings
+        self._format: ChatFormat = chat.format
+        if any(message.reasoning and message.is_learned for messages in conversations for message in messages):
+            self._format = chat.thinking_format or chat.format
+        if self._format is not chat.format:
+            warnings.append(
+                "the replies have reasoning, and the chat template has thinking off. They are taught with it on, so "
+                "sample with it on too, in `model.chat_template_kwargs`."
+            )
+
+    def turns(self, messages: list[ChatMessage]) -> list[Experience]:
+        """An experience for each turn that is learned."""
+        chat, tools = self._chat, self._tools
+        messages = arranged(messages, self._format.template.abilities)
+        experiences, past = [], None
+        for place, message in enumerate(messages):
+            if not message.is_learned:
+                continue
+            prompt = self._format.prompt(messages[:place], tools)
+            prompt_tokens = next_prompt(chat, prompt, tools, past)
+            reply = self._reply(prompt, message, is_last=place == len(messages) - 1)
+            past = PastTurn(prompt, prompt_tokens, _encode_reply(chat, prompt, reply))
+            experiences.append(_experience([*prompt_tokens, *past.tokens], len(prompt_tokens)))
+        return experiences
+
+    def _reply(self, prompt: str, message: ChatMessage, *, is_last: bool) -> str:
+        format = self._format
+        if message.reasoning and format.syntax.thinking.is_closed_by(prompt):
+            self._warnings.append("the reasoning is left out, since the chat template has thinking off.")
+            message = replace(message, reasoning="", tagged="")
+        # The parser needs to know each tool that is called, and many rows list none.
+        unlisted = [{"function": {"name": call.name}} for call in message.calls]
+        tools = [*self._tools, *unlisted] if message.calls else []
+        reply = write_reply(format, prompt, message, tools, is_last=is_last)
+        if message.calls and format.name_of_calls:
+            read = format.read(reply, prompt, tools)
+            if [call.name for call in read.calls] != [call.name for call in message.calls]:
+                self._warnings.append("a tool call cannot be read back from what the chat template writes for it.")
+            if message.content.strip() and not read.answer.strip():
+                self._warnings.append("the text beside a tool call is left out: this model writes one or the other.")
+        return reply
+
+
+def _encode_reply(chat: Chat, prompt: str, reply: str) -> list[int]:
+    """A reply's ids, as they are behind its prompt. No token spans the join, which it cannot when the model samples."""
+    context = prompt[-_CONTEXT_CHARS:]
+    before, whole = chat.encode_rendered(context), chat.encode_rendered(context + reply)
+    return whole[len(before) :] if whole[: len(before)] == before else chat.encode_rendered(reply)
 
 
 def _shared_length(first: Sequence[object], second: Sequence[object]) -> int:

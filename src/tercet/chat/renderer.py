@@ -1,17 +1,43 @@
 """From prompts to token ids, and from token ids to text."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import jinja2
 import numpy as np
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, GenerationConfig
+from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from tercet import run_folder
+from tercet.chat.formats import ChatFormat
+from tercet.chat.messages import read_messages, read_tools
+from tercet.chat.parser import ParsedReply
+from tercet.chat.special_tokens import BREAK
 from tercet.config import Config
-from tercet.data.tasks import Prompt, as_messages
+from tercet.config.paths import is_jinja
+from tercet.data.tasks import Prompt, Tools, as_messages
 from tercet.errors import TercetError, first_line
+from tercet.models.source import base_and_adapter
+from tercet.textfiles import read_text
+
+INCOMPLETE = "\ufffd"  # what a part of a character is decoded as
+MAX_TEMPLATE_BYTES = 1 << 20
+
+_BYTES = {character: byte for byte, character in bytes_to_unicode().items()}
+_JINJA_CODE = re.compile(r"{{.*?}}|{%.*?%}|{#.*?#}", re.DOTALL)
+# The keyword arguments by which chat templates switch thinking on.
+_THINKING_SWITCHES = ("enable_thinking", "thinking")
+
+
+class RenderedPrompt(NamedTuple):
+    """A task's prompt, ready for the model to reply to."""
+
+    tokens: list[int]
+    text: str | None  # None unless the chat template wrote its end, which may have opened the thinking
+    tools: Tools
 
 
 class Chat:
@@ -19,21 +45,60 @@ class Chat:
 
     def __init__(self, config: Config, source: str | Path) -> None:
         self._config = config
+        self._formats: dict[str, ChatFormat] = {}  # by the template's options
+        model = config.model
         try:
             self.tokenizer: Any = AutoTokenizer.from_pretrained(
-                source, trust_remote_code=config.model.trust_remote_code
+                source, revision=model.revision_of(source), trust_remote_code=model.trust_remote_code
             )
         except (OSError, ValueError, ImportError) as error:
             raise TercetError(f"The tokenizer of {source} cannot be loaded: {first_line(error)}") from None
         # Given a folder with no tokenizer files, transformers makes an empty tokenizer instead of failing.
         if len(self.tokenizer) <= len(self.tokenizer.all_special_ids):
             raise TercetError(f"{source} has no tokenizer files. Save the tokenizer beside the model.")
+        if model.chat_template and str(source) == model.path:  # a run's own tokenizer was saved with it
+            self.tokenizer.chat_template = _template_text(model.chat_template)
 
     @classmethod
     def of_run(cls, config: Config) -> "Chat":
         """Load the tokenizer that a run's trainer saved. An explore-only run has no trainer, and uses the model's."""
         saved = config.run_dir / run_folder.TOKENIZER
         return cls(config, saved if saved.is_dir() else config.model.path)
+
+    @cached_property
+    def format(self) -> ChatFormat:
+        """How the run's conversations are written."""
+        return self._format_with()
+
+    @cached_property
+    def thinking_format(self) -> ChatFormat | None:
+        """The format in which a reply can have reasoning. None if thinking is off by the config's wish, or for good."""
+        if self.format.allows_thinking:
+            return self.format
+        if self._config.model.chat_template_kwargs.keys() & _THINKING_SWITCHES:
+            return None
+        switched = self._format_with(**dict.fromkeys(_THINKING_SWITCHES, True))
+        return switched if switched.allows_thinking else None
+
+    def format_with_effort(self, effort: str | None) -> ChatFormat:
+        """The format for a request's `reasoning_effort`. Raises if the template has no way to ask for it."""
+        if effort is None:
+            return self.format
+        template = self.format.template
+        options: dict[str, Any] = {"reasoning_effort": effort} if "reasoning_effort" in template.source else {}
+        if effort == "none":
+            options |= dict.fromkeys(_THINKING_SWITCHES, False)
+        if not options or (effort == "none" and self._format_with(**options).template.abilities.thinking_prefill):
+            raise TercetError(
+                f"This model's chat template has no `reasoning_effort` of '{effort}'. Leave it out, and switch "
+                "thinking on or off in `model.chat_template_kwargs`."
+            )
+        return self._format_with(**options)
+
+    @cached_property
+    def longest_token(self) -> int:
+        """In characters."""
+        return max(map(len, self.tokenizer.get_vocab()))
 
     @property
     def wraps_text(self) -> bool:
@@ -44,34 +109,96 @@ class Chat:
         """Whether every token of this tokenizer has the same id in the other."""
         return bool(self.tokenizer.get_vocab().items() <= other.tokenizer.get_vocab().items())
 
+    def render(self, prompt: Prompt, system: str | None = None, tools: object = None) -> RenderedPrompt:
+        """Render a task's prompt. If its last message is the assistant's, the model is to continue that."""
+        if isinstance(prompt, str) and not self.wraps_text:
+            return RenderedPrompt(self.encode_raw(f"{system}\n\n{prompt}" if system else prompt), None, [])
+        messages, schemas = read_messages(as_messages(prompt, system)), read_tools(tools)
+        if schemas:
+            self.format.check_tools()
+        is_prefilled = bool(messages) and messages[-1].role == "assistant"
+        text = self.format.prompt(messages, schemas, prefilled=is_prefilled)
+        return RenderedPrompt(self.encode_rendered(text), None if is_prefilled else text, schemas)
+
     def encode(self, prompt: Prompt, system: str | None = None) -> list[int]:
         """The ids of a prompt, ready for the model to reply to."""
-        if isinstance(prompt, str) and not self.wraps_text:
-            return self.encode_raw(f"{system}\n\n{prompt}" if system else prompt)
-        return self.encode_rendered(self.render(as_messages(prompt, system)))
+        return self.render(prompt, system).tokens
 
     def encode_rendered(self, text: str) -> list[int]:
-        """The ids of text from the chat template, which writes its own special tokens, BOS among them."""
-        return list(self.tokenizer.encode(text, add_special_tokens=False))
-
-    def decode(self, tokens: Sequence[int], *, special: bool = False) -> str:
-        """The text of some ids. Special tokens are left out unless `special` is set."""
-        # As an array, since transformers checks the type of each item of a list, which takes as long as the decoding.
-        return str(self.tokenizer.decode(np.array(tokens, np.int32), skip_special_tokens=not special))
+        """The ids of text from the chat template, which writes its own special tokens. No token spans a `BREAK`."""
+        pieces = self.tokenizer(text.split(BREAK), add_special_tokens=False, verbose=False).input_ids
+        return [token for piece in pieces for token in piece]
 
     def encode_raw(self, text: str) -> list[int]:
         """The ids of plain text, with the tokenizer's special tokens unless the text starts with BOS already."""
         has_bos = bool(self.tokenizer.bos_token) and text.startswith(self.tokenizer.bos_token)
         return list(self.tokenizer.encode(text, add_special_tokens=not has_bos))
 
-    def render(self, messages: list[dict[str, Any]], **given: Any) -> str:
-        """Apply the chat template, with `given` as further options. A last message of the assistant's is left open."""
-        if not self.tokenizer.chat_template:
-            raise TercetError("The prompt is a list of messages, but the model has no chat template.")
-        try:
-            prefilled = messages[-1]["role"] == "assistant"
-            turn = {"add_generation_prompt": not prefilled, "continue_final_message": prefilled}
-            options = turn | self._config.model.chat_template_kwargs | given | {"tokenize": False}
-            return str(self.tokenizer.apply_chat_template(messages, **options))
-        except (jinja2.TemplateError, LookupError, TypeError, ValueError) as error:
-            raise TercetError(f"The chat template refused the prompt: {first_line(error)}") from None
+    def decode(self, tokens: Sequence[int], *, special: bool = False) -> str:
+        """The text of some ids. Special tokens are left out unless `special` is set."""
+        # As an array, since transformers checks the type of each item of a list, which takes as long as the decoding.
+        ids = np.array(tokens, np.int32)
+        return str(self.tokenizer.decode(ids, skip_special_tokens=not special, clean_up_tokenization_spaces=False))
+
+    def read(self, tokens: Iterable[int], prompt: str | None = None, tools: Tools | None = None) -> ParsedReply:
+        """Parse a whole reply to a prompt's text. Without tools, any calls stay in its text."""
+        parser = self.format.parser(prompt, tools or [])
+        visible = [token for token in tokens if token not in parser.hidden]
+        parser.feed(self.decode(visible, special=True), last=True)
+        return parser.reply
+
+    def bytes_of(self, token: int, text: str) -> bytes:
+        """A token's bytes. `text` is the token decoded, which does not show them if they are part of a character."""
+        if INCOMPLETE not in text:
+            return text.encode()
+        spelling = self.tokenizer.convert_ids_to_tokens(token)
+        if byte_token := re.fullmatch(r"<0x([0-9A-F]{2})>", spelling):
+            return bytes.fromhex(byte_token[1])
+        if set(spelling) <= _BYTES.keys():
+            return bytes(_BYTES[character] for character in spelling)
+        return text.encode()
+
+    def save(self, folder: Path) -> None:
+        """Save the tokenizer, and have the model in the folder stop at every token that ends a turn."""
+        self.tokenizer.save_pretrained(folder)
+        settings = self._generation_settings(folder)
+        declared = settings.eos_token_id
+        stops = [declared] if isinstance(declared, int) else list(declared or [])
+        if missing := sorted(self.format.end_tokens.difference(stops)):
+            settings.eos_token_id = stops + missing
+            # Not `save_pretrained`, which refuses settings that many published models have.
+            settings.to_json_file(folder / "generation_config.json")
+
+    def _generation_settings(self, folder: Path) -> Any:
+        """Those in the folder or, for an adapter or a lone tokenizer, the model's."""
+        model = self._config.model
+        base, _ = base_and_adapter(model.path)
+        for source in (folder, base):
+            for name in ("generation_config.json", "config.json"):
+                with suppress(OSError):
+                    return GenerationConfig.from_pretrained(source, name, revision=model.revision_of(source) or "main")
+        return GenerationConfig()
+
+    def _format_with(self, **options: Any) -> ChatFormat:
+        """The format with some keyword arguments for the template, on top of the config's."""
+        key = repr(options)
+        if key not in self._formats:
+            options = self._config.model.chat_template_kwargs | options
+            self._formats[key] = ChatFormat(self.tokenizer, options, self._own_texts())
+        return self._formats[key]
+
+    def _own_texts(self) -> list[str]:
+        """The parts of prompts that the config spells out, where a special token is meant as one."""
+        texts = []
+        for source in (*self._config.train_sources, *self._config.eval_sources):
+            texts += [source.system or "", *_JINJA_CODE.split(source.template or "")]
+        return [text.strip() for text in texts]
+
+
+def _template_text(template: str) -> str:
+    if is_jinja(template):
+        return template
+    text = read_text(Path(template), what="The chat template (model.chat_template)", max_bytes=MAX_TEMPLATE_BYTES)
+    if not is_jinja(text) or Path(template).suffix == ".json":
+        raise TercetError(f"model.chat_template: {template} should hold a Jinja template, and nothing else.")
+    return text

@@ -31,11 +31,13 @@ class Client(openai.OpenAI):
         self, reward: float, msg_ids: str | Iterable[str], task_id: Label = None, run_id: Label = None
     ) -> dict[str, Any]:
         """Reward the episode made of these completions. Once this returns, no crash can lose it."""
-        return self.post("/feedback", cast_to=dict[str, Any], body=_feedback(reward, msg_ids, task_id, run_id))
+        answer = self.post("/feedback", cast_to=dict[str, Any], body=_feedback(reward, msg_ids, task_id, run_id))
+        return _without_status(answer)
 
     def commit(self) -> dict[str, Any]:
         """Make a batch of all rewarded episodes that are in none."""
-        return self.post("/commit", cast_to=dict[str, Any], body={"commit_id": uuid.uuid4().hex})
+        answer = self.post("/commit", cast_to=dict[str, Any], body={"commit_id": uuid.uuid4().hex})
+        return _without_status(answer)
 
     def metrics(self) -> dict[str, Any]:
         """The server's current metrics, each engine's weight version among them."""
@@ -66,10 +68,12 @@ class AsyncClient(openai.AsyncOpenAI):
     async def feedback(
         self, reward: float, msg_ids: str | Iterable[str], task_id: Label = None, run_id: Label = None
     ) -> dict[str, Any]:
-        return await self.post("/feedback", cast_to=dict[str, Any], body=_feedback(reward, msg_ids, task_id, run_id))
+        answer = await self.post("/feedback", cast_to=dict[str, Any], body=_feedback(reward, msg_ids, task_id, run_id))
+        return _without_status(answer)
 
     async def commit(self) -> dict[str, Any]:
-        return await self.post("/commit", cast_to=dict[str, Any], body={"commit_id": uuid.uuid4().hex})
+        answer = await self.post("/commit", cast_to=dict[str, Any], body={"commit_id": uuid.uuid4().hex})
+        return _without_status(answer)
 
     async def metrics(self) -> dict[str, Any]:
         return await self.get("/metrics", cast_to=dict[str, Any])
@@ -102,6 +106,11 @@ def _feedback(reward: float, msg_ids: str | Iterable[str], task_id: Label, run_i
     ids = [msg_ids] if isinstance(msg_ids, str) else list(msg_ids)
     names = {key: str(name) for key, name in (("task_id", task_id), ("run_id", run_id)) if name is not None}
     return {"reward": float(reward), "msg_ids": ids, **names}
+
+
+def _without_status(answer: dict[str, Any]) -> dict[str, Any]:
+    """An answer without the field that is there for Trinity-RFT's client. Here a failure raises."""
+    return {key: value for key, value in answer.items() if key != "status"}
 
 
 def _timed_out(version: int, timeout_s: float, last_error: Exception | None) -> TimeoutError:

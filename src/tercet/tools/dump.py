@@ -34,6 +34,6 @@ def _as_record(chat: Chat, step: int, group: Group, experience: Experience) -> d
         **fields,
         "baseline": group.baseline,
         "prompt": chat.decode(tokens[:start], special=True),
-        "completion": chat.decode(tokens[start:]),
+        "completion": chat.read(tokens[start:]).content,
         **{name: None if array is None else array.tolist() for name, array in arrays.items()},
     }

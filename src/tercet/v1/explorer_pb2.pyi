@@ -52,6 +52,7 @@ class GenerateRequest(_message.Message):
     SYSTEM_FIELD_NUMBER: _builtins.int
     MAX_PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
     URGENT_FIELD_NUMBER: _builtins.int
+    TOOLS_JSON_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     """One user message, or raw text if the run has `tasks.chat: false` or the model has no template."""
     messages_json: _builtins.str
@@ -68,6 +69,8 @@ class GenerateRequest(_message.Message):
     """Go ahead of the requests that wait for room in the engine. It is meant for a few tokens, as in the trainer's
     check of the weights. vLLM and a `deterministic` run ignore it.
     """
+    tools_json: _builtins.str
+    """A JSON list of tools in OpenAI's form, which the chat template shows with the text or the messages."""
     @_builtins.property
     def tokens(self) -> Global___TokenIds:
         """Used as given."""
@@ -85,10 +88,11 @@ class GenerateRequest(_message.Message):
         system: _builtins.str | None = ...,
         max_prompt_tokens: _builtins.int | None = ...,
         urgent: _builtins.bool = ...,
+        tools_json: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_max_prompt_tokens", b"_max_prompt_tokens", "_system", b"_system", "_version", b"_version", "max_prompt_tokens", b"max_prompt_tokens", "messages_json", b"messages_json", "prompt", b"prompt", "sampling", b"sampling", "system", b"system", "text", b"text", "tokens", b"tokens", "version", b"version"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_prompt_tokens", b"_max_prompt_tokens", "_system", b"_system", "_version", b"_version", "max_prompt_tokens", b"max_prompt_tokens", "messages_json", b"messages_json", "prompt", b"prompt", "sampling", b"sampling", "system", b"system", "text", b"text", "tokens", b"tokens", "urgent", b"urgent", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_prompt_tokens", b"_max_prompt_tokens", "_system", b"_system", "_version", b"_version", "max_prompt_tokens", b"max_prompt_tokens", "messages_json", b"messages_json", "prompt", b"prompt", "sampling", b"sampling", "system", b"system", "text", b"text", "tokens", b"tokens", "tools_json", b"tools_json", "urgent", b"urgent", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__max_prompt_tokens: _TypeAlias = _typing.Literal["max_prompt_tokens"]  # noqa: Y015
     _WhichOneofArgType__max_prompt_tokens: _TypeAlias = _typing.Literal["_max_prompt_tokens", b"_max_prompt_tokens"]  # noqa: Y015
@@ -227,10 +231,18 @@ class Reply(_message.Message):
     LOGPROBS_FIELD_NUMBER: _builtins.int
     TEXT_FIELD_NUMBER: _builtins.int
     FINISH_REASON_FIELD_NUMBER: _builtins.int
+    REASONING_CONTENT_FIELD_NUMBER: _builtins.int
+    TOOL_CALLS_JSON_FIELD_NUMBER: _builtins.int
     text: _builtins.str
-    """The tokens decoded, without special tokens."""
+    """The tokens decoded, without special tokens. Thinking is marked by <think> tags, whatever the model's own markers
+    are. The opening tag is missing if the prompt has it.
+    """
     finish_reason: _builtins.str
-    """"stop" after an end token, "length" if cut short."""
+    """"stop" after an end token or a text in `rollout.stop`, "length" if cut short."""
+    reasoning_content: _builtins.str
+    """The thinking alone. Unset if there is none."""
+    tool_calls_json: _builtins.str
+    """If the request has tools: the calls that `text` makes, as a JSON list in OpenAI's form. Empty if there are none."""
     @_builtins.property
     def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Exactly the ids that were sampled, with the end token if there was one."""
@@ -246,12 +258,16 @@ class Reply(_message.Message):
         logprobs: _abc.Iterable[_builtins.float] | None = ...,
         text: _builtins.str = ...,
         finish_reason: _builtins.str = ...,
+        reasoning_content: _builtins.str | None = ...,
+        tool_calls_json: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_reasoning_content", b"_reasoning_content", "reasoning_content", b"reasoning_content"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["finish_reason", b"finish_reason", "logprobs", b"logprobs", "text", b"text", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_reasoning_content", b"_reasoning_content", "finish_reason", b"finish_reason", "logprobs", b"logprobs", "reasoning_content", b"reasoning_content", "text", b"text", "tokens", b"tokens", "tool_calls_json", b"tool_calls_json"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__reasoning_content: _TypeAlias = _typing.Literal["reasoning_content"]  # noqa: Y015
+    _WhichOneofArgType__reasoning_content: _TypeAlias = _typing.Literal["_reasoning_content", b"_reasoning_content"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__reasoning_content) -> _WhichOneofReturnType__reasoning_content | None: ...
 
 Global___Reply: _TypeAlias = Reply  # noqa: Y015
 

@@ -92,7 +92,8 @@ class GymEnvironment:
 
     def step(self, reply: str) -> tuple[str, float, bool]:
         """Take the action that a reply names. Returns what the model sees next, the reward, and whether it is over."""
-        named = self._words.findall(reply.casefold())
+        answer = reply.rpartition("</think>")[2].partition("<think>")[0]  # a move that it only thinks of is none
+        named = self._words.findall(answer.casefold())
         if not named:
             return f"Answer with one of: {', '.join(self._actions)}.", self._invalid_reward, False
         action = self._actions.index(named[-1]) + int(self._env.action_space.start)

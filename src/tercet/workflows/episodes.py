@@ -4,13 +4,13 @@ import asyncio
 import json
 from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import xxhash
 
 from tercet.data.rows import Row
-from tercet.data.tasks import Message, Messages, Prompt, as_messages
+from tercet.data.tasks import Message, Messages, Prompt, Tools, as_messages
 from tercet.errors import TercetError
 from tercet.v1.episodes_pb2 import Completion
 
@@ -33,6 +33,7 @@ class Task:
     answer: Any
     seed: int  # the same if the task is sampled again after a crash
     held_out: bool
+    tools: Tools = field(default_factory=list)  # the schemas in the row's `tools` column
 
 
 class ReplySource(Protocol):
@@ -40,8 +41,8 @@ class ReplySource(Protocol):
 
     samples: int
 
-    def generate(self, prompt: Prompt, seed: int) -> Future[tuple[Completion, list[str]]]:
-        """Sample `samples` replies to one prompt. Gives their record, and their texts."""
+    def generate(self, prompt: Prompt, tools: Tools, seed: int) -> Future[tuple[Completion, list[Message]]]:
+        """Sample `samples` replies to one prompt. Gives their record, and each as a message."""
 
     def converse(
         self, body_json: str, earlier: Sequence[Completion], seed: int
@@ -66,9 +67,9 @@ class Episode:
 
     @property
     def text(self) -> str:
-        """The model's latest reply."""
+        """The model's latest reply, with any thinking between <think> tags."""
         said = [message for message in self.messages if message.get("role") == "assistant"]
-        return str(said[-1].get("content") or "") if said else ""
+        return marked_text(said[-1]) if said else ""
 
     @property
     def base_url(self) -> str:
@@ -125,17 +126,31 @@ class Model:
                 future.cancel()
         return episodes
 
-    async def sample(self, prompt: Prompt) -> list[Episode]:
+    async def sample(self, prompt: Prompt, tools: Tools | None = None) -> list[Episode]:
         """Sample `samples` new episodes of one reply each. Faster than `play`, since the prompt is computed once."""
         seed = self._seed
         if self._episode_count:  # a later call needs another seed, and the positive numbers are the episodes'
             seed = _derived_seed(self._seed, -self._episode_count)
         episodes = [self.episode() for _ in range(self.samples)]
-        completion, texts = await asyncio.wrap_future(self._source.generate(prompt, seed))
-        for index, (episode, text) in enumerate(zip(episodes, texts, strict=True)):
+        completion, replies = await asyncio.wrap_future(self._source.generate(prompt, tools or [], seed))
+        for index, (episode, reply) in enumerate(zip(episodes, replies, strict=True)):
             episode._turns.append((completion, index))
-            episode.messages = [*as_messages(prompt), {"role": "assistant", "content": text}]
+            episode.messages = [*as_messages(prompt), reply]
         return episodes
+
+
+def marked_text(reply: Message) -> str:
+    """A reply's thinking and answer as rewards get them: `<think>` first, and `</think>` if the thinking ended."""
+    content, reasoning = str(reply.get("content") or ""), reply.get("reasoning_content")
+    if reasoning is None:
+        return content
+    thinking = content.partition("</think>")[0]
+    if "<think>" in thinking:
+        return content
+    is_in_content = thinking.strip() == reasoning or (reasoning.startswith(thinking.strip()) and "</think>" in content)
+    if is_in_content:  # the prompt had the opening tag
+        return f"<think>\n{content.lstrip()}"
+    return f"<think>\n{reasoning}\n</think>\n\n{content}"
 
 
 def _derived_seed(seed: int, number: int) -> int:

@@ -22,7 +22,7 @@ BUILT_IN = {
 
 async def single_turn(task: Task, model: Model) -> list[Episode]:
     """The default workflow: each episode is one reply to the task's prompt."""
-    return await model.sample(task.prompt)
+    return await model.sample(task.prompt, task.tools)
 
 
 def load_workflow(config: Config) -> Workflow:

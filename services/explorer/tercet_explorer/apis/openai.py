@@ -3,22 +3,22 @@
 A request's field that would change the reply is honoured or refused. Any other is ignored.
 """
 
-import json
 import time
 import uuid
 from collections.abc import AsyncGenerator, Iterable, Iterator
-from contextlib import aclosing, suppress
+from contextlib import aclosing
 from dataclasses import replace
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
 import grpc
 from pydantic import BeforeValidator, Field, model_validator
 
+from tercet.chat.messages import ChatMessage, read_messages, read_tools
 from tercet.config.base import MAX_TEMPERATURE
-from tercet.net.rpc import RefusedError
+from tercet.errors import TercetError
+from tercet.net.rpc import MAX_DETAIL_CHARS, RefusedError
 from tercet_explorer.apis.bodies import Json, JsonObject, as_list, parse
-from tercet_explorer.serve.queries import Answer, Logprob, Message, PastCall, Piece, Query, Role
-from tercet_explorer.serve.tool_calls import Call, load_json
+from tercet_explorer.serve.queries import Answer, Logprob, Piece, Query
 
 MAX_CHOICES = 128
 MAX_MESSAGES = 10_000
@@ -30,19 +30,6 @@ _UNCONSTRAINED = "Decoding is not constrained, since the trainer has to score wh
 _RESHAPED = "It would change the distribution that the trainer has to score."
 
 
-def _joined(content: Any) -> Any:
-    """A message's content as one text, if it came as a list of parts."""
-    if not isinstance(content, list):
-        return content
-    texts = []
-    for part in content:
-        text = part.get("text", part.get("refusal")) if isinstance(part, dict) else part
-        if not isinstance(text, str):
-            raise ValueError("only text parts are supported, not images, audio or files")
-        texts.append(text)
-    return "".join(texts)
-
-
 def _one_prompt(value: Any) -> Any:
     """Unwrap a batch of one prompt."""
     if isinstance(value, list) and value and isinstance(value[0], str | list):
@@ -52,33 +39,16 @@ def _one_prompt(value: Any) -> Any:
     return value
 
 
-class CalledFunction(JsonObject):
-    name: str
-    arguments: str | dict[str, Any] = ""
+class RequestMessage(JsonObject):
+    """The fields of a message that are read. What is in them is left to `read_messages`."""
 
-
-class ToolCall(JsonObject):
-    id: str = ""
-    function: CalledFunction
-
-    def as_past_call(self) -> PastCall:
-        arguments = self.function.arguments
-        if isinstance(arguments, str):
-            with suppress(ValueError):
-                arguments = load_json(arguments or "{}")
-        return PastCall(self.id, self.function.name, arguments)
-
-
-class ChatMessage(JsonObject):
-    role: Role
-    content: Annotated[str, BeforeValidator(_joined)] = ""
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | list[Any] = ""
+    reasoning_content: str | None = None
+    reasoning: Any = None
     name: str | None = None
-    tool_calls: list[ToolCall] = Field(default_factory=list, max_length=MAX_TOOLS)
+    tool_calls: list[dict[str, Any]] = Field(default_factory=list, max_length=MAX_TOOLS)
     tool_call_id: str | None = None
-
-    def as_message(self) -> Message:
-        calls = [call.as_past_call() for call in self.tool_calls]
-        return Message(self.role, self.content, self.name, calls, self.tool_call_id)
 
 
 class StreamOptions(JsonObject):
@@ -94,7 +64,19 @@ class CompletionRequest(JsonObject):
         "presence_penalty": ((0,), _RESHAPED),
         "repetition_penalty": ((1,), _RESHAPED),
         "min_p": ((0,), _RESHAPED),
+        "typical_p": ((1,), _RESHAPED),
         "logit_bias": (({},), _RESHAPED),
+        "logits_processors": (([],), _RESHAPED),
+        "min_tokens": ((0,), _RESHAPED),
+        "ignore_eos": ((False,), _RESHAPED),
+        "bad_words": (([],), _RESHAPED),
+        "allowed_token_ids": (([],), _RESHAPED),
+        "thinking_token_budget": ((), _RESHAPED),
+        "use_beam_search": ((False,), _RESHAPED),
+        "truncate_prompt_tokens": ((), "A prompt is never truncated."),
+        "include_stop_str_in_output": ((False,), "Put the text in `rollout.stop`, which keeps it."),
+        "documents": (([],), "Put them in a message."),
+        "chat_template": ((), "Set `model.chat_template` in the config."),
         "response_format": (({"type": "text"},), _UNCONSTRAINED),
         "tool_choice": (("auto", "none"), f"Use 'auto' or 'none'. {_UNCONSTRAINED}"),
         "functions": (([],), "Use `tools`."),
@@ -150,10 +132,12 @@ class CompletionRequest(JsonObject):
 
 
 class ChatRequest(CompletionRequest):
-    messages: list[ChatMessage] = Field(min_length=1, max_length=MAX_MESSAGES)
+    messages: list[RequestMessage] = Field(min_length=1, max_length=MAX_MESSAGES)
     tools: list[dict[str, Any]] = Field(default_factory=list, max_length=MAX_TOOLS)
     tool_choice: str = "auto"
     parallel_tool_calls: bool = True
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    separate_reasoning: bool | None = None
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_ALTERNATIVES)
 
@@ -169,11 +153,19 @@ class ChatRequest(CompletionRequest):
     def as_query(self) -> Query:
         return replace(
             self._shared_query("chatcmpl"),
-            messages=[message.as_message() for message in self.messages],
-            tools=self.tools if self.tool_choice == "auto" else [],
+            messages=self._read_messages(),
+            tools=read_tools(self.tools) if self.tool_choice == "auto" else [],
+            reasoning_effort=self.reasoning_effort,
+            separate_reasoning=self.separate_reasoning,
             one_call=not self.parallel_tool_calls,
             alternatives=self.top_logprobs if self.logprobs else None,
         )
+
+    def _read_messages(self) -> list[ChatMessage]:
+        try:
+            return read_messages([dict(message) for message in self.messages])
+        except TercetError as error:
+            raise RefusedError(grpc.StatusCode.INVALID_ARGUMENT, str(error)[:MAX_DETAIL_CHARS], "messages") from None
 
 
 class TextRequest(CompletionRequest):
@@ -181,7 +173,8 @@ class TextRequest(CompletionRequest):
     logprobs: int | None = Field(None, ge=0, le=MAX_ALTERNATIVES)
 
     def as_query(self) -> Query:
-        return replace(self._shared_query("cmpl"), prompt=self.prompt, alternatives=self.logprobs)
+        query = self._shared_query("cmpl")
+        return replace(query, prompt=self.prompt, alternatives=self.logprobs, separate_reasoning=False)
 
 
 class AnyRequest(JsonObject):
@@ -241,11 +234,15 @@ class Exchange:
 
     def _piece_chunks(self, piece: Piece) -> Iterator[Json]:
         shows_tokens = self._wants_logprobs or self._request.return_token_ids
-        if piece.text or (piece.tokens and shows_tokens):
-            yield self._chunk(piece.version, piece.index, {"content": piece.text}, piece)
+        delta = {"content": piece.text}
+        if piece.reasoning and self._is_chat:
+            delta["reasoning_content"] = piece.reasoning
+        if any(delta.values()) or (piece.tokens and shows_tokens):
+            yield self._chunk(piece.version, piece.index, delta, piece)
         for place, call in piece.calls.items():
-            head = {"index": place, **_call_body(call, arguments="")}
-            rest = {"index": place, "function": {"arguments": _arguments_json(call)}}
+            body = call.as_openai()
+            head = {"index": place, **body, "function": {"name": call.name, "arguments": ""}}
+            rest = {"index": place, "function": {"arguments": body["function"]["arguments"]}}
             yield self._chunk(piece.version, piece.index, {"tool_calls": [head]})
             yield self._chunk(piece.version, piece.index, {"tool_calls": [rest]})
 
@@ -299,18 +296,13 @@ class Exchange:
 
 
 def _message_body(reply: Piece) -> Json:
-    if not reply.calls:
-        return {"role": "assistant", "content": reply.text}
-    calls = [_call_body(call, _arguments_json(call)) for call in reply.calls.values()]
-    return {"role": "assistant", "content": reply.text or None, "tool_calls": calls}
-
-
-def _call_body(call: Call, arguments: str) -> Json:
-    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}}
-
-
-def _arguments_json(call: Call) -> str:
-    return json.dumps(call.arguments, ensure_ascii=False)
+    message: Json = {"role": "assistant", "content": reply.text}
+    if reply.reasoning is not None:
+        message["reasoning_content"] = reply.reasoning
+    if reply.calls:
+        message["content"] = reply.text or None
+        message["tool_calls"] = [call.as_openai() for call in reply.calls.values()]
+    return message
 
 
 def _chat_logprobs(logprobs: Iterable[Logprob]) -> Json:

@@ -123,7 +123,7 @@ class Engine(ABC):
         """Free what memory it can until it is next used."""
         return
 
-    async def load(self, folder: Path | None, version: int, end_token: int | None) -> None:
+    async def load(self, folder: Path | None, version: int, end_tokens: list[int]) -> None:
         """Replace the weights with a whole folder's, or the untrained ones.
 
         Requests that named the old version fail. The others wait, and go on under the new one.
@@ -133,7 +133,7 @@ class Engine(ABC):
             if caller.version is not None:
                 request.cancelled = True
                 caller.news.set()
-        await self._load(folder, version, end_token)
+        await self._load(folder, version, end_tokens)
         self.version, self.loading = version, False
 
     async def generate(self, request: Request, version: int | None = None) -> int:
@@ -171,7 +171,7 @@ class Engine(ABC):
             _TOKENS.inc(sum(len(reply.tokens) for reply in request.replies))
 
     @abstractmethod
-    async def _load(self, folder: Path | None, version: int, end_token: int | None) -> None:
+    async def _load(self, folder: Path | None, version: int, end_tokens: list[int]) -> None:
         """Replace the weights, and set `_vocab_size`, `context` and `end_tokens`."""
 
     @abstractmethod

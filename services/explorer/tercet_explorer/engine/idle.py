@@ -23,14 +23,14 @@ class IdleEngine(Engine):
     def end(self, reply: Reply) -> None:
         """Does nothing, since no reply begins."""
 
-    async def _load(self, folder: Path | None, version: int, end_token: int | None) -> None:
+    async def _load(self, folder: Path | None, version: int, end_tokens: list[int]) -> None:
         model = self._model_config
         if folder:
             model = model.model_copy(update={"path": str(folder)})
         limits = await asyncio.to_thread(model_limits, model)
         self._vocab_size = limits.vocab_size or sys.maxsize
         self.context = limits.context or sys.maxsize
-        self._end_at(end_token)
+        self._end_at(end_tokens)
 
     def _begin(self, request: Request) -> None:
         request.refusal = ValueError("this run samples nothing, so its explorer has no model")

@@ -63,15 +63,17 @@ class Engines:
         engines = [only] if only else self.all
         # A host without the model still opens the version, for its config.json.
         if self._only_tokenizes and await self._file_thread(finds_model, self._config):
-            end_token = await self._file_thread(self._load_tokenizer, weights)
-            await self.all[0].load(None, weights.step, end_token)
+            end_tokens = await self._file_thread(self._load_tokenizer, weights)
+            await self.all[0].load(None, weights.step, end_tokens)
         elif self._config.rollout.engine == "vllm":
             await asyncio.gather(*(self._load_and_keep_open(engine, weights) for engine in engines))
         else:
             with ExitStack() as stack:
-                folder, end_token = await self._file_thread(self._open_version, weights, stack)
+                folder, end_tokens = await self._file_thread(self._open_version, weights, stack)
                 for engine in engines:  # one by one: transformers cannot load two models at once in one process
-                    await engine.load(folder, weights.step, end_token)
+                    await engine.load(folder, weights.step, end_tokens)
+        assert self.chat
+        self.chat.format.also_ends_at(engines[0].end_tokens)
 
     def choose(self, preferred: int | None = None) -> int:
         """The index of the engine for a request: the preferred one if it has weights, or else the least busy."""
@@ -89,26 +91,25 @@ class Engines:
     async def _load_and_keep_open(self, engine: Engine, weights: Snapshot) -> None:
         """Load a version, and keep the trainer from reusing its folder: a vLLM server that restarts reads it again."""
         with ExitStack() as stack:
-            folder, end_token = await self._file_thread(self._open_version, weights, stack)
-            await engine.load(folder, weights.step, end_token)
+            folder, end_tokens = await self._file_thread(self._open_version, weights, stack)
+            await engine.load(folder, weights.step, end_tokens)
             if engine in self._open:
                 self._open[engine].closer.close()
             self._open[engine] = _OpenVersion(folder, stack.pop_all())
 
-    def _open_version(self, weights: Snapshot, stack: ExitStack) -> tuple[Path | None, int | None]:
-        """Open a version on the stack. Returns its folder, or None for the untrained model, and the end token."""
+    def _open_version(self, weights: Snapshot, stack: ExitStack) -> tuple[Path | None, list[int]]:
+        """Open a version on the stack. Returns its folder, or None for the untrained model, and the end tokens."""
         folder = stack.enter_context(self._versions.open(weights)) if weights.folder else None
         return folder, self._load_tokenizer(weights)
 
-    def _load_tokenizer(self, weights: Snapshot) -> int | None:
-        """Load the run's tokenizer, if that has not been done. Returns its end token."""
+    def _load_tokenizer(self, weights: Snapshot) -> list[int]:
+        """Load the run's tokenizer, if that has not been done. Returns the tokens that end a turn."""
         if self.chat is None:
             if weights.folder.startswith(run_folder.VERSIONS):
                 self.chat = Chat(self._config, self._versions.tokenizer(weights))
             else:
                 self.chat = Chat.of_run(self._config)
-        end_token: int | None = self.chat.tokenizer.eos_token_id
-        return end_token
+        return sorted(self.chat.format.end_tokens)
 
 
 def version_number(engine: Engine) -> int:

@@ -3,22 +3,21 @@
 import secrets
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from functools import cached_property
 from typing import NamedTuple, Protocol
 
 import grpc
 
+from tercet.chat.renderer import Chat
 from tercet.config import Config
 from tercet.config.base import MIN_TEMPERATURE
 from tercet.errors import TercetError
 from tercet.net.rpc import MAX_DETAIL_CHARS, RefusedError
 from tercet.v1.episodes_pb2 import Completion
-from tercet_explorer.engine.base import LengthLimitError, Request, check_prompt_length
+from tercet_explorer.engine.base import Engine, LengthLimitError, Reply, Request, check_prompt_length
 from tercet_explorer.engine.pool import Engines
 from tercet_explorer.serve.conversations import Conversation, digest
 from tercet_explorer.serve.queries import Answer, Piece, Query
 from tercet_explorer.serve.reading import ReplyReader
-from tercet_explorer.serve.templates import Template
 
 _SEED_BITS = 64
 
@@ -43,6 +42,7 @@ class _Mark(NamedTuple):
 
     tokens: int = 0
     characters: int = 0
+    reasoning: int = 0  # in characters
     calls: int = 0
 
 
@@ -52,10 +52,10 @@ class Completer:
     def __init__(self, config: Config, engines: Engines) -> None:
         self._config, self._engines = config, engines
 
-    @cached_property
-    def _template(self) -> Template:
+    @property
+    def _chat(self) -> Chat:
         assert self._engines.chat
-        return Template(self._engines.chat, self._engines.all[0].end_tokens)
+        return self._engines.chat
 
     async def complete(
         self, query: Query, records: Records, version: int | None = None, max_prompt_tokens: int = 0
@@ -78,6 +78,7 @@ class Completer:
         check_prompt_length(prompt.tokens, max_prompt_tokens)
         completion = self._settings(query)
         request = _engine_request(query, prompt.tokens, completion)
+        request.watched = bool(query.stream or query.stops or query.tools or self._config.rollout.stop)
         readers = self._readers(query, prompt, request)
 
         completion.engine = self._engines.choose(prompt.earlier.engine if prompt.earlier else None)
@@ -87,11 +88,11 @@ class Completer:
                 for index, reader in enumerate(readers):
                     if reader.finish_reason:
                         continue
-                    before = _mark(reader)
+                    before = _mark(query, reader)
                     reader.advance()
-                    if reader.finish_reason and not reader.reply.finish_reason:
-                        engine.end(reader.reply)
-                    if query.stream and _mark(reader) != before:
+                    if reader.finish_reason:
+                        end_early(self._config, engine, reader.reply)
+                    if query.stream and _mark(query, reader) != before:
                         yield _piece(query, request, index, reader, before)
                 if all(reader.finish_reason for reader in readers):
                     break
@@ -108,8 +109,8 @@ class Completer:
             return _Prompt(query.prompt)
         if isinstance(query.prompt, str):
             self._check_length(query.prompt)
-            return _Prompt(await on_thread(self._template.chat.encode_raw, query.prompt))
-        conversation = await on_thread(Conversation, self._template, query.messages, query.tools)
+            return _Prompt(await on_thread(self._chat.encode_raw, query.prompt))
+        conversation = await on_thread(Conversation, self._chat, query)
         self._check_length(conversation.text)
         earlier = await records.find_turn(conversation.turn_keys) if conversation.turn_keys else None
         return _Prompt(await on_thread(conversation.prompt_tokens, earlier), conversation, earlier)
@@ -117,7 +118,7 @@ class Completer:
     def _check_length(self, text: str) -> None:
         """Refuse a text that cannot fit. Tokenizing megabytes takes seconds, for which every other query would wait."""
         context = self._engines.context
-        if len(text) > context * self._template.longest_token:
+        if len(text) > context and len(text) > context * self._chat.longest_token:
             raise LengthLimitError(f"it has {len(text):,} characters; the model's context is {context:,} tokens")
 
     def _settings(self, query: Query) -> Completion:
@@ -135,13 +136,21 @@ class Completer:
         )
 
     def _readers(self, query: Query, prompt: _Prompt, request: Request) -> list[ReplyReader]:
-        template, conversation = self._template, prompt.conversation
-        if not conversation:
-            return [ReplyReader(reply, template, query.stops, after=prompt.tokens[-1:]) for reply in request.replies]
-        return [
-            ReplyReader(reply, template, query.stops, conversation.parser(), one_call=query.one_call)
-            for reply in request.replies
-        ]
+        chat, conversation = self._chat, prompt.conversation
+        after = [] if conversation else prompt.tokens[-1:]
+        readers = []
+        for reply in request.replies:
+            parser = conversation.parser() if conversation else chat.format.parser(None, [])
+            stops = self._config.rollout.stop
+            readers.append(ReplyReader(reply, chat, parser, query.stops, runs_stops=stops, after=after))
+        return readers
+
+
+def end_early(config: Config, engine: Engine, reply: Reply) -> None:
+    """Stop the work on a reply whose end has been read."""
+    # When that happens is a matter of timing, and it changes the batch that the other replies are computed in.
+    if not reply.finish_reason and not config.deterministic:
+        engine.end(reply)
 
 
 def model_name(config: Config) -> str:
@@ -158,22 +167,28 @@ def _engine_request(query: Query, prompt: list[int], settings: Completion) -> Re
     if query.alternatives is not None:
         fewest = 0 if settings.temperature else 1  # a greedy token's log-probability is read from the likeliest
         request.likeliest = max(query.alternatives, fewest)
-    request.watched = bool(query.stream or query.stops or query.tools)
     return request
 
 
-def _mark(reader: ReplyReader) -> _Mark:
-    return _Mark(reader.length, len(reader.text), len(reader.calls))
+def _text(query: Query, reader: ReplyReader) -> str:
+    return reader.parsed.answer if query.separate_reasoning else reader.parsed.content
+
+
+def _mark(query: Query, reader: ReplyReader) -> _Mark:
+    parsed = reader.parsed
+    return _Mark(reader.length, len(_text(query, reader)), len(parsed.reasoning or ""), len(parsed.calls))
 
 
 def _piece(query: Query, request: Request, index: int, reader: ReplyReader, start: _Mark) -> Piece:
     """What has been read of a reply since `start`."""
     positions = range(start.tokens, reader.length)
+    reasoning = reader.parsed.reasoning
     return Piece(
         index=index,
         version=request.version,
-        text=reader.text[start.characters :],
-        calls=dict(enumerate(reader.calls[start.calls :], start.calls)),
+        text=_text(query, reader)[start.characters :],
+        reasoning=reasoning and reasoning[start.reasoning :],
+        calls=dict(enumerate(reader.parsed.calls[start.calls :], start.calls)),
         tokens=reader.reply.tokens[start.tokens : reader.length],
         logprobs=reader.logprobs(positions, query.alternatives or 0, is_greedy=not request.temperature),
     )
@@ -190,5 +205,5 @@ def _note_results(completion: Completion, prompt: _Prompt, request: Request, rea
             tokens=reader.reply.tokens[: reader.length],
             logprobs=reader.reply.logprobs[: reader.length],
             finish_reason=reader.finish_reason or "",
-            turn_key=prompt.conversation.key_with_reply(reader.text, reader.calls) if prompt.conversation else "",
+            turn_key=prompt.conversation.key_with_reply(reader.parsed) if prompt.conversation else "",
         )

@@ -85,6 +85,8 @@ class Endpoint:
             problem = f"{self._pending:,} choices are under way, which is the limit (`serve.max_pending`). Try again."
             raise rpc.RefusedError(grpc.StatusCode.RESOURCE_EXHAUSTED, problem)
         query = replace(query, **self._config.serve.sampling.model_dump(exclude_none=True))
+        if query.separate_reasoning is None:
+            query = replace(query, separate_reasoning=self._config.serve.separate_reasoning)
         self._pending += query.samples
         try:
             async with aclosing(self._completer.complete(query, self)) as results:

@@ -1,30 +1,10 @@
 """The one request that every dialect is translated to, and its results."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from typing import Any, Literal
+from dataclasses import dataclass, field
 
-from tercet_explorer.serve.tool_calls import Call, ToolSchemas
-
-Role = Literal["system", "developer", "user", "assistant", "tool"]
-
-
-@dataclass(frozen=True)
-class PastCall:
-    """A tool call in a conversation's history, as the client has sent it back."""
-
-    id: str
-    name: str
-    arguments: Any  # parsed, as templates expect them; text that is not JSON stays text
-
-
-@dataclass(frozen=True)
-class Message:
-    role: Role
-    content: str
-    name: str | None = None
-    calls: Sequence[PastCall] = ()
-    call_id: str | None = None  # of the call that a tool's message answers
+from tercet.chat.messages import Call, ChatMessage
+from tercet.data.tasks import Tools
 
 
 @dataclass(frozen=True)
@@ -33,9 +13,11 @@ class Query:
 
     id: str  # under which its completion is recorded
     prompt: str | list[int] | None = None  # text or token ids to continue; None for a conversation
-    messages: Sequence[Message] = ()
-    tools: ToolSchemas = ()
+    messages: Sequence[ChatMessage] = ()
+    tools: Tools = field(default_factory=list)
     one_call: bool = False  # whether a reply ends at its first tool call
+    reasoning_effort: str | None = None
+    separate_reasoning: bool | None = None  # whether to leave reasoning out of a reply's text; None takes the run's
     samples: int = 1
     max_tokens: int | None = None  # None takes the run's, as for the temperature
     temperature: float | None = None
@@ -64,6 +46,7 @@ class Piece:
     index: int  # of the reply
     version: int  # the oldest that has drawn a token for the query
     text: str
+    reasoning: str | None  # None if the reply has none
     calls: dict[int, Call]  # by their place among the reply's calls
     tokens: list[int]
     logprobs: Iterable[Logprob]  # worked out when they are read, which they can be once

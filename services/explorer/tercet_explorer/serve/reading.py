@@ -3,14 +3,15 @@
 import math
 from collections.abc import Iterator, Sequence
 
+from tercet.chat.parser import ParsedReply, Parser, unfinished_marker
+from tercet.chat.renderer import INCOMPLETE, Chat
 from tercet_explorer.engine.base import Reply
 from tercet_explorer.serve.queries import Logprob
-from tercet_explorer.serve.templates import INCOMPLETE, Template
-from tercet_explorer.serve.tool_calls import Call, CallParser, unfinished_marker
+from tercet_explorer.serve.stops import StopFinder
 
 
 class ReplyReader:
-    """Reads the text and tool calls of a reply that the engine is extending.
+    """Reads the reasoning, text and tool calls of a reply that the engine is extending.
 
     At a stop string or a last call it ends at that exact token, however far the engine has run on.
     """
@@ -18,29 +19,38 @@ class ReplyReader:
     def __init__(
         self,
         reply: Reply,
-        template: Template,
-        stops: Sequence[str],
-        parser: CallParser | None = None,
+        chat: Chat,
+        parser: Parser,
+        stops: Sequence[str] = (),
         *,
-        one_call: bool = False,
+        runs_stops: Sequence[str] = (),
         after: Sequence[int] = (),
     ) -> None:
-        """`after` is the end of a prompt that the text continues, on which its first space may depend."""
-        self.reply, self._template, self._parser, self._one_call = reply, template, parser, one_call
+        """The client's `stops` are cut from the text, and `runs_stops` stay in it.
+
+        `after` is the end of a prompt that the text continues, on which its first space may depend.
+        """
+        self.reply, self._chat, self._parser = reply, chat, parser
         self._stops = [stop for stop in stops if stop]
+        self._finder = StopFinder(chat, runs_stops)
         self._window = list(after)  # the latest tokens, which are decoded together
         self._decoded = len(after)  # how many of those have given their text
         self._held = ""  # text that may turn out to begin a stop string
         self.length = 0  # in tokens that have been read
-        self.text = ""
-        self.calls: list[Call] = []
         self.finish_reason: str | None = None
+
+    @property
+    def parsed(self) -> ParsedReply:
+        return self._parser.reply
 
     def advance(self) -> None:
         """Read the tokens that have come since the last call."""
         # The engine is another thread. Once the reason is there, so are all the tokens, so it is read first.
         ending = self.reply.finish_reason
-        available = len(self.reply.tokens)
+        self._finder.look(self.reply.tokens, len(self.reply.tokens), is_urgent=True)
+        available = self._finder.cleared
+        if self._finder.has_stopped:
+            ending = "stop"
         while not self.finish_reason and self.length < available:
             token = self.reply.tokens[self.length]
             self.length += 1
@@ -57,11 +67,11 @@ class ReplyReader:
             yield self._logprob(self.reply.tokens[position], own, others)
 
     def _logprob(self, token: int, value: float, alternatives: Sequence[Logprob] = ()) -> Logprob:
-        text = self._template.decode([token])
-        return Logprob(text, self._template.bytes_of(token, text), value, alternatives)
+        text = self._chat.decode([token], special=True)
+        return Logprob(text, self._chat.bytes_of(token, text), value, alternatives)
 
     def _take(self, token: int | None, ending: str | None) -> None:
-        """Read one token, or none. `ending` is the engine's finish reason if nothing follows."""
+        """Read one token, or none. `ending` is the finish reason if nothing follows."""
         self._held += self._decode(token, last=bool(ending))
         stops_at = [self._held.index(stop) for stop in self._stops if stop in self._held]
         if stops_at:
@@ -69,26 +79,20 @@ class ReplyReader:
             ending = "stop"
         certain = len(self._held) if ending else unfinished_marker(self._held, self._stops)
         text, self._held = self._held[:certain], self._held[certain:]
-        parts = self._parser.feed(text, last=bool(ending)) if self._parser else [text]
-        for part in parts:
-            if isinstance(part, str):
-                self.text += part
-                continue
-            self.calls.append(part)
-            if self._one_call:
-                ending = "stop"
-                break
+        self._parser.feed(text, last=bool(ending))
+        if self.parsed.is_full:
+            ending = "stop"
         if ending:
-            self.finish_reason = "tool_calls" if self.calls and ending == "stop" else ending
+            self.finish_reason = "tool_calls" if self.parsed.calls and ending == "stop" else ending
 
     def _decode(self, token: int | None, *, last: bool) -> str:
         """The text that a token adds. That can depend on the token before, and a character can take several."""
-        if token is not None and token not in self._template.hidden:
+        if token is not None and token not in self._parser.hidden:
             self._window.append(token)
-        text = self._template.decode(self._window)
+        text = self._chat.decode(self._window, special=True)
         if len(self._window) == self._decoded or (text.endswith(INCOMPLETE) and not last):
             return ""
-        known = self._template.decode(self._window[: self._decoded])
+        known = self._chat.decode(self._window[: self._decoded], special=True)
         self._window = self._window[self._decoded :]
         self._decoded = len(self._window)
         return text[len(known) :]

@@ -8,11 +8,18 @@ from typing import Any, TypeVar
 
 import grpc
 
-from tercet.data.tasks import Prompt
+from tercet.data.tasks import Message, Prompt, Tools
 from tercet.errors import TercetError
 from tercet.v1.common_pb2 import Sampling
 from tercet.v1.episodes_pb2 import Completion
-from tercet.v1.explorer_pb2 import ConverseRequest, ConverseResponse, GenerateRequest, GenerateResponse, TokenizeRequest
+from tercet.v1.explorer_pb2 import (
+    ConverseRequest,
+    ConverseResponse,
+    GenerateRequest,
+    GenerateResponse,
+    Reply,
+    TokenizeRequest,
+)
 from tercet.v1.explorer_pb2_grpc import ExplorerServiceStub
 from tercet.workflows.episodes import Episode, PromptTooLongError
 from tercet_explorer.worker.episode_urls import EpisodeUrls
@@ -54,14 +61,16 @@ class ExplorerClient:
     def url_of(self, episode: Episode) -> str:
         return self._urls.of(episode)
 
-    def generate(self, prompt: Prompt, seed: int) -> Future[_Sampled]:
+    def generate(self, prompt: Prompt, tools: Tools, seed: int) -> Future[tuple[Completion, list[Message]]]:
         request = GenerateRequest(sampling=self._seeded(seed), system=self._system, **self._shared)
+        if tools:
+            request.tools_json = json.dumps(tools, default=str)
         if isinstance(prompt, str):
             request.text = prompt
         else:
             request.messages_json = json.dumps(prompt, default=str)
 
-        def read(response: GenerateResponse) -> _Sampled:
+        def read(response: GenerateResponse) -> tuple[Completion, list[Message]]:
             completion = Completion(
                 prompt_tokens=response.prompt_tokens,
                 version=response.version,
@@ -71,7 +80,7 @@ class ExplorerClient:
             )
             for reply in response.replies:
                 completion.choices.add(tokens=reply.tokens, logprobs=reply.logprobs, finish_reason=reply.finish_reason)
-            return completion, [reply.text for reply in response.replies]
+            return completion, [_as_message(reply) for reply in response.replies]
 
         return self._call(self._explorer.Generate, request, read)
 
@@ -119,3 +128,12 @@ class ExplorerClient:
             return BadPromptError(error.details())
         self.lost = f"its explorer did not answer: {error.details()}"
         return ConnectionError(self.lost)
+
+
+def _as_message(reply: Reply) -> Message:
+    message: Message = {"role": "assistant", "content": reply.text}
+    if reply.HasField("reasoning_content"):
+        message["reasoning_content"] = reply.reasoning_content
+    if reply.tool_calls_json:
+        message["tool_calls"] = json.loads(reply.tool_calls_json)
+    return message

@@ -14,7 +14,7 @@ import grpc
 
 from tercet.config import Config
 from tercet.data.rows import gold_answer
-from tercet.data.tasks import TaskReader, as_messages
+from tercet.data.tasks import Message, TaskReader, as_messages
 from tercet.errors import TercetError
 from tercet.net import rpc, streams
 from tercet.net.streams import Setback
@@ -24,7 +24,7 @@ from tercet.rewards.scoring import EpisodeOutput, Scorer, TrainerState, as_plain
 from tercet.usercode import USER_ERRORS, describe_failure
 from tercet.v1.buffer_pb2 import Assignment
 from tercet.v1.explorer_pb2_grpc import ExplorerServiceStub
-from tercet.workflows.episodes import Episode, Model, PromptTooLongError, Task
+from tercet.workflows.episodes import Episode, Model, PromptTooLongError, Task, marked_text
 from tercet.workflows.loading import load_workflow
 from tercet_explorer.jobs import Work
 from tercet_explorer.worker.board import Board
@@ -122,7 +122,8 @@ class JobRunner:
             prompt, row = rollout.reader.prepare(rollout.task["row"])
         messages = as_messages(prompt or [], source.system)
         held_out, seed = assignment.table == EVAL_TABLE, assignment.sampling.seed
-        task = Task(rollout.task["id"], prompt, messages, row, gold_answer(row, source.answer), seed, held_out)
+        gold, tools = gold_answer(row, source.answer), rollout.reader.tools(row)
+        task = Task(rollout.task["id"], prompt, messages, row, gold, seed, held_out, tools)
         episodes, samples = await self._play(rollout, task)
 
         # Synchronous rewards run right here, on the main thread, where their own signal-based time-outs work.
@@ -190,9 +191,18 @@ def output_of(episode: Episode, task: Task) -> EpisodeOutput:
         episode.text,
         list(itertools.chain.from_iterable(reply.tokens[:] for reply in replies)),
         "length" if replies[-1].finish_reason == "length" else "stop",
-        episode.messages[own_turns[0] :] if own_turns else None,
+        [_for_rewards(message) for message in episode.messages[own_turns[0] :]] if own_turns else None,
         as_score(episode.reward),
+        tuple(len(reply.tokens) for reply in replies),
     )
+
+
+def _for_rewards(message: Message) -> Message:
+    """A message with its thinking in one place, marked as it is in `Episode.text`."""
+    if message.get("reasoning_content") is None:
+        return message
+    fields = {key: value for key, value in message.items() if key != "reasoning_content"}
+    return fields | {"content": marked_text(message)}
 
 
 def _trainer_state(assignment: Assignment) -> TrainerState:

@@ -47,12 +47,12 @@ class TorchEngine(Engine):
         finally:
             self._commands.put(None)
 
-    async def _load(self, folder: Path | None, version: int, end_token: int | None) -> None:
+    async def _load(self, folder: Path | None, version: int, end_tokens: list[int]) -> None:
         loaded: Future[None] = Future()
 
         def command() -> None:
             try:
-                self._replace_weights(folder, version, end_token)
+                self._replace_weights(folder, version, end_tokens)
                 loaded.set_result(None)
             except Exception as error:  # raised again in the caller
                 loaded.set_exception(error)
@@ -84,7 +84,7 @@ class TorchEngine(Engine):
             command()
 
     @torch.no_grad()
-    def _replace_weights(self, folder: Path | None, version: int, end_token: int | None) -> None:
+    def _replace_weights(self, folder: Path | None, version: int, end_tokens: list[int]) -> None:
         """Copy a version into the model's own tensors if it fits them, which keeps the KV cache's pool and graphs."""
         self._scheduler.use(None)
         if folder and self._adapter:
@@ -99,7 +99,7 @@ class TorchEngine(Engine):
             self._start_anew(None)
         self._is_untrained = folder is None
         assert self._decoder
-        self._end_at(end_token, self._model.generation_config.eos_token_id)
+        self._end_at(end_tokens, self._model.generation_config.eos_token_id)
         self._vocab_size = vocab_size(self._model)
         context = getattr(self._model.config.get_text_config(), "max_position_embeddings", None)
         self.context = context or memory.UNLIMITED_CONTEXT

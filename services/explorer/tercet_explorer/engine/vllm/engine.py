@@ -75,12 +75,12 @@ class VllmEngine(Engine):
                 except ServerError as error:
                     self._report(error)
 
-    async def _load(self, folder: Path | None, version: int, end_token: int | None) -> None:
+    async def _load(self, folder: Path | None, version: int, end_tokens: list[int]) -> None:
         async with self._lock:
             self._interrupt()
             source = folder if folder and not lora.is_adapter(folder) else self._config.model.path
             if not self._weights or source == folder:
-                self._end_at(end_token, await asyncio.to_thread(self._read_model, str(source)))
+                self._end_at(end_tokens, await asyncio.to_thread(self._read_model, str(source)))
             self._weights = folder, version
             await self._bring_up()
 
