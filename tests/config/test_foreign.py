@@ -28,7 +28,7 @@ def test_every_key_that_advice_names_exists():
     ("overrides", "advice"),
     [
         (["algorithm.beta=0.04"], "Did you mean 'algorithm.kl_loss'?"),
-        (["algorithm={name: dpo, beta: 0.1}"], "Did you mean 'algorithm.dpo_beta'?"),
+        (["algorithm=dpo", "algorithm.beta=0.1"], "Did you mean 'algorithm.dpo_beta'?"),
         (["algorithm=rloo", "beta=0.1"], "Did you mean 'algorithm.kl_penalty'?"),
         (["optimizer.beta=0.9"], "Did you mean 'optimizer.betas'?"),
         (["temperature=0.7"], "Did you mean 'rollout.temperature'?"),

@@ -84,16 +84,21 @@ def _read(path: Path, overrides: Sequence[str]) -> dict[str, Any]:
     data = _parse(text, _Loader, source=str(path))
     if not isinstance(data, dict):
         raise TercetError(f"{path} should hold `key: value` settings. `tercet init DIR` writes an example.")
-    _expand_function_names(data)
+    _expand_short_forms(data)
     for override in overrides:
         if override:  # a script's optional argument may be empty
             _apply_override(data, override)
-            _expand_function_names(data)
+            _expand_short_forms(data)
     return data
 
 
-def _expand_function_names(data: dict[str, Any]) -> None:
-    """Turn `rewards: [math]` into `rewards: [{fn: math}]`, so that an override can add `rewards.0.weight`."""
+def _expand_short_forms(data: dict[str, Any]) -> None:
+    """Turn `rewards: [math]` into `rewards: [{fn: math}]`, so that an override can add `rewards.0.weight`.
+
+    `algorithm: dapo` becomes `algorithm: {name: dapo}` for the same reason.
+    """
+    if isinstance(data.get("algorithm"), str):
+        data["algorithm"] = {"name": data["algorithm"]}
     for key in _FUNCTION_LISTS:
         functions = data.get(key)
         if isinstance(functions, list):
