@@ -125,6 +125,7 @@ SFT_ROWS = {
         ([Q], [A], []),
     ),
     "messages and a reply": ({"messages": [Q, A, Q], "response": "b"}, ([Q, A, Q], "b", [])),
+    "a trace and its gold answer": ({"messages": [Q, CALLING, RESULT], "answer": "2"}, ("", [Q, CALLING, RESULT], [])),
     "Alpaca": ({"instruction": "add", "input": "1 2", "output": "3"}, ("add\n\n1 2", "3", [])),
     "Alpaca without input": ({"instruction": "add", "input": "", "output": 3}, ("add", "3", [])),
     "Alpaca with history": (

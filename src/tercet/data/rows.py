@@ -1,5 +1,6 @@
 """A row of a task file, and how its columns are found however their names are spelled."""
 
+import functools
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -10,6 +11,7 @@ ANSWER_COLUMNS = ("answer", "reward_model.ground_truth", "solution")
 Row = dict[str, Any]
 
 
+@functools.lru_cache(maxsize=4096)  # the same few names are looked for in every row
 def fold(name: str) -> str:
     """A column's name, apart from its case and how its words are joined."""
     return re.sub(r"[\s_-]+", "_", name.strip().casefold())

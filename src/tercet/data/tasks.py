@@ -194,8 +194,7 @@ class TaskReader:
         is_worded_from_columns = question and not layout.has("messages")
         if not column or not (layout.has(self._column) or is_worded_from_columns):
             conversation = layout.conversation()
-            is_finished = isinstance(conversation, str) or (conversation and conversation[-1]["role"] == "assistant")
-            if conversation and (is_finished or not column):
+            if conversation and not (column and _awaits_reply(conversation, column)):
                 return "", {"demonstration": conversation}
         if not column:
             raise layout.missing(columns[0], "tasks.answer; or `messages`, or `text`")
@@ -232,6 +231,16 @@ class TaskReader:
             if other_parts:  # such as a tool's result
                 reworded = [*other_parts, {"type": "text", "text": reworded}]
         return [*prompt[:last], prompt[last] | {"content": reworded}, *prompt[last + 1 :]]
+
+
+def _awaits_reply(conversation: Prompt, column: str) -> bool:
+    """Whether a column holds the next turn of a conversation, which otherwise has its own replies to learn."""
+    if isinstance(conversation, str):
+        return False
+    roles = [message["role"] for message in conversation]
+    if column == "answer":  # beside a trace of calls, that is a gold answer
+        return "assistant" not in roles
+    return roles[-1] != "assistant"
 
 
 def _is_in(value: Any, prompts: list[Prompt]) -> bool:
