@@ -86,13 +86,14 @@ class VllmEngine(Engine):
 
     def _read_model(self, source: str) -> int | list[int] | None:
         """Note the size of a model's vocabulary and its context, and return its end tokens."""
-        limits = model_limits(self._config.model.model_copy(update={"path": source}))
+        revision = self._config.model.revision_of(source)
+        limits = model_limits(self._config.model.model_copy(update={"path": source, "revision": revision}))
         self._vocab_size = limits.vocab_size or _ANY_VOCABULARY
         self._model_context = limits.context or 0
         try:
-            settings = transformers.GenerationConfig.from_pretrained(source)
+            settings = transformers.GenerationConfig.from_pretrained(source, revision=revision or "main")
         except OSError:
-            settings = transformers.GenerationConfig.from_pretrained(source, "config.json")
+            settings = transformers.GenerationConfig.from_pretrained(source, "config.json", revision=revision or "main")
         declared: int | list[int] | None = settings.eos_token_id
         return declared
 
