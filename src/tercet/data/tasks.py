@@ -237,7 +237,7 @@ def _awaits_reply(conversation: Prompt, column: str) -> bool:
     """Whether a column holds the next turn of a conversation, which otherwise has its own replies to learn."""
     if isinstance(conversation, str):
         return False
-    roles = [message["role"] for message in conversation]
+    roles: list[str] = [message["role"] for message in conversation]
     if column == "answer":  # beside a trace of calls, that is a gold answer
         return "assistant" not in roles
     return roles[-1] != "assistant"
