@@ -50,15 +50,21 @@ def test_lora_with_dapo_publishes_only_the_adapter_and_exports_and_evaluates_any
 def test_sft_reads_a_csv_in_the_buffer_with_no_explorer_or_worker_and_drops_what_is_too_long(project):
     project.write("train.csv", "question,response\n" + "what is 3 + 4?,007\n" * 7 + "a" * 600 + ",1\n")
     project.set(rewards=[], algorithm={"name": "sft"}, tasks={"path": "train.csv", "prompt": "question", "per_step": 4})
+    project.set(eval={"path": "train.csv", "every": 8})
     assert "demonstration: 4 tokens, mask 1\n    | 007</s>" in project.tercet("check", "config.yaml")
     output = project.run("epochs=10")
-    lines = project.metrics()
+    before, *lines = project.metrics()
     assert (
         len(lines) == 20 and lines[-1]["actor/loss"] < lines[0]["actor/loss"] / 4 and "10 (prompt_too_long)" in output
     )
     assert {(row["completion"], row["role"]) for row in project.dump()} == {("007", "demonstration")}
     assert {log.stem for log in project.run_dir.glob("logs/*.log")} == {"redis", "buffer", "trainer"}
-    assert project.status()["version"] == 20
+    status = project.status()
+    assert status["version"] == 20 and status["held_out"]["eval/loss"] == lines[-1]["eval/loss"]
+    assert [line["step"] for line in lines if "eval/loss" in line] == [8, 16, 20]
+    assert before["eval/loss"] == pytest.approx(lines[0]["actor/loss"], abs=1e-4)  # the rows are all alike
+    assert f"step  0/20  held-out loss {before['eval/loss']:.3f}  1 of 8 rows dropped" in output
+    assert f"Held-out loss: {before['eval/loss']:.3f} before, {lines[-1]['eval/loss']:.3f} after." in output
 
 
 @pytest.mark.slow

@@ -14,7 +14,7 @@ from tercet.v1.common_pb2 import Snapshot
 from tercet.v1.tables_pb2 import TableCounts
 from tercet_buffer.db import counters, schema
 from tercet_buffer.db.store import Store
-from tercet_buffer.run import assignments, metrics, resume, retention, snapshots
+from tercet_buffer.run import assignments, metrics, resume, retention, scorings, snapshots
 from tercet_buffer.run.status import count_tables, read_status
 from tercet_buffer.run.tasksets import TaskSets
 from tercet_buffer.tables import stored
@@ -31,6 +31,7 @@ class Overview:
     tables: list[TableCounts]
     served: dict[str, int]  # serve mode's counters
     dead_letters: dict[str, int]  # by reason
+    evaluation: dict[str, float]  # the newest one's step and metrics
 
 
 class Drop(NamedTuple):
@@ -88,7 +89,18 @@ class LedgerReader:
                 tables=count_tables(db),
                 served=counters.read(db),
                 dead_letters={reason: count for reason, count in db.execute(by_reason)},  # noqa: C416
+                evaluation=metrics.latest_evaluation(db),
             )
+
+    def scoring_changes(self, metric: str) -> list[scorings.Change]:
+        """The changes after which `eval/reward` or `eval/loss` meant something else than before, oldest first."""
+        with self._store.reading() as db:
+            changes = scorings.changes(db)
+        relevant = [
+            scorings.Change(change.step, [key for key in change.keys if key in scorings.DEPENDS_ON[metric]])
+            for change in changes
+        ]
+        return [change for change in relevant if change.keys]
 
     def latest_drops(self, limit: int) -> list[Drop]:
         columns = schema.assignments.c

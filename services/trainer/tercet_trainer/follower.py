@@ -53,6 +53,8 @@ def follow(config: Config) -> None:
                 rank.learner.step(Batch(number, [wire.decode_group(group) for group in groups], hyperparameters))
             case ["gap", group]:
                 rank.learner.gap_to(wire.decode_group(group).experiences)
+            case ["likelihoods", groups, of_reference]:
+                rank.learner.log_likelihoods([wire.decode_group(group) for group in groups], of_reference=of_reference)
             case ["publish"]:
                 rank.learner.policy.saved.contribute()
                 rank.make_room_for_sampling()

@@ -65,6 +65,12 @@ class Leader:
         ranks.order("gap", wire.encode_group(Group(list(experiences), table="probe", id="probe")))
         return self._rank.learner.gap_to(experiences)
 
+    def log_likelihoods(self, groups: Sequence[Group], *, of_reference: bool = False) -> list[float]:
+        """Each experience's log-likelihood: under the weights in memory, or under those that the run began with."""
+        if ranks.count() > 1:
+            ranks.order("likelihoods", [wire.encode_group(group) for group in groups], of_reference)
+        return self._rank.learner.log_likelihoods(groups, of_reference=of_reference)
+
     def copy_weights(self, mapped: Tensors) -> None:
         """Gather the weights into the mapped files of a slot in shared memory."""
         ranks.order("publish")

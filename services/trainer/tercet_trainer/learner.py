@@ -13,13 +13,14 @@ import torch
 from tercet.config import Config
 from tercet.config.algorithm import AlgorithmConfig
 from tercet.models import CausalLM
-from tercet.records.experience import Batch, Experience
+from tercet.records.experience import Batch, Experience, Group
 from tercet_trainer.algorithms.base import Algorithm
 from tercet_trainer.algorithms.choice import choose_algorithms
 from tercet_trainer.algorithms.episodes import TrainingGroup, end_to_end, experiences_of, records_of
 from tercet_trainer.algorithms.scoring import Scoring
 from tercet_trainer.parallel import ranks
 from tercet_trainer.policy import Policy
+from tercet_trainer.step.likelihoods import log_likelihoods
 from tercet_trainer.step.sizing import MicroBatches
 from tercet_trainer.step.tally import Tally
 
@@ -114,6 +115,14 @@ class Learner:
                 total += (scored.logprobs - end_to_end(given, self._device)).abs().sum()
         tokens = sum(int(experience.mask.sum()) for experience in experiences)
         return ranks.add_up(total).item() / tokens
+
+    @torch.no_grad()
+    def log_likelihoods(self, groups: Sequence[Group], *, of_reference: bool) -> list[float]:
+        """Each experience's log-likelihood: under the policy, or under the model that the run began with."""
+        if not of_reference:
+            return log_likelihoods(self.policy.scorer, self.micro_batches, groups, self._device)
+        with self.policy.reference() as reference:
+            return log_likelihoods(reference, self.micro_batches, groups, self._device)
 
     def _select(self, batch: Batch, settings: AlgorithmConfig) -> _Selection:
         """Begin a batch: have the algorithms pick what they learn from."""

@@ -30,6 +30,7 @@ class TrainedStep:
     step: int
     metrics: dict[str, float]
     version: Staged | None
+    held_out: dict[str, float]  # the metrics of the held-out loss, if it was measured
 
 
 @dataclass(frozen=True)
@@ -85,7 +86,9 @@ class LedgerRecorder:
     async def _record_steps(self) -> None:
         while True:
             trained = await self.steps.get()
-            request = buffer_pb2.RecordStepRequest(epoch=self._epoch, step=trained.step, metrics=trained.metrics)
+            request = buffer_pb2.RecordStepRequest(
+                epoch=self._epoch, step=trained.step, metrics=trained.metrics, held_out=trained.held_out
+            )
             if trained.version:
                 await self._publish(trained.version, request)
             recorded = await rpc.call_buffer(self._buffer.RecordStep, request)

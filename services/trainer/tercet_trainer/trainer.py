@@ -16,6 +16,8 @@ from tercet.net.service import Addresses, SerialThread
 from tercet.v1 import buffer_pb2, trainer_pb2, trainer_pb2_grpc
 from tercet_trainer.algorithms.distill import check_teachers_tokenizer
 from tercet_trainer.follower import Rank
+from tercet_trainer.held_out.loss import HeldOutLoss
+from tercet_trainer.held_out.rows import tokenize
 from tercet_trainer.leader import Leader
 from tercet_trainer.state.publishing import Publisher
 from tercet_trainer.state.sending import read_published
@@ -87,16 +89,27 @@ class Trainer(trainer_pb2_grpc.TrainerServiceServicer):
             run = await rpc.call_buffer(self._buffer.AttachTrainer, request)
             self._progress.epoch = run.epoch
             if loaded is None:
-                loaded = await self._thread(self._load, run)
+                loaded = await self._thread(self._load, run, await self._read_held_out())
             self._training = Training(self._config, loaded, run, self._buffer, self._addresses.redis, self._progress)
             await self._training.run()
             await check_fence(self._buffer, run.epoch)
 
-    def _load(self, run: buffer_pb2.AttachTrainerResponse) -> Loaded:
+    async def _read_held_out(self) -> list[buffer_pb2.HeldOutRow]:
+        """The rows of the held-out loss, if the run has one. They come from the buffer, whose host has the files."""
+        rows: list[buffer_pb2.HeldOutRow] = []
+        while self._config.measures_held_out_loss:
+            read = await rpc.call_buffer(self._buffer.ReadHeldOut, buffer_pb2.ReadHeldOutRequest(first=len(rows)))
+            if not read.rows:
+                break
+            rows += read.rows
+        return rows
+
+    def _load(self, run: buffer_pb2.AttachTrainerResponse, held_out_rows: list[buffer_pb2.HeldOutRow]) -> Loaded:
         config = self._config
         has_started = run.HasField("version")
         chat = Chat(config, config.run_dir / run_folder.TOKENIZER if has_started else config.model.path)
         check_teachers_tokenizer(config, chat)
+        held_out = HeldOutLoss(config, tokenize(config, chat, held_out_rows)) if held_out_rows else None
         leader = Leader(config, Rank(config))
         spacing = Spacing(config.checkpoint.every, leader.checkpoint_size)
-        return Loaded(self._thread, leader, Publisher(config, leader), spacing, chat)
+        return Loaded(self._thread, leader, Publisher(config, leader), spacing, chat, held_out)

@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -26,6 +27,7 @@ from tercet.weights import folders
 from tercet.weights.roads import Versions
 from tercet_trainer.batches import BatchReader
 from tercet_trainer.explorers import Explorers
+from tercet_trainer.held_out.loss import HeldOutLoss
 from tercet_trainer.leader import Leader
 from tercet_trainer.recorder import BegunCheckpoint, LedgerRecorder, TrainedStep
 from tercet_trainer.sampler_check import SamplerCheck
@@ -50,6 +52,7 @@ class Loaded:
     publisher: Publisher
     spacing: Spacing
     chat: Chat
+    held_out: HeldOutLoss | None
 
 
 class _VersionLostError(Exception):
@@ -75,6 +78,7 @@ class Training:
         self._thread = loaded.thread
         self._leader = loaded.leader
         self._chat = loaded.chat
+        self._held_out = loaded.held_out
         self._publisher = loaded.publisher
         self._spacing = loaded.spacing
         self._explorers = Explorers(buffer)
@@ -83,6 +87,7 @@ class Training:
         self._check = SamplerCheck(config, run, self._explorers, self._gap_to)
         self._published = run.version if run.HasField("version") else _NO_VERSION  # the newest version
         self._checkpointed = 0  # the step of the newest checkpoint
+        self._evaluated: int | None = None  # the last step whose held-out loss this epoch has measured
         self._seconds: defaultdict[str, float] = defaultdict(float)  # time metrics since the last handover
         self._is_recovering = True
         self._lost: asyncio.Future[None] = asyncio.get_running_loop().create_future()  # done once a version is lost
@@ -130,7 +135,7 @@ class Training:
             self._checkpointed = step
         if self._published == _NO_VERSION:
             await self._thread(self._save_tokenizer)
-        await self._hand_over({}, publish=step == 0)
+        await self._hand_over({}, publish=step == 0, evaluate=self._published == _NO_VERSION)
         await self._recorder.steps.join()
         self._is_recovering = False
 
@@ -162,8 +167,11 @@ class Training:
             with self._doing("waiting", "time/wait"):
                 await self._check.before_training(batch)
             metrics = await self._train(batch)
-            await self._hand_over(metrics, publish=schedule.publishes(batch.number))
-        await self._hand_over({}, publish=True)  # a train-only run may have ended early
+            # A step's loss is recorded together with its version, so a replay need not measure it again.
+            evaluate = schedule.evaluates(batch.number) and batch.number > self._published
+            await self._hand_over(metrics, publish=schedule.publishes(batch.number), evaluate=evaluate)
+        # A train-only run may have ended early, and a resumed one may have been made shorter.
+        await self._hand_over({}, publish=True, evaluate=self._evaluated != self._leader.step)
         if self._checkpointed != self._leader.step:
             await self._checkpoint(in_background=False)
         await self._write_final()
@@ -211,9 +219,22 @@ class Training:
     async def _gap_to(self, experiences: Sequence[Experience]) -> float:
         return await self._thread(self._leader.gap_to, experiences)
 
-    async def _hand_over(self, metrics: dict[str, float], *, publish: bool, is_rebuilt: bool = False) -> None:
-        """Have the step recorded, and its weights published, while the next one is trained."""
+    async def _measure_held_out(self) -> dict[str, float]:
+        """The held-out loss of the weights in memory, if the run has one. Its time is no part of a step's."""
+        if not self._held_out:
+            return {}
+        self._progress.activity = "evaluating"
+        self._evaluated = self._leader.step
+        if self._held_out.needs_reference:
+            await self._thread(self._held_out.score_reference, partial(self._leader.log_likelihoods, of_reference=True))
+        return await self._thread(self._held_out.measure, self._leader.log_likelihoods)
+
+    async def _hand_over(
+        self, metrics: dict[str, float], *, publish: bool, evaluate: bool = False, is_rebuilt: bool = False
+    ) -> None:
+        """Measure the held-out loss if asked. Then have the step recorded, and published, while the next is trained."""
         step = self._leader.step
+        held_out = await self._measure_held_out() if evaluate else {}
         version = None
         with self._doing("publishing", "time/sync"):
             await self._recorder.steps.join()
@@ -226,7 +247,7 @@ class Training:
             metrics["time/step"] = sum(self._seconds.values())
             metrics["time/end"] = time.time()
         self._seconds.clear()
-        self._recorder.steps.put_nowait(TrainedStep(step, metrics, version))
+        self._recorder.steps.put_nowait(TrainedStep(step, metrics, version, held_out))
 
     async def _checkpoint(self, *, in_background: bool) -> None:
         """Begin a checkpoint of the weights in memory, and have it recorded once it is written."""

@@ -8,6 +8,8 @@ from typing import Any
 from tercet.tools.leaks.growth import Suspect
 
 _SCORE = re.compile(r"eval/(?:(?P<set>[^/]+)/)?(?P<kind>mean|pass)@(?P<k>\d+)")
+_LOSS = re.compile(r"eval/(?:(?P<set>[^/]+)/)?rows")  # there is one for the whole, and one for each set
+_LOSS_NAMES = ("loss", "accuracy", "margin")
 _MEMORY_KINDS = {
     "python": "Python objects",
     "tensors": "live tensors",
@@ -28,6 +30,8 @@ def status_lines(report: Mapping[str, Any]) -> Iterator[str]:
         yield f"checkpoints  {checkpoints or 'none yet'}"
         yield f"queues       {_listed(queues)}"
         yield f"drops        {_listed(report['drops'])}"
+    if held_out := report["held_out"]:
+        yield f"held-out     step {held_out['step']}: {held_out_text(held_out)}"
     if served := report["served"]:
         totals = {name: served.get(name, 0) for name in ("recorded", "rewarded", "untrainable", "expired")}
         yield f"choices      {_listed(totals)}"
@@ -41,6 +45,28 @@ def status_lines(report: Mapping[str, Any]) -> Iterator[str]:
         yield f"service      {service['name']:<9} pid {service['pid']:<8} {address:<22} {service['health']}"
 
 
+def rewards_text(metrics: Mapping[str, float], prefix: str) -> str:
+    """How the sampled replies of a step or of an evaluation did."""
+    reward = metrics.get(f"{prefix}/reward")
+    parts = ["reward none" if reward is None else f"reward {reward:.3f}"]
+    parts.append(f"cut short {metrics.get(f'{prefix}/truncated', 0):4.0%}")
+    for trouble in ("unscored", "dropped"):
+        if count := metrics.get(f"{prefix}/{trouble}"):
+            parts.append(f"{count} {trouble}")
+    return "  ".join(parts)
+
+
+def held_out_text(metrics: Mapping[str, float]) -> str:
+    """An evaluation's rewards and its loss, as far as it has them. Empty for a step that was not evaluated."""
+    parts = [rewards_text(metrics, "eval")] if "eval/samples" in metrics else []
+    if "eval/rows" in metrics:
+        losses = [f"{name} {metrics[f'eval/{name}']:.3f}" for name in _LOSS_NAMES if f"eval/{name}" in metrics]
+        parts += losses or ["loss none"]
+        if dropped := metrics["eval/dropped_rows"]:
+            parts.append(f"{dropped:g} of {dropped + metrics['eval/rows']:g} rows dropped")
+    return "  ".join(parts)
+
+
 def evaluation_lines(metrics: Mapping[str, float]) -> Iterator[str]:
     scores = [score for key in metrics if (score := _SCORE.fullmatch(key))]
     scores.sort(key=lambda score: (score["set"] or "", score["kind"], int(score["k"])))
@@ -48,9 +74,23 @@ def evaluation_lines(metrics: Mapping[str, float]) -> Iterator[str]:
         key, name = score[0], f"{score['kind']}@{score['k']}"
         error = f" ± {metrics[f'{key}_se']:.3f}" if f"{key}_se" in metrics else ""
         yield f"{score['set'] or 'all':<20} {name:<10} {metrics[key]:.3f}{error}"
+    yield from _loss_lines(metrics)
     step = "" if metrics["step"] is None else f"Step {metrics['step']}: "
-    counts = ", ".join(f"{metrics[f'eval/{name}']:g} {name}" for name in ("samples", "unscored", "dropped"))
-    yield f"{step}{counts}."
+    counts = [
+        f"{metrics[f'eval/{name}']:g} {name.replace('_', ' ')}"
+        for name in ("samples", "unscored", "dropped", "rows", "dropped_rows")
+        if f"eval/{name}" in metrics
+    ]
+    yield f"{step}{', '.join(counts)}."
+
+
+def _loss_lines(metrics: Mapping[str, float]) -> Iterator[str]:
+    labels = sorted(match["set"] or "" for key in metrics if (match := _LOSS.fullmatch(key)))
+    for label in labels:
+        prefix = f"eval/{label}" if label else "eval"
+        for name in _LOSS_NAMES:
+            if f"{prefix}/{name}" in metrics:
+                yield f"{label or 'all':<20} {name:<10} {metrics[f'{prefix}/{name}']:.3f}"
 
 
 def leak_lines(suspects_by_part: Mapping[str, list[Suspect]]) -> Iterator[str]:

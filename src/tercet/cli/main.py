@@ -150,8 +150,10 @@ def evaluate(
     with redirect_stdout(sys.stderr):  # the progress is no part of the result
         metrics = evaluate(target, overrides or (), step, run=run_project)
     say(json.dumps(metrics) if as_json else "\n".join(evaluation_lines(metrics)))
-    if "eval/reward" not in metrics:
+    if "eval/samples" in metrics and "eval/reward" not in metrics:
         raise TercetError("No held-out sample was scored.")
+    if "eval/samples" not in metrics and "eval/loss" not in metrics:
+        raise TercetError("The held-out loss is not a finite number.")
 
 
 @app.command()

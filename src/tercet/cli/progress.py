@@ -9,6 +9,8 @@ import rich.progress
 from rich.console import Console
 
 from tercet import run_folder
+from tercet.cli import summary
+from tercet.cli.lines import held_out_text, rewards_text
 from tercet.cli.text import printable
 from tercet.config import Config
 from tercet.config.base import MAX_STEPS
@@ -90,13 +92,15 @@ class Progress(Observer):
             drops = ", ".join(f"{count} ({reason})" for reason, count in sorted(status.drops.items()))
             self._say(f"Dropped tasks: {drops}.")
         lines, _ = read_lines(config.run_dir)
-        scores = [line["eval/reward"] for line in lines if "eval/reward" in line]
-        if len(scores) > 1:
-            self._say(f"Held-out reward: {scores[0]:.3f} before, {scores[-1]:.3f} after.", style="bold")
+        for text in summary.held_out_lines(config, lines):
+            self._say(text, style="bold")
         if config.only_collects:
             self._say(f"The groups are stored in {config.run_dir}. Run again with mode=train to learn from them.")
         elif config.trains:
-            self._say(self._where_the_model_is())
+            warning = summary.nothing_learned(config, lines)
+            self._say(self._where_the_model_is(has_learned=not warning))
+            if warning:
+                self._warn_once(warning, kind=warning)
 
     def _opening(self, step: int) -> str:
         config = self._config
@@ -111,11 +115,11 @@ class Progress(Observer):
         length = "until the data ends" if self._steps is None else f"for {self._steps} steps"
         return f"{activity} {config.model.path} {length} in {config.run_dir}."
 
-    def _where_the_model_is(self) -> str:
+    def _where_the_model_is(self, *, has_learned: bool) -> str:
         run_dir = self._config.run_dir
         final = run_dir / run_folder.FINAL
         if final.is_dir():
-            return f"The trained model is in {final}"
+            return f"The trained model is in {final}" if has_learned else f"The model is in {final}"
         return f"{final} is gone. To write it again: {shlex.join(['tercet', 'export', str(run_dir), str(final)])}"
 
     def _show(self, line: MetricsLine) -> None:
@@ -125,10 +129,11 @@ class Progress(Observer):
             step = f"step {line['step']:>{width}}/{self._steps}"
         if line.get("time/step"):
             self._step_seconds.append(line["time/step"])
-            learned = _scores(line, "rollout") if self._config.algorithm.uses_rewards else _losses(line)
+            learned = rewards_text(line, "rollout") if self._config.algorithm.uses_rewards else _losses(line)
             self._say(f"{step}  {learned}  {self._pace(line)}")
-        if "eval/samples" in line and not self._config.only_evaluates:
-            self._say(f"{step}  held-out {_scores(line, 'eval')}", style="cyan")
+        held_out = held_out_text(line)
+        if held_out and not self._config.only_evaluates:
+            self._say(f"{step}  held-out {held_out}", style="cyan")
 
     def _pace(self, line: MetricsLine) -> str:
         if self._config.is_serving:  # its steps come when agents commit, so their time says nothing
@@ -147,16 +152,6 @@ class Progress(Observer):
 
     def _say(self, text: str, style: str | None = None) -> None:
         self._console.print(printable(text), style=style)
-
-
-def _scores(line: MetricsLine, prefix: str) -> str:
-    reward = line.get(f"{prefix}/reward")
-    parts = ["reward none" if reward is None else f"reward {reward:.3f}"]
-    parts.append(f"cut short {line.get(f'{prefix}/truncated', 0):4.0%}")
-    for trouble in ("unscored", "dropped"):
-        if count := line.get(f"{prefix}/{trouble}"):
-            parts.append(f"{count} {trouble}")
-    return "  ".join(parts)
 
 
 def _losses(line: MetricsLine) -> str:

@@ -5,9 +5,11 @@ import sys
 from contextlib import closing
 
 from tercet import run_folder
+from tercet.cli import summary
 from tercet.cli.progress import Progress
 from tercet.config import Config
 from tercet.launch.launcher import launch
+from tercet.records.metrics_file import read_lines
 from tercet.tools.export import leave_final
 
 EXIT_INTERRUPTED = 130
@@ -31,5 +33,8 @@ def _run_until_interrupted(config: Config) -> None:
         # A server has no last step. A second Ctrl-C skips this.
         if config.is_serving and (version := leave_final(config, on_replay=print)):
             print(f"Version {version} of the model is in {config.run_dir / run_folder.FINAL}")
+            lines, _ = read_lines(config.run_dir)
+            if warning := summary.nothing_learned(config, lines):
+                print(f"warning: {warning}")
         raise
     progress.summarize(result)

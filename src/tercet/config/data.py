@@ -148,7 +148,10 @@ class TasksConfig(Source):
 
 
 class EvalConfig(Source):
-    """Optional held-out tasks, read like the training tasks and scored by the same rewards."""
+    """Optional [held-out tasks](evaluation.md), read like the training tasks.
+
+    They are scored by the same rewards. Under `sft` and `dpo` they also give a loss, and need no rewards.
+    """
 
     sets: list[Source] = Field(default_factory=list, max_length=256)
     every: int | None = Field(

@@ -13,6 +13,10 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, JsonValue, ValidationInfo
 
+from tercet.textfiles import read_text
+
+MAX_TEMPLATE_BYTES = 1 << 20
+
 
 class OverrideText(str):
     """Text that came from a `key=value` override, and not from the config file."""
@@ -65,6 +69,13 @@ def _resolve_reference(reference: str, folders: BaseFolders) -> str:
 def is_jinja(text: str) -> bool:
     """Whether a text is a template itself, and not the path of one."""
     return "{{" in text or "{%" in text
+
+
+def chat_template_text(template: str) -> str:
+    """The Jinja text that `model.chat_template` stands for. Raises if it names a file that cannot be read."""
+    if is_jinja(template):
+        return template
+    return read_text(Path(template), what="model.chat_template: the file", max_bytes=MAX_TEMPLATE_BYTES)
 
 
 def _resolve_template(template: str, folders: BaseFolders) -> str:

@@ -120,10 +120,15 @@ class Config(Section):
                 raise ValueError("`buffer.capacity` is below `tasks.per_step`, so a batch could never fill")
 
     def _check_rewards(self) -> None:
-        scores_tasks = self.eval or (self.train_sources and self.algorithm.uses_rewards)
-        workflow_gives_no_reward = self.rollout.workflow in ("single_turn", "tools")
-        if scores_tasks and workflow_gives_no_reward and not self.rewards:
+        scores_tasks = self.samples_held_out or (self.train_sources and self.algorithm.uses_rewards)
+        if scores_tasks and not self._has_rewards:
             raise ValueError("the key 'rewards' is missing; it should list at least one function")
+        asks_for_samples = self.eval and (self.eval.samples > 1 or self.eval.temperature > 0)
+        if asks_for_samples and not self._has_rewards:
+            raise ValueError(
+                "the key 'rewards' is missing. `eval.samples` and `eval.temperature` are for replies that rewards "
+                "score; leave them out to get only the held-out loss"
+            )
         if repeated := first_repeated([reward.label for reward in self.rewards]):
             raise ValueError(f"two rewards are called '{repeated}'; give one a `name`")
 
@@ -227,15 +232,47 @@ class Config(Section):
         return sources
 
     @property
+    def _has_rewards(self) -> bool:
+        """Whether an episode can get a reward: from a function, or from the workflow itself."""
+        return bool(self.rewards) or self.rollout.workflow not in ("single_turn", "tools")
+
+    @property
+    def samples_held_out(self) -> bool:
+        """Whether evaluations sample replies and score them. Under SFT and DPO they do so only with rewards."""
+        return self.eval is not None and (self._has_rewards or not self.algorithm.is_supervised)
+
+    @property
+    def measures_held_out_loss(self) -> bool:
+        """Whether evaluations measure the loss of the replies that held-out rows give."""
+        return self.eval is not None and self.algorithm.is_supervised and not self.only_collects
+
+    @property
     def eval_sources(self) -> list[Source]:
-        """The sources of held-out tasks, each with the keys that it inherits from `eval` and from `tasks`."""
+        """The sources of held-out tasks, each with the keys that it inherits from `eval` and from `tasks`.
+
+        `demonstrations` says how every row must be readable: as replies if only the loss is measured, else as a task.
+        """
         if not self.eval:
             return []
         sources = []
         for listed in self.eval.sets or [self.eval]:
             source = listed.under(self.eval, self.tasks)
             limit = source.limit or self.eval.limit
-            sources.append(source.model_copy(update={"demonstrations": False, "limit": limit}))
+            sources.append(source.model_copy(update={"demonstrations": not self.samples_held_out, "limit": limit}))
+        return sources
+
+    @property
+    def loss_sources(self) -> list[Source]:
+        """`eval_sources` as the held-out loss reads them. Where they are also sampled, rows need not have replies."""
+        if not self.measures_held_out_loss:
+            return []
+        trained_columns = {source.under(self.tasks).answer for source in self.tasks.sets or [self.tasks]}
+        sources = []
+        for source in self.eval_sources:
+            # Beside rewards, an `answer` that only `eval` names is their gold answer, and not a reply.
+            is_gold = self.samples_held_out and source.answer not in trained_columns
+            reply_column = self.tasks.answer if is_gold else source.answer
+            sources.append(source.model_copy(update={"demonstrations": True, "answer": reply_column}))
         return sources
 
     @property
@@ -268,13 +305,13 @@ class Config(Section):
     @property
     def samples_tasks(self) -> bool:
         """Whether the run has tasks for explorers and workers."""
-        return self.eval is not None or (bool(self.train_sources) and not self.tokenizes_in_buffer)
+        return self.samples_held_out or (bool(self.train_sources) and not self.tokenizes_in_buffer)
 
     @property
     def has_engines(self) -> bool:
         """Whether anything is sampled, so that explorers load the model."""
         if self.algorithm.is_supervised:
-            return self.eval is not None
+            return self.samples_held_out
         return self.samples_tasks or self.is_serving
 
     @property

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from tercet import vllm_setup
 from tercet.config import Config
 from tercet.config.algorithm import PARTS
+from tercet.config.paths import chat_template_text
 from tercet.data.rows import Row
 from tercet.data.sets import TaskSet
 from tercet.data.tasks import Prompt, TaskReader
@@ -49,6 +50,8 @@ def check_models_and_code(config: Config) -> None:
         if ":" in reference:
             load_function(reference, f"algorithm.{key}")
     check_start(config)
+    if config.model.chat_template:
+        chat_template_text(config.model.chat_template)
     vllm_setup.check(config)
     for name in config.monitor.backends:
         if not importlib.util.find_spec(name):

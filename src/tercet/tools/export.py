@@ -6,6 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 from tercet import run_folder
 from tercet.config import Config
@@ -19,6 +20,7 @@ from tercet.weights.roads import VersionGoneError, Versions
 from tercet_buffer.reports import LedgerReader
 
 Notify = Callable[[str], None]
+T = TypeVar("T")
 
 
 def find_snapshot(config: Config, step: int | None) -> Snapshot:
@@ -84,11 +86,16 @@ def export_run(
 
 def export_in_a_process(config: Config, out: Path, step: int | None) -> int:
     """Call `export_run` in another process, so that this one stays without torch and without the model's memory."""
+    return in_a_process(partial(export_run, config, out, step), "exports the weights")
+
+
+def in_a_process(work: Callable[[], T], purpose: str) -> T:
+    """Do work in a fresh process, and return its result. `purpose` completes "the process that ..." in errors."""
     with machine.starting_python(), ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
         try:
-            return process.submit(export_run, config, out, step).result()
+            return process.submit(work).result()
         except BrokenExecutor:
-            raise TercetError("The process that exports the weights was killed. Memory may be short.") from None
+            raise TercetError(f"The process that {purpose} was killed. Memory may be short.") from None
 
 
 def leave_final(config: Config, on_replay: Notify) -> int | None:

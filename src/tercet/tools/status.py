@@ -57,6 +57,7 @@ def _from_ledger(overview: Overview) -> dict[str, Any]:
         "drops": dict(sorted(status.drops.items())),
         "served": overview.served,
         "dead_letters": overview.dead_letters,
+        "held_out": overview.evaluation,
     }
 
 

@@ -403,11 +403,97 @@ class SendBatchesResponse(_message.Message):
 Global___SendBatchesResponse: _TypeAlias = SendBatchesResponse  # noqa: Y015
 
 @_typing.final
+class ReadHeldOutRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FIRST_FIELD_NUMBER: _builtins.int
+    first: _builtins.int
+    """How many rows the caller has read so far."""
+    def __init__(
+        self,
+        *,
+        first: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["first", b"first"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReadHeldOutRequest: _TypeAlias = ReadHeldOutRequest  # noqa: Y015
+
+@_typing.final
+class ReadHeldOutResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ROWS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def rows(self) -> _containers.RepeatedCompositeFieldContainer[Global___HeldOutRow]:
+        """Empty after the last."""
+
+    def __init__(
+        self,
+        *,
+        rows: _abc.Iterable[Global___HeldOutRow] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["rows", b"rows"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReadHeldOutResponse: _TypeAlias = ReadHeldOutResponse  # noqa: Y015
+
+@_typing.final
+class HeldOutRow(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TASK_JSON_FIELD_NUMBER: _builtins.int
+    LOCATION_FIELD_NUMBER: _builtins.int
+    task_json: _builtins.str
+    """As in an Assignment."""
+    location: _builtins.str
+    """Where it is in the user's files, for messages."""
+    def __init__(
+        self,
+        *,
+        task_json: _builtins.str = ...,
+        location: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["location", b"location", "task_json", b"task_json"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___HeldOutRow: _TypeAlias = HeldOutRow  # noqa: Y015
+
+@_typing.final
 class RecordStepRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     @_typing.final
     class MetricsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.float
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.float = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class HeldOutEntry(_message.Message):
         DESCRIPTOR: _descriptor.Descriptor
 
         KEY_FIELD_NUMBER: _builtins.int
@@ -432,6 +518,7 @@ class RecordStepRequest(_message.Message):
     VERSION_FOLDER_FIELD_NUMBER: _builtins.int
     VERSION_CHECKSUM_FIELD_NUMBER: _builtins.int
     IS_REBUILT_FIELD_NUMBER: _builtins.int
+    HELD_OUT_FIELD_NUMBER: _builtins.int
     epoch: _builtins.int
     step: _builtins.int
     """0 for the untrained weights."""
@@ -442,6 +529,10 @@ class RecordStepRequest(_message.Message):
     """The version was lost, and this folder takes the place of the one that was recorded."""
     @_builtins.property
     def metrics(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]: ...
+    @_builtins.property
+    def held_out(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]:
+        """The metrics of the held-out loss, if it was measured after this step."""
+
     def __init__(
         self,
         *,
@@ -451,10 +542,11 @@ class RecordStepRequest(_message.Message):
         version_folder: _builtins.str = ...,
         version_checksum: _builtins.str = ...,
         is_rebuilt: _builtins.bool = ...,
+        held_out: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["epoch", b"epoch", "is_rebuilt", b"is_rebuilt", "metrics", b"metrics", "step", b"step", "version_checksum", b"version_checksum", "version_folder", b"version_folder"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["epoch", b"epoch", "held_out", b"held_out", "is_rebuilt", b"is_rebuilt", "metrics", b"metrics", "step", b"step", "version_checksum", b"version_checksum", "version_folder", b"version_folder"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -62,6 +62,11 @@ class BufferServiceStub:
                 request_serializer=tercet_dot_v1_dot_buffer__pb2.SendBatchesRequest.SerializeToString,
                 response_deserializer=tercet_dot_v1_dot_buffer__pb2.SendBatchesResponse.FromString,
                 _registered_method=True)
+        self.ReadHeldOut = channel.unary_unary(
+                '/tercet.v1.BufferService/ReadHeldOut',
+                request_serializer=tercet_dot_v1_dot_buffer__pb2.ReadHeldOutRequest.SerializeToString,
+                response_deserializer=tercet_dot_v1_dot_buffer__pb2.ReadHeldOutResponse.FromString,
+                _registered_method=True)
         self.RecordStep = channel.unary_unary(
                 '/tercet.v1.BufferService/RecordStep',
                 request_serializer=tercet_dot_v1_dot_buffer__pb2.RecordStepRequest.SerializeToString,
@@ -128,9 +133,16 @@ class BufferServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ReadHeldOut(self, request, context):
+        """Gives the next few held-out rows, on which the trainer of SFT or DPO measures its loss. Never blocks.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def RecordStep(self, request, context):
-        """Records a trained step and the version published after it. Idempotent: the first record stands, but for the
-        folder of a version that was rebuilt.
+        """Records a trained step, its held-out loss and the version published after it. Idempotent: the first record of
+        each stands, but for the folder of a version that was rebuilt.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -185,6 +197,11 @@ def add_BufferServiceServicer_to_server(servicer, server):
                     servicer.SendBatches,
                     request_deserializer=tercet_dot_v1_dot_buffer__pb2.SendBatchesRequest.FromString,
                     response_serializer=tercet_dot_v1_dot_buffer__pb2.SendBatchesResponse.SerializeToString,
+            ),
+            'ReadHeldOut': grpc.unary_unary_rpc_method_handler(
+                    servicer.ReadHeldOut,
+                    request_deserializer=tercet_dot_v1_dot_buffer__pb2.ReadHeldOutRequest.FromString,
+                    response_serializer=tercet_dot_v1_dot_buffer__pb2.ReadHeldOutResponse.SerializeToString,
             ),
             'RecordStep': grpc.unary_unary_rpc_method_handler(
                     servicer.RecordStep,
@@ -345,6 +362,33 @@ class BufferService:
             '/tercet.v1.BufferService/SendBatches',
             tercet_dot_v1_dot_buffer__pb2.SendBatchesRequest.SerializeToString,
             tercet_dot_v1_dot_buffer__pb2.SendBatchesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReadHeldOut(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tercet.v1.BufferService/ReadHeldOut',
+            tercet_dot_v1_dot_buffer__pb2.ReadHeldOutRequest.SerializeToString,
+            tercet_dot_v1_dot_buffer__pb2.ReadHeldOutResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -50,9 +50,11 @@ class BufferServiceStub:
     """Makes the caller the run's one trainer, and fences off every earlier one."""
     SendBatches: _grpc.UnaryUnaryMultiCallable[_buffer_pb2.SendBatchesRequest, _buffer_pb2.SendBatchesResponse]
     """Has the buffer send recorded batches, in order, on a Redis stream. Returns at once."""
+    ReadHeldOut: _grpc.UnaryUnaryMultiCallable[_buffer_pb2.ReadHeldOutRequest, _buffer_pb2.ReadHeldOutResponse]
+    """Gives the next few held-out rows, on which the trainer of SFT or DPO measures its loss. Never blocks."""
     RecordStep: _grpc.UnaryUnaryMultiCallable[_buffer_pb2.RecordStepRequest, _buffer_pb2.RecordStepResponse]
-    """Records a trained step and the version published after it. Idempotent: the first record stands, but for the
-    folder of a version that was rebuilt.
+    """Records a trained step, its held-out loss and the version published after it. Idempotent: the first record of
+    each stands, but for the folder of a version that was rebuilt.
     """
     RecordCheckpoint: _grpc.UnaryUnaryMultiCallable[_buffer_pb2.RecordCheckpointRequest, _buffer_pb2.RecordCheckpointResponse]
     """Records a full checkpoint, and forgets those beyond `checkpoint.keep` that no needed version would be rebuilt
@@ -85,9 +87,11 @@ class BufferServiceAsyncStub(BufferServiceStub):
     """Makes the caller the run's one trainer, and fences off every earlier one."""
     SendBatches: _aio.UnaryUnaryMultiCallable[_buffer_pb2.SendBatchesRequest, _buffer_pb2.SendBatchesResponse]  # type: ignore[assignment]
     """Has the buffer send recorded batches, in order, on a Redis stream. Returns at once."""
+    ReadHeldOut: _aio.UnaryUnaryMultiCallable[_buffer_pb2.ReadHeldOutRequest, _buffer_pb2.ReadHeldOutResponse]  # type: ignore[assignment]
+    """Gives the next few held-out rows, on which the trainer of SFT or DPO measures its loss. Never blocks."""
     RecordStep: _aio.UnaryUnaryMultiCallable[_buffer_pb2.RecordStepRequest, _buffer_pb2.RecordStepResponse]  # type: ignore[assignment]
-    """Records a trained step and the version published after it. Idempotent: the first record stands, but for the
-    folder of a version that was rebuilt.
+    """Records a trained step, its held-out loss and the version published after it. Idempotent: the first record of
+    each stands, but for the folder of a version that was rebuilt.
     """
     RecordCheckpoint: _aio.UnaryUnaryMultiCallable[_buffer_pb2.RecordCheckpointRequest, _buffer_pb2.RecordCheckpointResponse]  # type: ignore[assignment]
     """Records a full checkpoint, and forgets those beyond `checkpoint.keep` that no needed version would be rebuilt
@@ -149,13 +153,21 @@ class BufferServiceServicer(metaclass=_abc_1.ABCMeta):
         """Has the buffer send recorded batches, in order, on a Redis stream. Returns at once."""
 
     @_abc_1.abstractmethod
+    def ReadHeldOut(
+        self,
+        request: _buffer_pb2.ReadHeldOutRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_buffer_pb2.ReadHeldOutResponse, _abc.Awaitable[_buffer_pb2.ReadHeldOutResponse]]:
+        """Gives the next few held-out rows, on which the trainer of SFT or DPO measures its loss. Never blocks."""
+
+    @_abc_1.abstractmethod
     def RecordStep(
         self,
         request: _buffer_pb2.RecordStepRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_buffer_pb2.RecordStepResponse, _abc.Awaitable[_buffer_pb2.RecordStepResponse]]:
-        """Records a trained step and the version published after it. Idempotent: the first record stands, but for the
-        folder of a version that was rebuilt.
+        """Records a trained step, its held-out loss and the version published after it. Idempotent: the first record of
+        each stands, but for the folder of a version that was rebuilt.
         """
 
     @_abc_1.abstractmethod

@@ -130,7 +130,7 @@ class GetProgressResponse(_message.Message):
     epoch: _builtins.int
     """The epoch that this trainer writes under; 0 until the buffer has given it one."""
     activity: _builtins.str
-    """"loading", "waiting", "training", "publishing", "checkpointing" or "done"."""
+    """"loading", "waiting", "training", "evaluating", "publishing", "checkpointing" or "done"."""
     def __init__(
         self,
         *,

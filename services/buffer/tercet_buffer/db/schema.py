@@ -134,7 +134,7 @@ snapshots = Table(
 metrics = Table(
     "metrics",
     metadata,
-    Column("source", Text, primary_key=True),  # rollout, trainer or eval
+    Column("source", Text, primary_key=True),  # rollout, trainer, eval or loss
     Column("step", Integer, primary_key=True),
     Column("figures", JSON, nullable=False),  # the metrics, by name
 )
@@ -212,4 +212,12 @@ outcomes = Table(  # kept only for `tasks.target_pass_rate`
     Column("slot", Integer, primary_key=True),
     Column("passed", Integer, nullable=False),
     Column("tried", Integer, nullable=False),
+)
+
+scorings = Table(  # a row for the first start, and for each later one that changed how the run is scored
+    "scorings",
+    metadata,
+    Column("serial", Integer, primary_key=True),
+    Column("step", Integer, nullable=False),  # the steps that had been trained by then
+    Column("digests", JSON, nullable=False),  # of each setting and the code that it names, by config key
 )

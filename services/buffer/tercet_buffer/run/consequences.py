@@ -32,7 +32,8 @@ class Consequences:
             return
         self._advance_training(db, run, newest)
         run = state.current(db)  # the plan may have ended it early
-        evaluation.advance(db, Schedule(self._config, run.steps), self._tasks, newest)
+        if self._config.samples_held_out:
+            evaluation.advance(db, Schedule(self._config, run.steps), self._tasks, newest)
         self._end_if_over(db, run)
 
     def last_complete_step(self, db: sa.Connection) -> int:
@@ -40,11 +41,19 @@ class Consequences:
         trained = metrics.last_step(db, metrics.TRAINER)
         if trained is None:
             return -1
-        steps = state.current(db).steps
-        incomplete = [*assignments.unclosed_steps(db, EVAL_TABLE), *self._plan.provisional_steps(db, steps)]
-        if Schedule(self._config, steps).evaluates(steps) and metrics.last_step(db, metrics.EVAL) != steps:
-            incomplete.append(steps)
+        run = state.current(db)
+        incomplete = [*assignments.unclosed_steps(db, EVAL_TABLE), *self._plan.provisional_steps(db, run.steps)]
+        if self._awaits_last_evaluation(db, run):
+            incomplete.append(run.steps)
         return min([trained, *(step - 1 for step in incomplete)])
+
+    def _awaits_last_evaluation(self, db: sa.Connection, run: state.Run) -> bool:
+        """Whether the last step lacks an evaluation. It may be trained before it turns out to be the last."""
+        config = self._config
+        if config.measures_held_out_loss and run.final_step != run.steps:  # the trainer records the loss first
+            return True
+        is_sampled = config.samples_held_out and Schedule(config, run.steps).evaluates(run.steps)
+        return is_sampled and metrics.last_step(db, metrics.EVAL) != run.steps
 
     def _advance_training(self, db: sa.Connection, run: state.Run, newest: int) -> None:
         for summary in self._plan.advance(db, Schedule(self._config, run.steps), newest):

@@ -5,8 +5,11 @@ import os
 from pathlib import Path
 from typing import Any
 
+import xxhash
+
 from tercet.config import Config
 from tercet.config.algorithm import PARTS
+from tercet.config.paths import chat_template_text
 from tercet.errors import TercetError
 from tercet.weights import folders
 from tercet_buffer.run import plans
@@ -15,7 +18,7 @@ from tercet_buffer.run.tasksets import TaskSets
 Fingerprint = dict[str, Any]
 
 # The values that older ledgers imply by not having recorded a setting.
-_UNRECORDED = {"model.quantize": None}
+_UNRECORDED = {"model.quantize": None, "model.revision": None, "model.chat_template": None}
 # Two entries that are not settings. Each maps some of the settings to what is known of them.
 _FULL_PATHS = "full paths"
 _CHECKSUMS = "checksums"
@@ -73,7 +76,15 @@ def _of_model(config: Config) -> Fingerprint:
         "model.path": os.path.relpath(model.path, config.run_dir) if Path(model.path).is_absolute() else model.path,
         "model.lora": model.lora.model_dump() if model.lora else None,
         "model.quantize": model.quantize,
+        "model.revision": model.revision,
+        "model.chat_template": _describe_template(model.chat_template) if model.chat_template else None,
     }
+
+
+def _describe_template(template: str) -> str:
+    """A template by its contents, whether the config holds them or names their file."""
+    text = chat_template_text(template)
+    return f"a template with the checksum {xxhash.xxh3_128_hexdigest(text.encode(errors='replace'))[:12]}"
 
 
 def _of_evaluation(config: Config, tasks: TaskSets) -> Fingerprint:

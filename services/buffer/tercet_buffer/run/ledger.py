@@ -160,12 +160,19 @@ class Ledger:
         with self._store.reading() as db:
             return state.current(db, epoch).steps
 
+    def held_out_rows(self, first: int) -> list[buffer_pb2.HeldOutRow]:
+        """The next few held-out rows, from `first` on."""
+        return self._tasks.held_out_rows(first)
+
     def record_step(self, step: buffer_pb2.RecordStepRequest) -> buffer_pb2.RecordStepResponse:
-        """Record that a step is trained, with its version if it has one."""
+        """Record that a step is trained, with its version and its held-out loss if it has them."""
         with self._advancing(step.epoch) as (db, _):
             if step.step > stored.last_batch(db, stored.TRAINER):
                 raise ValueError(f"there is no batch {step.step} yet")
             metrics.record(db, metrics.TRAINER, step.step, step.metrics)
+            is_replayed = step.step < metrics.trained_steps(db)  # its line of metrics is written, and never changes
+            if step.held_out and not is_replayed:
+                metrics.record(db, metrics.LOSS, step.step, step.held_out)
             if step.version_folder:
                 folder, checksum = step.version_folder, step.version_checksum
                 snapshots.record_version(db, step.step, folder, checksum, replace=step.is_rebuilt)

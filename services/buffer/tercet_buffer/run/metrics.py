@@ -15,8 +15,8 @@ from tercet import run_folder
 from tercet.records.experience import Experience, Group
 from tercet_buffer.db.schema import metrics
 
-# The sources of metrics.
-ROLLOUT, TRAINER, EVAL = "rollout", "trainer", "eval"
+# The sources of metrics. An evaluation has up to two: `EVAL` for its sampled replies, and `LOSS` for its given ones.
+ROLLOUT, TRAINER, EVAL, LOSS = "rollout", "trainer", "eval", "loss"
 
 Metrics = dict[str, float]
 
@@ -114,6 +114,18 @@ def trained_steps(db: sa.Connection) -> int:
     return last_step(db, TRAINER) or 0
 
 
+def latest_evaluation(db: sa.Connection) -> Metrics:
+    """The `step` and the metrics that the newest evaluation has so far. Empty before the first."""
+    is_evaluation = metrics.c.source.in_((EVAL, LOSS))
+    step = db.scalar(sa.select(sa.func.max(metrics.c.step)).where(is_evaluation))
+    if step is None:
+        return {}
+    latest: Metrics = {"step": step}
+    for row in db.execute(metrics.select().where(is_evaluation).filter_by(step=step)):
+        latest |= row.figures
+    return latest
+
+
 class MetricsFile:
     """Writes metrics.jsonl: whole the first time, and then by adding lines."""
 
@@ -126,7 +138,8 @@ class MetricsFile:
         if self._next_step is not None and last < self._next_step:
             return
         lines: defaultdict[int, Metrics] = defaultdict(dict)
-        wanted = metrics.c.source.in_((ROLLOUT, TRAINER, EVAL)) & metrics.c.step.between(self._next_step or 0, last)
+        is_known = metrics.c.source.in_((ROLLOUT, TRAINER, EVAL, LOSS))
+        wanted = is_known & metrics.c.step.between(self._next_step or 0, last)
         for row in db.execute(metrics.select().where(wanted).order_by(metrics.c.step, metrics.c.source)):
             lines[row.step] |= row.figures
         text = "".join(json.dumps({"step": step, **values}) + "\n" for step, values in lines.items() if values)

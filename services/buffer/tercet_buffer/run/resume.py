@@ -1,5 +1,7 @@
 """Start a run in the ledger, or take up the one that is there."""
 
+import logging
+import math
 from contextlib import suppress
 
 import sqlalchemy as sa
@@ -7,12 +9,15 @@ import sqlalchemy as sa
 from tercet import run_folder
 from tercet.config import Config
 from tercet.errors import TercetError
-from tercet.records.experience import TRAIN_TABLE
+from tercet.records.experience import EVAL_TABLE, TRAIN_TABLE
+from tercet.schedule import learning_rate
 from tercet_buffer.db import schema
-from tercet_buffer.run import assignments, fingerprint, metrics, state
+from tercet_buffer.run import assignments, fingerprint, metrics, scorings, state
 from tercet_buffer.run.plans import Plan
 from tercet_buffer.run.tasksets import TaskSets
 from tercet_buffer.tables import holds, stored
+
+log = logging.getLogger(__name__)
 
 
 def check_resumable(db: sa.Connection, config: Config, tasks: TaskSets) -> bool:
@@ -41,6 +46,7 @@ def open_run(db: sa.Connection, config: Config, tasks: TaskSets, plan: Plan) -> 
     elif is_resumable or (run.state == "running" and fingerprint.is_same(state.fingerprint(run), now)):
         state.update(db, **running)
         plan.resume(db)
+        _warn_of_new_learning_rate(db, config, run.steps, tasks.steps)
     else:
         _forget_training(db)
         if run.scored:
@@ -48,7 +54,37 @@ def open_run(db: sa.Connection, config: Config, tasks: TaskSets, plan: Plan) -> 
         else:  # it has learned nothing, so a mended config starts it over
             _forget_sampling(db)
         state.update(db, trainer_epoch=run.trainer_epoch + 1, final_step=None, **running)
+    if not config.samples_held_out:  # its rewards may have been taken out, and then nothing would finish these
+        columns = schema.assignments.c
+        assignments.erase(db, columns.table_name == EVAL_TABLE, columns.batch.is_(None))
+    if change := scorings.record(db, config):
+        log.warning(
+            "The run resumes after step %d with a change in %s (settings or code). Scores from before and after the "
+            "change cannot be compared.",
+            change.step,
+            " and ".join(f"`{key}`" for key in change.keys),
+        )
     plan.open(db)
+
+
+def _warn_of_new_learning_rate(db: sa.Connection, config: Config, steps_before: int, steps: int) -> None:
+    """Say so if the learning rate leaves the schedule that the batches so far were recorded with."""
+    last = stored.last_batch(db, stored.TRAINER)
+    recorded = stored.batch_hyperparameters(db, stored.TRAINER, last)
+    if not recorded or last >= steps:
+        return
+    optimizer = config.optimizer
+    leaves_schedule = not math.isclose(learning_rate(optimizer, last, steps), recorded["lr"])
+    # A train-only run also gets shorter when its data ends, which its schedule never knew of.
+    has_new_length = steps != steps_before and (leaves_schedule or not config.trains_on_stored_groups)
+    is_stretched = has_new_length and optimizer.decay != "none"
+    if not (leaves_schedule or is_stretched):
+        return
+    rates = f"{recorded['lr']:.3g} at step {last} to {learning_rate(optimizer, last + 1, steps):.3g} at step {last + 1}"
+    cause = "The `optimizer` settings have changed."
+    if is_stretched:
+        cause = f"The {optimizer.decay} `optimizer.decay` now spans {steps} steps, not {steps_before}."
+    log.warning("The learning rate goes from %s. %s", rates, cause)
 
 
 def _forget_training(db: sa.Connection) -> None:
@@ -62,6 +98,7 @@ def _forget_sampling(db: sa.Connection) -> None:
     assignments.erase(db)
     db.execute(schema.metrics.delete())
     db.execute(schema.outcomes.delete())
+    db.execute(schema.scorings.delete())
 
 
 def _keep_what_was_collected(db: sa.Connection, config: Config) -> None:
@@ -69,6 +106,7 @@ def _keep_what_was_collected(db: sa.Connection, config: Config) -> None:
     with suppress(FileNotFoundError):
         (config.run_dir / run_folder.METRICS).replace(config.run_dir / run_folder.EXPLORE_METRICS)
     db.execute(schema.metrics.delete().where(schema.metrics.c.source != metrics.EVAL))
+    db.execute(schema.scorings.update().values(step=0))
     unfinished = [row for row in assignments.unbatched(db, TRAIN_TABLE) if row.state != "stored"]
     assignments.discard(db, unfinished, "surplus", "the collecting ended first")
     holds.end(db, TRAIN_TABLE)

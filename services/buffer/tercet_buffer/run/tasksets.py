@@ -17,9 +17,13 @@ from tercet.config.base import MAX_STEPS
 from tercet.config.data import Source
 from tercet.data.sets import TaskSet
 from tercet.records.experience import EVAL_TABLE, TRAIN_TABLE
-from tercet.v1.buffer_pb2 import Assignment
+from tercet.v1.buffer_pb2 import Assignment, HeldOutRow
 from tercet.v1.common_pb2 import Sampling
 from tercet_buffer.run import assignments
+
+# One message of held-out rows ends at either limit.
+_ROWS_A_MESSAGE = 256
+_CHARS_A_MESSAGE = 4 << 20
 
 
 class Tasks:
@@ -71,6 +75,17 @@ class TaskSets:
 
     def of(self, table: str) -> Tasks:
         return self.train if table == TRAIN_TABLE else self.held_out
+
+    def held_out_rows(self, first: int) -> list[HeldOutRow]:
+        """The held-out rows from `first` on, or as many of them as go into one message."""
+        rows, chars = [], 0
+        for index in range(first, min(first + _ROWS_A_MESSAGE, len(self.held_out))):
+            task_json = self.held_out.as_json(index)
+            rows.append(HeldOutRow(task_json=task_json, location=self.held_out.locate(index)))
+            chars += len(task_json)
+            if chars >= _CHARS_A_MESSAGE:
+                break
+        return rows
 
     def train_indices(self, step: int) -> Sequence[int]:
         """A step's tasks. With one set, the last step of an epoch may be short. Several go round at their own pace."""

@@ -51,6 +51,11 @@ class RunService(buffer_pb2_grpc.BufferServiceServicer):
         stream = await self._sender.send_from(request.number, request.stream)
         return pb.SendBatchesResponse(stream=stream, steps=steps)
 
+    async def ReadHeldOut(self, request: pb.ReadHeldOutRequest, context: rpc.Context) -> pb.ReadHeldOutResponse:
+        async with as_status(context):
+            rows = await self._calls.run(self._ledger.held_out_rows, request.first)
+        return pb.ReadHeldOutResponse(rows=rows)
+
     async def RecordStep(self, request: pb.RecordStepRequest, context: rpc.Context) -> pb.RecordStepResponse:
         async with as_status(context):
             return await self._calls.run(self._ledger.record_step, request)

@@ -1,6 +1,9 @@
 """`mode: eval`, which `tercet eval` runs."""
 
+import sqlalchemy as sa
+
 from tercet.config import Config
+from tercet.errors import TercetError
 from tercet_buffer.run.plans.base import Plan
 from tercet_buffer.run.plans.explore import ExplorePlan
 from tercet_buffer.tables.admission import TableRoles
@@ -15,3 +18,8 @@ class EvalPlan(ExplorePlan):
     @staticmethod
     def table_roles(config: Config) -> TableRoles:
         return Plan.table_roles(config)
+
+    def open(self, db: sa.Connection) -> None:
+        if not self._config.samples_held_out:
+            raise TercetError("With no rewards, `mode: eval` has nothing to sample. `tercet eval` measures the loss.")
+        super().open(db)
