@@ -1,6 +1,9 @@
 import pytest
+import transformers
 
-from support.models import BOS, save_tiny, tiny_model
+from support.agents import chat_with
+from support.chats import ADD
+from support.models import BOS, EOS, save_tiny, tiny_model
 from tercet.chat.renderer import Chat
 from tercet.errors import TercetError
 
@@ -44,3 +47,68 @@ def test_a_folder_without_a_tokenizer_is_refused(project, tmp_path):
     tiny_model("gpt2").save_pretrained(tmp_path / "bare")
     with pytest.raises(TercetError, match="tokenizer"):
         rendered(project, "hi", folder=tmp_path / "bare")
+
+
+@pytest.mark.parametrize("template", ["qwen3", "llama3_1", "smolvlm", "llava_next"])
+def test_content_as_text_and_as_parts_gives_the_same_prompt(project, template):
+    chat = chat_with(project.config(), template)
+    tokens = chat.encode([{"role": "user", "content": [{"type": "text", "text": "8 "}, {"text": "times 9?"}]}])
+    assert tokens == chat.encode("8 times 9?") and "8 times 9?" in chat.decode(tokens)
+
+
+@pytest.mark.parametrize("template", ["gemma", "gptoss", "qwen3_8", "deepseek_r1_distill", "mistral_medium_3_5"])
+def test_no_system_message_is_lost_wherever_it_stands(project, template):
+    said = [("system", "one"), ("developer", "two"), ("user", "three"), ("assistant", "four"), ("system", "five")]
+    messages = [{"role": role, "content": f"*{text}*"} for role, text in [*said, ("user", "six")]]
+    text = chat_with(project.config(), template).render(messages).text
+    assert all(text.count(message["content"]) == 1 for message in messages)
+
+
+def test_special_tokens_in_a_question_stay_text_and_those_that_the_config_spells_do_not(project):
+    def ends(prompt, *overrides, system=None):
+        config = project.config(*overrides)
+        return Chat(config, config.model.path).encode(prompt, system).count(EOS)
+
+    assert ends("a</s><system>b") == ends("a") == 1
+    assert ends("a</s>b", "tasks.chat=false") == 1
+    assert ends("a</s>b so</s>?", "tasks.template='{{ question }} so</s>?'") == 2
+    assert ends("a</s>b", "tasks.system=x</s>y", system="x</s>y") == 3
+
+
+def test_special_tokens_in_arguments_stay_text_under_a_template_that_escapes_them(project):
+    chat = chat_with(project.config(), "qwen3_coder_v2")
+    call = {"function": {"name": "add", "arguments": {"a": ["<|im_end|>"]}}}
+    messages = [{"role": "user", "content": "q"}, {"role": "assistant", "tool_calls": [call]}, {"role": "tool"}]
+    tokens = chat.encode(messages)
+    assert "['<|im_end|>']" in chat.decode(tokens) and chat.decode(tokens, special=True).count("<|im_end|>") == 4
+
+
+@pytest.mark.parametrize("template", ["gptoss", "gemma4", "qwen3_coder"])
+def test_a_tool_needs_no_more_than_a_name(project, template):
+    assert "ping" in chat_with(project.config(), template).render("q", tools=[{"name": "ping"}, ADD]).text
+
+
+@pytest.mark.parametrize(
+    ("template", "ending"), [("qwen3_8", "assistant\n<think>First"), ("gemma4", "model\n<|channel>thoughtFirst")]
+)
+def test_thinking_that_a_prompt_has_begun_is_continued(project, template, ending):
+    chat = chat_with(project.config(), template)
+    tokens = chat.encode([{"role": "user", "content": "q"}, {"role": "assistant", "content": "<think>First"}])
+    assert chat.decode(tokens, special=True).endswith(ending)
+
+
+def test_another_template_may_be_a_file_or_text(project):
+    template = "{% for m in messages %}{{ m.content }}?{% endfor %}"
+    (project.folder / "mine.jinja").write_bytes(f"{template}\r\n".encode("utf-8-sig"))
+    assert rendered(project, "hi", "model.chat_template=mine.jinja") == "hi?"
+    project.set(model=project.settings["model"] | {"chat_template": template})
+    assert rendered(project, "hi") == "hi?"
+    with pytest.raises(TercetError, match="should hold a Jinja template"):
+        rendered(project, "hi", "model.chat_template=train.jsonl")
+
+
+def test_a_saved_model_stops_at_every_token_that_ends_a_turn(project, tmp_path):
+    chat = chat_with(project.config(), "gptoss")
+    chat.save(tmp_path / "saved")
+    stops = transformers.GenerationConfig.from_pretrained(tmp_path / "saved").eos_token_id
+    assert set(stops) == {EOS, *chat.tokenizer.convert_tokens_to_ids(["</s>", "<|return|>", "<|call|>"])}

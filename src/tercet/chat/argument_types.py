@@ -22,7 +22,7 @@ _MAX_PYTHON_CHARS = 1 << 20
 
 def typed(text: str, tool: str, key: str, tools: Tools) -> Any:
     """An argument's value, from its bare text."""
-    kinds = types_of(tool, key, tools)
+    kinds = _types_of(tool, key, tools)
     try:
         value = load_json(text)
     except ValueError:
@@ -38,9 +38,9 @@ def typed(text: str, tool: str, key: str, tools: Tools) -> Any:
     return value if kind in kinds and kind in ("array", "object", "null") else text
 
 
-def types_of(tool: str, key: str, tools: Tools) -> set[str]:
+def _types_of(tool: str, key: str, tools: Tools) -> set[str]:
     """The JSON types that a tool's schema allows for one argument. Empty if it does not say."""
-    parameters = parameters_of(tool, tools)
+    parameters = _parameters_of(tool, tools)
     kinds: set[str] = set()
     for whole in _alternatives(parameters, parameters):
         properties = whole.get("properties")
@@ -50,7 +50,7 @@ def types_of(tool: str, key: str, tools: Tools) -> set[str]:
     return kinds
 
 
-def parameters_of(tool: str, tools: Tools) -> Any:
+def _parameters_of(tool: str, tools: Tools) -> Any:
     """The schema of a tool's arguments, or None if there is no such tool."""
     functions = (offered["function"] for offered in tools)
     return next((function.get("parameters", {}) for function in functions if function["name"] == tool), None)

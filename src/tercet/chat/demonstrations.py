@@ -5,11 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 
-from tercet.chat.argument_types import parameters_of, types_of
 from tercet.chat.continuation import PastTurn, next_prompt
 from tercet.chat.formats import ChatFormat
 from tercet.chat.layout import arranged
-from tercet.chat.messages import Call, ChatMessage, read_messages, read_tools
+from tercet.chat.messages import ChatMessage, read_messages, read_tools
 from tercet.chat.renderer import Chat
 from tercet.chat.replies import write_reply
 from tercet.data.tasks import Demonstration, Prompt, Tools, as_messages
@@ -67,7 +66,7 @@ def lesson_of(chat: Chat, row: Demonstration, system: str | None) -> Lesson:
             lesson.warnings.append("`tools` is left out, since the text goes through no chat template.")
     else:
         tools = read_tools(row.tools)
-        conversations = {role: _conversation(chat, prompt, reply, system, tools) for role, reply in replies.items()}
+        conversations = {role: _conversation(chat, prompt, reply, system) for role, reply in replies.items()}
         teacher = _Teacher(chat, tools, list(conversations.values()), lesson.warnings)
         turns = {role: teacher.turns(messages) for role, messages in conversations.items()}
     for episode, (role, its_turns) in enumerate(turns.items()):
@@ -98,7 +97,7 @@ def _plain(chat: Chat, prompt: str, reply: str, system: str | None) -> Experienc
     return _experience(whole, _shared_length(chat.encode_raw(prompt), whole))
 
 
-def _conversation(chat: Chat, prompt: Prompt, reply: Prompt, system: str | None, tools: Tools) -> list[ChatMessage]:
+def _conversation(chat: Chat, prompt: Prompt, reply: Prompt, system: str | None) -> list[ChatMessage]:
     """A prompt and a reply as one conversation, in which only the assistant's turns in the reply are learned."""
     asked = as_messages(prompt) if prompt else []
     said = [{"role": "assistant", "content": reply}] if isinstance(reply, str) else reply
@@ -110,8 +109,10 @@ def _conversation(chat: Chat, prompt: Prompt, reply: Prompt, system: str | None,
         if message.role == "assistant":
             # Many files end a reply with the model's end token, which would now be there twice.
             content, tagged = _without_end(chat, message.content), _without_end(chat, message.tagged)
-            calls = tuple(_without_padding(call, tools) for call in message.calls)
-            message = replace(message, content=content, tagged=tagged, calls=calls)
+            message = replace(message, content=content, tagged=tagged)
+        for call in message.calls:
+            if isinstance(call.arguments, str):
+                raise TercetError(f"the arguments of '{call.name:.80}' are no JSON object: {call.arguments:.80}")
         is_learned = message.is_learned and message.role == "assistant" and place >= first
         conversation.append(replace(message, is_learned=is_learned))
     if not any(message.is_learned for message in conversation):
@@ -122,19 +123,6 @@ def _conversation(chat: Chat, prompt: Prompt, reply: Prompt, system: str | None,
 def _without_end(chat: Chat, text: str) -> str:
     ends = list(chat.format.end_marks.finditer(text))
     return text[: ends[-1].start()] if ends and not text[ends[-1].end() :].strip() else text
-
-
-def _without_padding(call: Call, tools: Tools) -> Call:
-    """A call without the null arguments that its tool does not allow, which a table has filled in for other rows'."""
-    if isinstance(call.arguments, str):
-        raise TercetError(f"the arguments of its call to '{call.name:.80}' are no JSON object: {call.arguments:.80}")
-    if parameters_of(call.name, tools) is None:
-        return call
-    arguments = {}
-    for key, value in call.arguments.items():
-        if value is not None or "null" in types_of(call.name, key, tools):
-            arguments[key] = value
-    return replace(call, arguments=arguments)
 
 
 class _Teacher:

@@ -9,14 +9,13 @@ from typing import Any
 from pydantic_core import from_json
 
 from tercet.chat.thinking import CLOSE, split_thinking
-from tercet.data.tasks import Tools
+from tercet.data.schemas import PARAMETER_FIELDS, Tools, without_padding
 from tercet.errors import TercetError
 
 _ROLES = {"developer": "system", "function": "tool"}
 _REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 _READ_FIELDS = {"role", "content", "refusal", "name", "tool_calls", "tool_call_id", "weight", *_REASONING_FIELDS}
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
-_KEYS_THAT_MAY_BE_NULL = ("default", "const")  # in a JSON schema
 
 
 def new_call_id() -> str:
@@ -75,11 +74,11 @@ def read_reply(content: str, calls: Sequence[Call] = ()) -> ChatMessage:
 
 
 def read_tools(tools: Any) -> Tools:
-    """Each tool as {"type": "function", "function": {...}}, without the nulls that a table has padded it with."""
+    """Each tool as {"type": "function", "function": {...}}, without the nulls that mean nothing in a schema."""
     tools = _parsed(tools) or []
     if not isinstance(tools, list):
         raise TercetError(f"`tools` should be a list of functions' schemas, not {tools!r:.80}.")
-    return [_read_tool(_without_nulls(_parsed(tool))) for tool in tools]
+    return [_read_tool(without_padding(_parsed(tool))) for tool in tools]
 
 
 def _read_tool(tool: Any) -> dict[str, Any]:
@@ -89,7 +88,7 @@ def _read_tool(tool: Any) -> dict[str, Any]:
     # Templates print the keys in the order given, so it is kept.
     described = {}
     for key, value in function.items():
-        if key in ("parameters", "input_schema"):
+        if key in PARAMETER_FIELDS:
             described["parameters"] = _parsed(value)
         elif key != "type":
             described[key] = value
@@ -198,12 +197,3 @@ def _parsed(value: Any) -> Any:
         return load_json(value) if isinstance(value, str) else value
     except ValueError:
         return value
-
-
-def _without_nulls(schema: Any) -> Any:
-    if isinstance(schema, list):
-        return [_without_nulls(item) for item in schema]
-    if not isinstance(schema, dict):
-        return schema
-    kept = {key: value for key, value in schema.items() if value is not None or key in _KEYS_THAT_MAY_BE_NULL}
-    return {key: _without_nulls(value) for key, value in kept.items()}

@@ -17,14 +17,12 @@ from tercet.chat.messages import read_messages, read_tools
 from tercet.chat.parser import ParsedReply
 from tercet.chat.special_tokens import BREAK
 from tercet.config import Config
-from tercet.config.paths import is_jinja
+from tercet.config.paths import chat_template_text
 from tercet.data.tasks import Prompt, Tools, as_messages
 from tercet.errors import TercetError, first_line
 from tercet.models.source import base_and_adapter
-from tercet.textfiles import read_text
 
 INCOMPLETE = "\ufffd"  # what a part of a character is decoded as
-MAX_TEMPLATE_BYTES = 1 << 20
 
 _BYTES = {character: byte for byte, character in bytes_to_unicode().items()}
 _JINJA_CODE = re.compile(r"{{.*?}}|{%.*?%}|{#.*?#}", re.DOTALL)
@@ -57,7 +55,7 @@ class Chat:
         if len(self.tokenizer) <= len(self.tokenizer.all_special_ids):
             raise TercetError(f"{source} has no tokenizer files. Save the tokenizer beside the model.")
         if model.chat_template and str(source) == model.path:  # a run's own tokenizer was saved with it
-            self.tokenizer.chat_template = _template_text(model.chat_template)
+            self.tokenizer.chat_template = chat_template_text(model.chat_template)
 
     @classmethod
     def of_run(cls, config: Config) -> "Chat":
@@ -175,7 +173,7 @@ class Chat:
         base, _ = base_and_adapter(model.path)
         for source in (folder, base):
             for name in ("generation_config.json", "config.json"):
-                with suppress(OSError):
+                with suppress(OSError, TypeError):  # for a file that is not on the Hub, and one that is not in a folder
                     return GenerationConfig.from_pretrained(source, name, revision=model.revision_of(source) or "main")
         return GenerationConfig()
 
@@ -193,12 +191,3 @@ class Chat:
         for source in (*self._config.train_sources, *self._config.eval_sources):
             texts += [source.system or "", *_JINJA_CODE.split(source.template or "")]
         return [text.strip() for text in texts]
-
-
-def _template_text(template: str) -> str:
-    if is_jinja(template):
-        return template
-    text = read_text(Path(template), what="The chat template (model.chat_template)", max_bytes=MAX_TEMPLATE_BYTES)
-    if not is_jinja(text) or Path(template).suffix == ".json":
-        raise TercetError(f"model.chat_template: {template} should hold a Jinja template, and nothing else.")
-    return text

@@ -13,6 +13,7 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, JsonValue, ValidationInfo
 
+from tercet.errors import TercetError
 from tercet.textfiles import read_text
 
 MAX_TEMPLATE_BYTES = 1 << 20
@@ -75,7 +76,10 @@ def chat_template_text(template: str) -> str:
     """The Jinja text that `model.chat_template` stands for. Raises if it names a file that cannot be read."""
     if is_jinja(template):
         return template
-    return read_text(Path(template), what="model.chat_template: the file", max_bytes=MAX_TEMPLATE_BYTES)
+    text = read_text(Path(template), what="model.chat_template: the file", max_bytes=MAX_TEMPLATE_BYTES)
+    if not is_jinja(text) or template.endswith(".json"):
+        raise TercetError(f"model.chat_template: {template} should hold a Jinja template, and nothing else.")
+    return text
 
 
 def _resolve_template(template: str, folders: BaseFolders) -> str:

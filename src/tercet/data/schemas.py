@@ -20,7 +20,7 @@ def read_tools(value: Any, column: str) -> Tools:
         if looks_structured(value) and any(field in value for field in PARAMETER_FIELDS):
             raise TercetError(f"'{column}' looks like the schemas of tools, but is not valid JSON: {value!r:.80}.")
         return []
-    items = [_without_padding(item) for item in items]
+    items = [without_padding(item) for item in items]
     others = [item for item in items if not _is_schema(item)]
     if len(others) == len(items):
         return []
@@ -30,10 +30,10 @@ def read_tools(value: Any, column: str) -> Tools:
 
 
 def without_foreign_arguments(prompt: Prompt, tools: Tools) -> Prompt:
-    """Remove each null argument that its tool does not have. `Dataset.to_json` pads a call with those of all tools."""
+    """Remove each null argument that its tool does not allow. `Dataset.to_json` pads a call with those of all calls."""
     if isinstance(prompt, str) or not tools:
         return prompt
-    known = {_function(tool)["name"]: _parameter_names(tool) for tool in tools}
+    known = {_function(tool)["name"]: _nullable_names(tool) for tool in tools}
 
     def cleaned(call: dict[str, Any]) -> dict[str, Any]:
         if isinstance(call.get("function"), dict):
@@ -62,13 +62,20 @@ def _is_schema(item: Any) -> bool:
     return _function(item) is not item or item.keys() <= _OTHER_FIELDS or bool(item.keys() & PARAMETER_FIELDS)
 
 
-def _parameter_names(tool: dict[str, Any]) -> set[str] | None:
-    """The names of a tool's parameters. None if its schema does not list them."""
+def _nullable_names(tool: dict[str, Any]) -> set[str] | None:
+    """The names of a tool's parameters that may be null. None if its schema does not list them."""
     for field in PARAMETER_FIELDS:
         schema = _function(tool).get(field)
         if isinstance(schema, dict) and isinstance(schema.get("properties"), dict):
-            return set(schema["properties"])
+            return {name for name, parameter in schema["properties"].items() if _may_be_null(parameter)}
     return None
+
+
+def _may_be_null(schema: Any) -> bool:
+    """Whether a parameter may be null. It may unless it has one plain type, and nothing else speaks of null."""
+    if not isinstance(schema, dict) or not isinstance(schema.get("type"), str):
+        return True
+    return schema["type"] == "null" or bool(schema.get("nullable")) or schema.get("default", "") is None
 
 
 def _with_parsed_parameters(tool: dict[str, Any]) -> dict[str, Any]:
@@ -78,10 +85,10 @@ def _with_parsed_parameters(tool: dict[str, Any]) -> dict[str, Any]:
     return {name: parsed(value) if name in PARAMETER_FIELDS else value for name, value in tool.items()}
 
 
-def _without_padding(value: Any, *, is_properties: bool = False) -> Any:
+def without_padding(value: Any, *, is_properties: bool = False) -> Any:
     """A schema without the nulls that mean nothing in one. `is_properties` says that its fields are parameters."""
     if isinstance(value, list):
-        return [_without_padding(item) for item in value]
+        return [without_padding(item) for item in value]
     if not isinstance(value, dict):
         return value
     kept = {}
@@ -89,5 +96,5 @@ def _without_padding(value: Any, *, is_properties: bool = False) -> Any:
         if name in _MAY_BE_NULL and not is_properties:
             kept[name] = inner
         elif inner is not None:
-            kept[name] = _without_padding(inner, is_properties=name == "properties" and not is_properties)
+            kept[name] = without_padding(inner, is_properties=name == "properties" and not is_properties)
     return kept

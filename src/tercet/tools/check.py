@@ -9,17 +9,19 @@ from typing import TYPE_CHECKING
 from tercet.config import Config
 from tercet.data.rows import Row
 from tercet.data.sets import TaskSet
-from tercet.data.tasks import TaskReader
+from tercet.data.tasks import Demonstration, Prompt, TaskReader, Tools, as_messages
 from tercet.launch.preflight import check_models_and_code, located, read_row, rows_of
 from tercet.models.source import model_limits
 from tercet.net import security
-from tercet.records.experience import Experience
 from tercet.rewards.scoring import Scorer
 from tercet.tools.reward_trial.trial import RewardTrial
+from tercet.workflows.loading import load_workflow, tools_of
 from tercet_buffer.run.tasksets import TaskSets
 
 if TYPE_CHECKING:
+    from tercet.chat.demonstrations import Lesson
     from tercet.chat.renderer import Chat
+    from tercet.tools.omissions import Omissions
 
 Show = Callable[[str], None]
 
@@ -37,15 +39,18 @@ def check_project(config: Config, show: Show) -> list[str]:
     check_models_and_code(config)
     if config.is_serving:
         security.check_listening(config.serve.host)
+    from tercet.chat.renderer import Chat
+    from tercet.tools.format_trial import describe_format, try_format
+
+    chat = Chat(config, config.model.path)
     if not sets:
         source = "what agents send" if config.is_serving else "stored groups"
-        show(f"The run trains on {source}, so there are no prompts to show.")
-        return _estimate(config, _TYPICAL_PROMPT, tasks.steps, show)
-    from tercet.chat.renderer import Chat
+        show(f"The run trains on {source}, so there are no prompts to show.\n{describe_format(chat)}")
+        return try_format(config, chat, []) + _estimate(config, _TYPICAL_PROMPT, tasks.steps, show)
 
-    checker = _Checker(config, Chat(config, config.model.path), scorer, show)
-    show(f"{config.model.path}, {config.algorithm.name}: {_plan(config, tasks)}")
-    warnings = []
+    checker = _Checker(config, chat, scorer, show)
+    show(f"{config.model.path}, {config.algorithm.name}: {_plan(config, tasks)}\n{describe_format(chat)}")
+    warnings = try_format(config, chat, checker.first_tools(sets))
     for task_set in sets:
         warnings += checker.measure(task_set)
     for task_set in tasks.train.sets or sets[:1]:
@@ -100,15 +105,31 @@ class _Checker:
     def __init__(self, config: Config, chat: "Chat", scorer: Scorer, show: Show) -> None:
         self._config, self._chat, self._show = config, chat, show
         self._trial = RewardTrial(config, scorer, self._encode_reply)
+        self._workflows_tools = tools_of(load_workflow(config))
         self.longest = 0  # the tokens of the longest row that has been measured
 
+    def first_tools(self, sets: list[TaskSet]) -> Tools:
+        """The tools of the first task that offers the model any."""
+        for tasks in sets:
+            reader = TaskReader(self._config, tasks.source)
+            if tasks.source.demonstrations or not self._chat.tokenizer.chat_template:
+                continue
+            for index, row in rows_of(tasks, MEASURED):
+                with located(tasks, index):
+                    if tools := self._tools(reader, reader.prepare(row)[1]):
+                        return tools
+        return []
+
     def measure(self, tasks: TaskSet) -> list[str]:
-        """Show how long the rows are, and warn of those that are too long."""
+        """Show how long the rows are, and warn of those that are too long and of what they would lose."""
+        from tercet.tools.omissions import Omissions
+
         source, lengths = tasks.source, []
         reader = TaskReader(self._config, source)
+        omissions = Omissions(self._chat, tasks, reader)
         for index, row in rows_of(tasks, MEASURED):
             with located(tasks, index):
-                lengths.append(self._length(reader, row))
+                lengths.append(self._length(reader, index, row, omissions))
         self.longest = max(self.longest, *lengths)
         measured = "rows" if source.demonstrations else "prompts"
         if len(lengths) < len(tasks):
@@ -116,14 +137,14 @@ class _Checker:
         spread = f"{min(lengths)} to {max(lengths)} tokens, median {statistics.median_low(lengths)}"
         self._show(f"{source.origin}: {len(tasks):,} tasks; {measured} have {spread}")
         if source.demonstrations:
-            return self._long_rows(source.origin, lengths)
-        return self._long_prompts(source.origin, lengths)
+            return self._long_rows(source.origin, lengths) + omissions.warnings()
+        return self._long_prompts(source.origin, lengths) + omissions.warnings()
 
     def show_demonstrations(self, tasks: TaskSet) -> None:
         reader = TaskReader(self._config, tasks.source)
         for index, row in rows_of(tasks, SHOWN):
             self._show(f"\n{tasks.locate(index)}")
-            for experience in self._demonstrations(reader, row):
+            for experience in self._lesson(reader, reader.demonstrations(row)).experiences:
                 start = 0
                 for mask, stretch in itertools.groupby(experience.mask.tolist()):
                     end = start + len(list(stretch))
@@ -133,20 +154,38 @@ class _Checker:
 
     def show_and_score(self, tasks: TaskSet) -> list[str]:
         """Show the first prompts with a made-up reply and its rewards, and warn of rewards that look wrong."""
+        reader = TaskReader(self._config, tasks.source)
         examples, warnings = self._trial.run(tasks)
         for example in examples:
             self._show(f"\n{example.place}")
-            self._show_tokens("prompt", self._chat.encode(example.prompt, tasks.source.system), mask=0)
+            self._show_tokens("prompt", self._encode_prompt(reader, example.prompt, example.row), mask=0)
             self._show_tokens(example.title, example.tokens, mask=1)
             for line in example.score_lines:
                 self._show(f"  {line}")
         return warnings
 
-    def _length(self, reader: TaskReader, row: Row) -> int:
+    def _length(self, reader: TaskReader, index: int, stored_row: Row, omissions: "Omissions") -> int:
+        """Tokenize a row, and note what it loses on the way."""
         if reader.source.demonstrations:
-            return max(len(experience.tokens) for experience in self._demonstrations(reader, row))
-        prompt, _ = reader.prepare(row)
-        return len(self._chat.encode(prompt, reader.source.system))
+            given = reader.demonstrations(stored_row)
+            lesson = self._lesson(reader, given)
+            omissions.note(index, stored_row, given.prompt, list(given.replies.values()), given.tools, lesson.warnings)
+            return max(len(experience.tokens) for experience in lesson.experiences)
+        prompt, row = reader.prepare(stored_row)
+        length = len(self._encode_prompt(reader, prompt, row))
+        is_overruled = bool(self._workflows_tools and reader.tools(row))
+        known = ["`tools` is not used, since the workflow has its own."] if is_overruled else []
+        omissions.note(index, stored_row, prompt, [], self._tools(reader, row), known)
+        return length
+
+    def _tools(self, reader: TaskReader, row: Row) -> Tools:
+        """The tools in a task's first prompt. What a workflow of the user's own offers cannot be known."""
+        return reader.tools(row) if self._config.rollout.workflow == "single_turn" else self._workflows_tools
+
+    def _encode_prompt(self, reader: TaskReader, prompt: Prompt, row: Row) -> list[int]:
+        if self._workflows_tools:  # it sends messages, whatever `tasks.chat` says
+            prompt = as_messages(prompt)
+        return self._chat.render(prompt, reader.source.system, self._tools(reader, row)).tokens
 
     def _long_rows(self, origin: str, lengths: list[int]) -> list[str]:
         context = model_limits(self._config.model).context
@@ -167,16 +206,17 @@ class _Checker:
             )
         return warnings
 
-    def _demonstrations(self, reader: TaskReader, row: Row) -> list[Experience]:
-        from tercet.chat import demonstrations
+    def _lesson(self, reader: TaskReader, row: Demonstration) -> "Lesson":
+        from tercet.chat.demonstrations import lesson_of
 
-        return demonstrations.encode(self._chat, reader.demonstrations(row), reader.source.system)
+        return lesson_of(self._chat, row, reader.source.system)
 
     def _encode_reply(self, text: str) -> list[int]:
         """The ids of a finished reply with this text."""
         tokens = self._chat.encode_rendered(text)
-        end_token = self._chat.tokenizer.eos_token_id
-        return tokens if end_token is None else [*tokens, end_token]
+        format = self._chat.format
+        end = format.endings.last if self._chat.wraps_text else ""
+        return tokens + self._chat.encode_rendered(end or format.tokens.eos)
 
     def _show_tokens(self, title: str, tokens: list[int], mask: int) -> None:
         text = self._chat.decode(tokens, special=True).rstrip("\n")

@@ -6,15 +6,17 @@ from functools import partial
 from typing import Any, cast
 
 from tercet.config import Config
+from tercet.data.tasks import Tools
 from tercet.errors import TercetError, did_you_mean
 from tercet.usercode import USER_ERRORS, describe_failure, load_function
 from tercet.workflows.episodes import Episode, Model, Task
+from tercet.workflows.tools import ToolLoop
 
 Workflow = Callable[[Task, Model], Awaitable[Any]]
 
 BUILT_IN = {
     "single_turn": "tercet.workflows.loading:single_turn",
-    "tools": "tercet.workflows.tools:Tools",
+    "tools": "tercet.workflows.tools:ToolLoop",
     "environment": "tercet.workflows.environments:Environment",
     "gymnasium": "tercet.workflows.environments:Gymnasium",
 }
@@ -47,3 +49,9 @@ def load_workflow(config: Config) -> Workflow:
             f"rollout.workflow cannot be set up with its `workflow_args`:\n{describe_failure(error)}"
         ) from None
     return partial(workflow, **arguments)
+
+
+def tools_of(workflow: Workflow) -> Tools:
+    """The schemas that the built-in `tools` workflow offers. Empty for any other."""
+    made = workflow.func if isinstance(workflow, partial) else workflow
+    return made.schemas if isinstance(made, ToolLoop) else []

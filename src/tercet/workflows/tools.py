@@ -14,12 +14,12 @@ from tercet.usercode import USER_ERRORS, load_function
 from tercet.workflows.episodes import Episode, Model, PromptTooLongError, Task
 
 
-class Tools:
+class ToolLoop:
     """The `tools` workflow, in which an episode goes on until the model answers without calling a tool."""
 
     def __init__(self, tools: Sequence[str], max_turns: int = 8, max_result_chars: int = 4000) -> None:
         functions = [load_function(reference, "rollout.workflow_args.tools") for reference in tools]
-        self._schemas = [_schema(function) for function in functions]
+        self.schemas = [_schema(function) for function in functions]
         self._functions = {function.__name__: validate_call(function) for function in functions}
         self._max_turns, self._max_result_chars = max_turns, max_result_chars
 
@@ -27,7 +27,7 @@ class Tools:
         return await model.play(lambda episode: self._play(episode, list(task.messages)))
 
     async def _play(self, episode: Episode, messages: Messages) -> None:
-        messages.append(await episode.chat(messages, tools=self._schemas))
+        messages.append(await episode.chat(messages, tools=self.schemas))
         with suppress(PromptTooLongError):  # the episode ends where the context does
             for _ in range(self._max_turns - 1):
                 calls = messages[-1].get("tool_calls")
@@ -37,7 +37,7 @@ class Tools:
                     result = await self._call(**call["function"])
                     content = result[: self._max_result_chars]
                     messages.append({"role": "tool", "tool_call_id": call["id"], "content": content})
-                messages.append(await episode.chat(messages, tools=self._schemas))
+                messages.append(await episode.chat(messages, tools=self.schemas))
 
     async def _call(self, name: str, arguments: str) -> str:
         """Run a tool, and return its result as text. A failure is returned too, for the model to learn from."""

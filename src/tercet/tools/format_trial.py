@@ -1,0 +1,56 @@
+"""For `tercet check`: try the model's chat format on what the run will ask of it, and describe it."""
+
+from tercet.chat import probes
+from tercet.chat.rehearsal import rehearse
+from tercet.chat.renderer import Chat
+from tercet.config import Config
+from tercet.config.paths import is_jinja
+from tercet.data.tasks import Tools
+from tercet.errors import TercetError
+
+_BUILT_IN_DIALOGUES = ("tools", "environment", "gymnasium")
+
+
+def try_format(config: Config, chat: Chat, tools: Tools) -> list[str]:
+    """Raise if the format fails at what the run is known to need, and warn if at what an agent might.
+
+    `tools` are those of the workflow, or of some task.
+    """
+    workflow = config.rollout.workflow
+    has_turns = config.has_engines and workflow in _BUILT_IN_DIALOGUES
+    try:
+        if has_turns or tools or chat.wraps_text:
+            rehearse(chat, tools, has_turns=has_turns)
+    except TercetError as error:
+        raise TercetError(f"{_name_of_template(config)} cannot be used for this run. {error}") from None
+    try:
+        if config.is_serving or (":" in workflow and chat.tokenizer.chat_template):
+            rehearse(chat, [], has_turns=True)
+            rehearse(chat, [probes.TOOL], has_turns=True)
+    except TercetError as error:
+        return [f"{_name_of_template(config)} will fail an agent that has a dialogue, or tools. {error}"]
+    return []
+
+
+def describe_format(chat: Chat) -> str:
+    """One line on where replies end, and on how their thinking and their calls are read."""
+    format = chat.format
+    ends = ", ".join(sorted(format.endings.marks or {format.tokens.eos})) or "no token"
+    if not chat.tokenizer.chat_template:
+        return f"The model has no chat template. A reply ends at {ends}."
+    calls = f"are read by {format.name_of_calls}" if format.name_of_calls else "cannot be read"
+    if not format.template.abilities.calls:
+        calls = "are not in the template, so Tercet asks for them in the prompt"
+    thinking = ""
+    if format.template.abilities.thinking_prefill:
+        thinking = " The prompt opens the thinking."
+    elif not format.allows_thinking:
+        thinking = " Thinking is off."
+    return f"A turn ends at {ends}.{thinking} Tool calls {calls}."
+
+
+def _name_of_template(config: Config) -> str:
+    template = config.model.chat_template
+    if not template:
+        return f"The chat template of {config.model.path}"
+    return "`model.chat_template`" if is_jinja(template) else f"The chat template {template}"
