@@ -115,7 +115,8 @@ def test_a_reward_model_scores_the_rendered_conversation(project, tmp_path, requ
     )
     for prompt, text in (("q", "<s>qa"), (said, "<s><user>q</s><assistant>a</s>")):
         expected = model(**tiny_tokenizer()(text, add_special_tokens=False, return_tensors="pt")).logits.item()
-        assert score(project, ["a"], prompt=prompt, rewards=rewards).totals == [pytest.approx(expected)]
+        scores = score(project, ["a", "<think>b</think>a"], prompt=prompt, rewards=rewards)
+        assert scores.totals == [pytest.approx(expected)] * 2
     with pytest.raises(TercetError, match="no trained reward model"):
         score(project, ["a"], rewards=[{"fn": "reward_model", "args": {"path": project.settings["model"]["path"]}}])
 
@@ -167,3 +168,48 @@ def test_dapo_drops_groups_without_signal_before_it_shapes_long_replies(project)
     scores = score(project, ["4", "a" * 8, "a" * 9, "a" * 10], **sections)
     assert (scores.totals, scores.filtered) == (pytest.approx([1, 0, -0.5, -1]), None)
     assert score(project, ["a", "a" * 10]).filtered == "no_signal"
+
+
+def test_dapos_limit_is_on_each_reply_of_an_episode(project):
+    project.set(rewards=["exact_match"], algorithm="dapo", rollout={"max_new_tokens": 100})
+    outputs = [EpisodeOutput("4", [0] * 120, "stop", reply_lengths=lengths) for lengths in [(40, 40, 40), (90, 30)]]
+    scoring = Scorer(project.config()).score("q", {"answer": "4"}, outputs, TrainerState(), training=True)
+    assert asyncio.run(scoring).totals == [1, 0.5]
+
+
+def test_a_column_never_passes_for_a_keyword_or_a_setting_of_ours(project):
+    project.write(
+        "steps.py", "def twice(rewards, **_): return [2 * (r or 0) for r in rewards]\ndef own(row, **_): return row"
+    )
+    row = {"answer": "4", "nums": [4], "target": 4, "rewards": 9, "finish_reasons": "stop", "row": 0.125}
+    row |= {"low": 5, "High": -5, "pattern": "x", "format_score": 3}
+    sections = {"filters": ["finished", "has_signal"], "shaping": ["clip", "steps.py:twice"]}
+    scores = score(project, ["4", "5", "cut short"], row, rewards=["exact_match", "countdown"], **sections)
+    assert (scores.error, scores.totals, scores.filtered) == (None, [2, 0, None], None)
+    own_reward = [{"fn": "steps.py:own"}]  # as under TRL, where it can only mean the column
+    assert score(project, ["4"], row, training=False, rewards=own_reward).totals == [0.125]
+
+
+@pytest.mark.parametrize(
+    "reward",
+    [
+        "math",
+        "exact_match",
+        "countdown",
+        "reasoning_gym",
+        {"fn": "exact_match", "args": {"pattern": r"\d+"}},
+        {"fn": "regex", "args": {"pattern": "4", "part": "answer"}},
+    ],
+    ids=str,
+)
+def test_every_built_in_takes_the_same_final_answer(project, reward):
+    project.set(rewards=[reward])
+    row = {"answer": "4", "nums": [4], "target": 4, "metadata": {"source_dataset": "chain_sum"}}
+    call = {"role": "assistant", "content": None, "tool_calls": [{"function": {"name": "add", "arguments": "4"}}]}
+    right = ["<think><answer>5</answer></think>4", "5</think> <answer>4</answer>", "<answer>4"]
+    wrong = ["<think><answer>4</answer></think>5", "<think><answer>4</answer>", "<think>\n4"]
+    outputs = [EpisodeOutput(text, [], "stop") for text in right + wrong]
+    outputs.append(EpisodeOutput("", [], "stop", [call, {"role": "tool", "content": "4"}]))
+    for prompt in ("q", [{"role": "user", "content": "q"}]):
+        scores = asyncio.run(Scorer(project.config()).score(prompt, row, outputs, TrainerState()))
+        assert scores.totals == [1, 1, 1, 0, 0, 0, 0]

@@ -163,7 +163,8 @@ def test_ppo_has_the_formulas_gradient_for_the_policy_and_the_value_head(project
 
 @pytest.mark.parametrize("estimator", ["k1", "k2", "k3"])
 def test_a_group_without_signal_still_has_its_kl_and_entropy_losses(project, estimator):
-    algorithm = f"{{kl_loss: 0.5, kl_loss_estimator: {estimator}, kl_loss_weighted: false, entropy_bonus: 0.3}}"
+    unweighted = "" if estimator == "k2" else ", kl_loss_weighted: false"  # k2 is so without being asked
+    algorithm = f"{{kl_loss: 0.5, kl_loss_estimator: {estimator}, entropy_bonus: 0.3{unweighted}}}"
     config, learner, model = learner_for(project, algorithm)
     metrics = backward(learner, batch_of(config, [group := sampled_group(model, [1, 1, 1, 1])]))
 

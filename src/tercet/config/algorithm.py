@@ -89,7 +89,7 @@ class AlgorithmConfig(Section):
     kl_loss_weighted: bool = Field(
         True,
         description="Multiply the KL loss by the policy's probability ratio, which gives `k1` and `k3` the KL's true "
-        "gradient. Not for `k2`.",
+        "gradient. `k2` has that gradient already, and is never multiplied.",
     )
     kl_penalty: float = Field(
         0.0,
@@ -118,7 +118,7 @@ class AlgorithmConfig(Section):
         ge=0,
         le=1,
         description="DAPO's penalty for long replies: it grows from 0 to 1 over this last share of "
-        "`rollout.max_new_tokens`. 0 switches it off.",
+        "`rollout.max_new_tokens`. An episode's longest reply counts. 0 switches it off.",
     )
     gamma: float = Field(
         1.0, ge=0, le=1, description="The discount factor for each token, in the `returns` and `gae` advantages."
@@ -185,6 +185,11 @@ class AlgorithmConfig(Section):
     def needs_reference(self) -> bool:
         """Whether the policy is compared with the model that the run began with."""
         return bool(self.kl_loss or self.kl_penalty or self.learns_from_pairs)
+
+    @property
+    def weights_kl_loss(self) -> bool:
+        """Whether the KL loss is multiplied by the policy's probability ratio."""
+        return self.kl_loss_weighted and self.kl_loss_estimator != "k2"
 
     @property
     def learns_from_pairs(self) -> bool:

@@ -1,8 +1,11 @@
 """Find the answer in a reply. Every built-in reward goes by these definitions."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
+
+# Where a gold answer that is a record holds the answer itself.
+ANSWER_FIELDS = ("answer", "answers", "target", "ground_truth", "value", "text")
 
 _TAGGED = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL)
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
@@ -34,6 +37,18 @@ def without_thinking(text: str) -> str:
     """What follows the last `</think>`. Empty if the model is still thinking."""
     rest = text.rpartition("</think>")[2]
     return "" if "<think>" in rest else rest
+
+
+def messages_without_thinking(messages: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
+    """Copies of some messages, in which the model's have lost their thinking."""
+    copies = [dict(message) for message in messages]
+    for message in copies:
+        if message.get("role") == "assistant":
+            text = content_of(message)
+            message["content"] = without_thinking(text).lstrip() if "think>" in text else text
+            for field in ("reasoning_content", "reasoning", "thinking"):
+                message.pop(field, None)
+    return copies
 
 
 def conclusion(completion: Any) -> str:

@@ -40,7 +40,7 @@ class GroupFunction:
                 "Name your own as file.py:function or package.module:function."
             )
         self.label = config.label
-        self._is_built_in = config.fn in built_in
+        self.is_built_in = config.fn in built_in
         self._args = dict(config.args)  # for each call
         self.function = load_function(built_in.get(config.fn, config.fn), key)
         self._names, self._takes_all = _parameters(self.function)
@@ -106,10 +106,10 @@ class GroupFunction:
         for name in self._names - group.keywords.keys():
             if name in group.on_request:
                 extra[name] = group.on_request[name]
-            elif (value := lookup(group.row, name)) is not None:
+            elif not self.is_built_in and (value := lookup(group.row, name)) is not None:
                 extra[name] = [value] * count
         has_answer_column = "answer" in group.keywords or "answer" in extra
-        if "answer" in self._names and (self._is_built_in or not has_answer_column):
+        if "answer" in self._names and (self.is_built_in or not has_answer_column):
             extra["answer"] = [group.gold] * count
         return extra
 

@@ -26,7 +26,7 @@ REWARDS = {
     "length_penalty": "tercet.rewards.text:length_penalty",
     "reasoning_gym": "tercet.rewards.text:reasoning_gym",
     "reward_model": "tercet.rewards.models:RewardModel",
-    "judge": "tercet.rewards.models:Judge",
+    "judge": "tercet.rewards.judge:Judge",
 }
 FILTERS = {"has_signal": "tercet.rewards.text:has_signal", "finished": "tercet.rewards.text:finished"}
 SHAPING = {"clip": "tercet.rewards.text:clip"}
@@ -189,22 +189,24 @@ class _GroupScoring:
 
     async def _call(self, role: str, function: GroupFunction) -> Any:
         self.last_called = f"{role} '{function.label}'"
-        return await function(self._arguments())
+        return await function(self._arguments(function, role))
 
-    def _arguments(self) -> GroupArguments:
+    def _arguments(self, function: GroupFunction, role: str) -> GroupArguments:
         """The arguments for one function. Each gets its own, since it may change them."""
         row, outputs = self._row, self._outputs
         gold = gold_answer(row, self._answer_column)
         columns = {name: value for name, value in row.items() if name not in _RESERVED_COLUMNS}
         if self._answer_column and gold is not None:
             columns.setdefault("answer", gold)
+        if function.is_built_in:  # a column must not pass for one of its settings, such as `low` or `pattern`
+            columns = {}
         keywords: dict[str, Any] = {name: [value] * len(outputs) for name, value in columns.items()}
         keywords |= {
             "trainer_state": self._state,
             "log_metric": self._log_metric,
             "log_extra": self._log_extra,
             "prompts": [copy.deepcopy(self._prompt) for _ in outputs],
-            "completions": [self._as_completion(output) for output in outputs],
+            "completions": [self._as_completion(output, function) for output in outputs],
             "completion_ids": [list(output.tokens) for output in outputs],
         }
         on_request = {
@@ -212,11 +214,20 @@ class _GroupScoring:
             "rewards": list(self.scores.totals),
             "row": row,
         }
+        # These win over columns of the same name, but a reward that was written for TRL can only mean the column.
+        for name in on_request.keys() & keywords.keys():
+            if role != "reward" or name == "finish_reasons":
+                keywords[name] = on_request[name]
         return GroupArguments(keywords, on_request, [output.text for output in outputs], gold, row)
 
-    def _as_completion(self, output: EpisodeOutput) -> str | Messages:
-        """An item of TRL's `completions`: text after a text prompt, and messages after a conversation."""
-        if isinstance(self._prompt, str):
+    def _as_completion(self, output: EpisodeOutput, function: GroupFunction) -> str | Messages:
+        """An item of TRL's `completions`: text after a text prompt, and messages after a conversation.
+
+        A built-in also gets messages whenever the text leaves out tool calls or other turns.
+        """
+        messages = output.messages or []
+        is_more_than_text = len(messages) > 1 or any(message.get("tool_calls") for message in messages)
+        if isinstance(self._prompt, str) and not (function.is_built_in and is_more_than_text):
             return output.text
         return copy.deepcopy(output.messages) or [{"role": "assistant", "content": output.text}]
 

@@ -9,6 +9,7 @@ from fractions import Fraction
 from typing import Any
 
 from tercet.data.rows import lookup
+from tercet.rewards.answers import conclusion, final_answer, text_of
 
 _OPERATORS: dict[type, Callable[..., Fraction]] = {
     ast.Add: operator.add,
@@ -17,19 +18,9 @@ _OPERATORS: dict[type, Callable[..., Fraction]] = {
     ast.Div: operator.truediv,
 }
 _MAX_EXPRESSION_CHARS = 200
+_PARTS = {"reply": text_of, "conclusion": conclusion, "answer": final_answer}
 
 Rewards = Sequence[float | None]
-
-
-def text_of(completion: Any) -> str:
-    """The text of one item of `completions`: itself, or the content of its last message."""
-    return completion if isinstance(completion, str) else str(completion[-1].get("content") or "")
-
-
-def final_answer(text: str) -> str:
-    """What the last <answer> tags hold, or else all that follows any thinking."""
-    tagged = re.findall(r"<answer>((?:(?!<answer>).)*?)</answer>", text, re.DOTALL)
-    return str(tagged[-1] if tagged else text.rpartition("</think>")[2]).strip()
 
 
 def exact_match(
@@ -45,8 +36,7 @@ def exact_match(
 
     scores: list[float | None] = []
     for completion, gold in zip(completions, answer, strict=True):
-        text = text_of(completion)
-        candidates = _matches(pattern, text) if pattern else [final_answer(text)]
+        candidates = _matches(pattern, completion) if pattern else [final_answer(completion)]
         golds = gold if isinstance(gold, list) else [gold]
         accepted = {normalized(value) for value in golds if value not in (None, "")}
         is_right = bool(candidates) and normalized(candidates[-1]) in accepted
@@ -54,20 +44,28 @@ def exact_match(
     return scores
 
 
-def _matches(pattern: str, text: str) -> list[str]:
-    """Of each match: its first group, or all of it if the pattern has no group."""
+def _matches(pattern: str, completion: Any) -> list[str]:
+    """Of each match after the thinking: its first group, or all of it if the pattern has no group."""
+    text = conclusion(completion)
+    if text and "think>" in pattern:  # it finds its own way past the thinking
+        text = text_of(completion)
     compiled = re.compile(pattern)
     group = 1 if compiled.groups else 0
     return [match[group] for match in compiled.finditer(text)]
 
 
-def regex(pattern: str, whole: bool = False) -> Callable[..., list[float]]:
-    """Make a reward that is 1 for a reply in which the pattern is found, else 0. With `whole`, it must match all."""
-    compiled = re.compile(pattern, re.DOTALL)
+def regex(pattern: str, whole: bool = False, part: str = "reply") -> Callable[..., list[float]]:
+    """Make a reward that is 1 for a reply in which the pattern is found, else 0. With `whole`, it must match all.
+
+    `part` is where to look: in all of the `reply`, in its `conclusion` after any thinking, or in its final `answer`.
+    """
+    if part not in _PARTS:
+        raise ValueError(f"part should be one of {', '.join(_PARTS)}, not {part!r}")
+    compiled, read = re.compile(pattern, re.DOTALL), _PARTS[part]
     find = compiled.fullmatch if whole else compiled.search
 
     def reward(completions: Sequence[Any]) -> list[float]:
-        return [1.0 if find(text_of(completion).strip()) else 0.0 for completion in completions]
+        return [1.0 if find(read(completion).strip()) else 0.0 for completion in completions]
 
     return reward
 
@@ -79,7 +77,7 @@ def countdown(
     target, numbers = _countdown_puzzle([row, answer[0], lookup(row, "metadata")])
     scores = []
     for completion in completions:
-        last_line = final_answer(text_of(completion)).rpartition("\n")[2]
+        last_line = final_answer(completion).rpartition("\n")[2]
         expression = last_line.partition("=")[0].strip()
         used: list[int] = []
         try:
@@ -132,7 +130,7 @@ def reasoning_gym(completions: Sequence[Any], row: Mapping[str, Any]) -> list[fl
     import reasoning_gym as gym
 
     score = gym.get_score_answer_fn(row["metadata"]["source_dataset"])
-    return [score(final_answer(text_of(completion)), row) for completion in completions]
+    return [score(final_answer(completion), row) for completion in completions]
 
 
 def has_signal(rewards: Rewards) -> bool:

@@ -143,7 +143,7 @@ class PolicyGradient(Algorithm):
             reference = end_to_end([experience.reference for experience in experiences], device)
             kl = self._kl_for_loss(logprobs, reference, sequences)
             tally.note("actor/kl", kl)
-            if settings.kl_loss_weighted:
+            if settings.weights_kl_loss:
                 kl = kl * ratio
             loss = loss + settings.kl_loss * kl
         if settings.entropy_bonus:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from tercet.data.rows import Row, lookup
-from tercet.rewards.answers import boxes, final_answer
+from tercet.rewards.answers import ANSWER_FIELDS, boxes, final_answer
 
 # A form is the text of a reply, with this where the answer goes.
 SLOT = "\0"
@@ -30,7 +30,6 @@ USUAL_FORMS = (
 _MAX_OWN_FORMS = 12
 _MAX_SHORT_CHARS = 200
 
-_ANSWER_FIELDS = ("answer", "answers", "target", "ground_truth", "value", "text")
 _GROUP = r"\((?!\?[:=!<aiLmsux])(?:\\.|[^()\\])*\)"  # a capturing group with no other inside it
 _WILDCARD = r"(?<!\\)(?:\.|\[(?:\\.|[^\]\\])*\])[*+]\??"
 
@@ -43,9 +42,12 @@ def gold_texts(gold: Any, row: Row) -> list[str]:
     if _is_puzzle(row) or _is_puzzle(gold):
         return []
     if isinstance(gold, Mapping):
-        return next((gold_texts(gold[name], row) for name in _ANSWER_FIELDS if gold.get(name) is not None), [])
-    if isinstance(gold, list):  # any of them would do, or else the list is the answer
-        return [*gold_texts(gold[0], row), json.dumps(gold)] if gold and not isinstance(gold[0], Mapping) else []
+        return next((gold_texts(gold[name], row) for name in ANSWER_FIELDS if gold.get(name) is not None), [])
+    if isinstance(gold, list):  # any of them would do, or else numbers are one answer together
+        if not gold or isinstance(gold[0], Mapping):
+            return []
+        together = [] if isinstance(gold[0], str) else [json.dumps(gold)]
+        return gold_texts(gold[0], row) + together
     if gold is None:
         return []
     text = str(gold)
@@ -57,7 +59,7 @@ def gold_texts(gold: Any, row: Row) -> list[str]:
 def is_short_answer(text: str) -> bool:
     """Whether a text is an answer that any checker should accept, rather than code, test cases or an essay."""
     is_code = text.startswith(("assert ", "{'", '{"', "[{"))
-    return len(text) <= _MAX_SHORT_CHARS and "\n" not in text.strip() and not is_code
+    return 0 < len(text.strip()) <= _MAX_SHORT_CHARS and "\n" not in text.strip() and not is_code
 
 
 def wrong_answer(right: str) -> str:

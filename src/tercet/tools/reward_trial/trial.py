@@ -1,6 +1,7 @@
 """Try a config's rewards on a set's first tasks, and warn of what is evidence of a mistake."""
 
 import asyncio
+import reprlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -220,7 +221,7 @@ def _describe(reward: RewardConfig, mistakes: list[tuple[_Task, list[_Attempt]]]
         outcome = f"gets {max(scores)}, no more than a wrong answer"
     return (
         f"the gold answer fails the reward '{reward.label}' in {len(mistakes)} of {tried} tasks tried: "
-        f"at {task.place}, {task.gold!r:.80} {outcome}. Check `tasks.answer` and the reward."
+        f"at {task.place}, {_quoted(task.gold)} {outcome}. Check `tasks.answer` and the reward."
     )
 
 
@@ -232,6 +233,13 @@ def _unmatchable(tasks: list[_Task]) -> list[str]:
     task, reason = flawed[0]
     return [
         f"`exact_match` compares text, and right replies would fail it in {len(flawed):,} of {len(tasks):,} tasks "
-        f"read: at {task.place} the gold answer {task.gold!r:.80} is {reason}. Use the `math` reward for numbers, "
+        f"read: at {task.place} the gold answer {_quoted(task.gold)} is {reason}. Use the `math` reward for numbers, "
         "or rewrite the answers with `tasks.map`."
     ]
+
+
+def _quoted(gold: Any) -> str:
+    """A gold answer for a message, without its middle if it is long."""
+    shortener = reprlib.Repr()
+    shortener.maxstring = 60
+    return shortener.repr(gold)
