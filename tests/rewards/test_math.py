@@ -71,6 +71,7 @@ def test_a_gold_answer_that_cannot_be_read_gives_no_score(gold):
         "He is an 18-year-old.",
         "So he writes a 18-page letter, and pays a $18 fee.",
         "In all $9 + $9 = $ 18",
+        "So 36/2 = 2x/2 or 18 = x.",
         "The rope is 18m long.",
         "She earns $18/hour.",
         "The sum is 18 (9 + 9).",

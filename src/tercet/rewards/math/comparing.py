@@ -50,7 +50,10 @@ def _as_asked(gold: str, reply: str) -> str:
     working, _, result = reply.rpartition("=")
     is_list = re.search(r",(?!\d{3}|\\!)|;|\b(?:and|or)\b", working)
     is_inside_brackets = working.count("{") != working.count("}") or working.count("(") != working.count(")")
-    return reply if is_list or is_inside_brackets else result
+    if is_list or is_inside_brackets:
+        return reply
+    is_backwards = re.fullmatch(r"[\d.\s]+", working) and re.fullmatch(r"\s*[A-Za-z]", result)  # as in 20 = x
+    return working if is_backwards else result
 
 
 def _as_words(value: str) -> str:
