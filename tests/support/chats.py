@@ -65,9 +65,9 @@ def byte_tokenizer(template, special=SPECIAL, eos=None):
 
 
 @torch.no_grad()
-def save_scripted(folder):
+def save_scripted(folder, tokenizer=None, script=SCRIPT):
     """Each token decides the next: the layers add nothing, and the head is a table."""
-    tokenizer = byte_tokenizer(real_template("qwen2_5"))
+    tokenizer = tokenizer or byte_tokenizer(real_template("qwen2_5"))
     size = -(-len(tokenizer) // 8) * 8
     shape = {"hidden_size": size, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
     config = transformers.LlamaConfig(vocab_size=size, eos_token_id=tokenizer.eos_token_id, **shape)
@@ -76,7 +76,7 @@ def save_scripted(folder):
         weight.zero_()
     model.model.embed_tokens.weight.copy_(torch.eye(size))
     model.lm_head.weight.zero_()
-    steps = [[tokenizer.encode(piece)[0] for piece in step] for step in SCRIPT]
+    steps = [[tokenizer.encode(piece)[0] for piece in step] for step in script]
     for before, after in pairwise(steps):
         for token in before:
             model.lm_head.weight[after, token] = 2.0
