@@ -15,7 +15,7 @@ demo: setup
 	$(BIN)/tercet run examples/addition/config.yaml
 
 test: lint setup
-	@scripts/install-programs.sh compiler openssl postgresql
+	@scripts/install-programs.sh compiler openssl postgresql bubblewrap
 	$(PYTEST)
 
 test-full: setup .venv/.dev

@@ -61,6 +61,9 @@ grpcurl() { [ -x "$(which grpcurl)" ] || from_conda_forge grpcurl || from_homebr
 
 chromium() { [ -x "$(which chromium)" ] || from_debian chromium; }
 
+# The sandbox of the `code` reward. It exists only for Linux.
+bubblewrap() { [ "$(uname)" != Linux ] || has bwrap || from_debian bubblewrap || from_conda_forge bubblewrap; }
+
 iproute() { has ip || from_debian iproute2; }
 
 # For tests only: a third party's CPU build, in an environment of its own. Its optional packages do not import there.
