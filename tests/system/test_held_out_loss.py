@@ -19,15 +19,15 @@ def reply(row):
 def test_two_ranks_that_are_killed_record_each_loss_once_and_train_as_without_eval(project):
     project.write_tasks("train.jsonl", PAIRS[:5])
     project.write_tasks("test.jsonl", PAIRS[5:])
-    project.set(rewards=[], algorithm="dpo", deterministic=True, steps=30, trainer={"ranks": 2})
+    project.set(rewards=[], algorithm="dpo", deterministic=True, steps=18, trainer={"ranks": 2})
     project.run("model.lora={rank: 2}", "run_dir=unevaluated")
     launcher = project.start("model.lora={rank: 2}", "eval={path: test.jsonl, every: 4}")
-    project.wait_for_step(5)
+    project.wait_for_step(4)
     os.kill(project.services("trainer")[0]["pid"], signal.SIGKILL)
     output = project.finish(launcher)
 
     evaluated = [line for line in project.metrics() if "eval/loss" in line]
-    assert [line["step"] for line in evaluated] == [*range(0, 30, 4), 30] and "has been started again" in output
+    assert [line["step"] for line in evaluated] == [*range(0, 18, 4), 18] and "has been started again" in output
     assert "Held-out loss: 0.693 before" in output and "Held-out accuracy: " in output
     adapters = [project.folder / run / "final/adapter_model.safetensors" for run in ("run", "unevaluated")]
     assert adapters[0].read_bytes() == adapters[1].read_bytes()

@@ -284,12 +284,12 @@ class Training:
         path = self._config.run_dir / f"{name}.final"
         with folders.writing(path) as folder:
             self._leader.write_weights(folder)
-            self._chat.tokenizer.save_pretrained(folder)
+            self._chat.save(folder)
         return path
 
     def _save_tokenizer(self) -> None:
         with folders.writing(self._config.run_dir / run_folder.TOKENIZER) as folder:
-            self._chat.tokenizer.save_pretrained(folder)
+            self._chat.save(folder)
 
     @contextmanager
     def _doing(self, activity: str, metric: str) -> Iterator[None]:

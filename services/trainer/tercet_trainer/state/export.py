@@ -48,7 +48,7 @@ def _save(config: Config, model: CausalLM, target: Target) -> None:
             lora.save(model.to(target.dtype), folder)
         else:
             model.to(target.dtype).save_pretrained(folder)
-        Chat.of_run(config).tokenizer.save_pretrained(folder)
+        Chat.of_run(config).save(folder)
 
 
 def _from_checkpoint(config: Config, source: Path) -> CausalLM:
