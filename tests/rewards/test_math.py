@@ -86,6 +86,15 @@ def test_a_gold_answer_that_cannot_be_read_gives_no_score(gold):
         "9?</think>18",
         "<answer>18",
         "答案是18。",
+        "So it is 18, not 9.",
+        "The area is 18 cm^2.",
+        "It covers 18 units².",
+        "It covers $18$ cm$^2$.",
+        "It speeds up by 18 m/s^2.",
+        "\\boxed{18 \\text{ boys and girls}}",
+        "It is 18. It can't be 2.",
+        "Twice 9\nA: 18,",
+        "Answer: $18/hour",
     ],
 )
 def test_the_result_is_found_in_prose(reply):
@@ -114,6 +123,14 @@ def test_the_result_is_found_in_prose(reply):
         "<think>It is \\boxed{18}",
         "<think><answer>18</answer></think>",
         "<think>a</think>18<think>or",
+        "The answer is not 18.",
+        "Answer: not 18",
+        "The answer is negative 18.",
+        "Answer: minus 18",
+        "It is 17, 16 or 18.",
+        "Twice 9\nA: 17.999999999999998",
+        "She has 9 + 9 = <<9+9",
+        "She has 9 + 9 = $",
         [{"role": "assistant", "content": None, "tool_calls": [{"function": {"name": "add", "arguments": "18"}}]}],
         [{"role": "assistant", "content": "18?", "tool_calls": [{}]}, {"role": "tool", "content": "18"}],
     ],
@@ -121,6 +138,14 @@ def test_the_result_is_found_in_prose(reply):
 )
 def test_hedging_thinking_and_tool_calls_are_no_answer(reply):
     assert (score(17, reply), score(18, reply)) == (0, 0)
+
+
+def test_a_list_in_prose_keeps_every_item():
+    assert math_reward(["They are 2, 4, and 9."] * 2, ["2, 4, 9", "4, 9"]) == [1, 0]
+
+
+def test_a_small_number_may_be_a_word():
+    assert math_reward(["The answer is three.", r"\boxed{\text{Three}}", "four"], [3] * 3) == [1, 1, 0]
 
 
 def test_waiting_does_not_count_against_the_limit_and_an_alarm_is_left_alone():

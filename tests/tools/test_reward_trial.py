@@ -51,6 +51,8 @@ def test_trls_own_rewards_raise_no_alarm(project):
         TRL.format(r"re.findall(r'^<plan>.+?</plan>\s*<do>(\d+)</do>$', text) == [gold]"),
         TRL.format("text.partition('Verdict:')[2].strip() == gold"),
         TRL.format("None if gold == '17' else 1.0 * (gold in text)") + "\ndef other(completions): return [0, 0]",
+        "import json\n" + TRL.format("text[:1] == '{' and json.loads(text).get('result') == gold"),
+        "import json\n" + TRL.format("text[:1] == '{' and json.loads(text).get('total') == int(gold)"),
         FORMAT.format("'please' in text"),
         FORMAT.format("text[:1] == '[' and 'answer' in json.loads(text)"),
         FORMAT.format("-abs(20 - len(text))"),

@@ -26,8 +26,15 @@ _RUBRIC_PROMPT = "Check the reply in this JSON record against a rubric. " + _MAT
 
 _SCORE = re.compile(r"(?i)score\W{0,8}?(-?\d+(?:\.\d+)?)")
 _BARE_NUMBER = re.compile(r"\A\d+(?:\.\d+)?\Z")
-_REPLY_SCORE = re.compile(r"(?im)^\W*reply (\d{1,5})\W*?:[\s*]*(?:score\W*?)?(-?\d+(?:\.\d+)?)")
-_VERDICT = re.compile(r"(?im)^\W*criterion (\d{1,5})\W*?:[\s*]*(yes|no)\b")
+# Scores that are not the judge's own: one that it quotes from the reply, and the top of the scale.
+_OTHER_SCORE = re.compile(r"""(?i)["\u201c][^"\n]{0,200}score[ :*]{0,8}\d[^"\n]{0,200}["\u201d]|\bmax\w* score""")
+_LINE_START = r"(?im)(?:^\W*(?:\d+[.)]\W+)?|(?<=[,;] ))"  # after any bullet, or after the verdict before it
+_SEPARATOR = r"\W*?(?::|\s[-\u2013\u2014]\s)[\s*]*"
+_NO_SENTENCE = r"\b(?!\.\d| +(?!out of|because|since|points?\b)[a-z])"  # as in "3 errors", or "no doubt"
+_REPLY_SCORE = re.compile(rf"{_LINE_START}reply #?(\d{{1,5}}){_SEPARATOR}(?:score\W*?)?(-?\d+(?:\.\d+)?){_NO_SENTENCE}")
+_VERDICT = re.compile(  # the judge may repeat the criterion's text
+    rf"{_LINE_START}criterion #?(\d{{1,5}})\b(?:[^\n]*?(?=:[ *]*(?:yes|no)\W*$))??{_SEPARATOR}(yes|no){_NO_SENTENCE}"
+)
 
 _ASKS = 2  # a judge that gives no score is asked once more
 _TOKENS_FOR_A_SCORE = 512
@@ -150,7 +157,9 @@ class Judge:
         return await self._ask(client, text, partial(self._read_ranking, len(entries)), wanted)
 
     def _read_score(self, said: str) -> list[float]:
-        return self._scaled((_SCORE.findall(said) or _BARE_NUMBER.findall(said))[-1:])
+        is_all_quoted = said.count('"') == 2 and said.startswith('"') and said.endswith('"')
+        own_words = said if is_all_quoted else _OTHER_SCORE.sub("", said)
+        return self._scaled((_SCORE.findall(own_words) or _BARE_NUMBER.findall(said))[-1:])
 
     def _read_ranking(self, count: int, said: str) -> list[float]:
         return self._scaled(_numbered(_REPLY_SCORE, said, count))

@@ -1,6 +1,7 @@
 """Find the result in a final answer, which may be one expression or a page of prose."""
 
 import re
+import unicodedata
 from dataclasses import dataclass
 
 from tercet.rewards.answers import boxes
@@ -19,6 +20,8 @@ _LABEL = re.compile(
     re.IGNORECASE | re.MULTILINE,
 )
 _CALCULATOR_NOTE = re.compile(r"<<[^<>\n]*>>")  # GSM8K's
+_CUT_OFF = re.compile(r"(?:<<[^<>\n]*>?|=[ $]*<?)\Z")  # in the middle of a calculation
+_DENIAL = re.compile(r"(?:\bnot|\bcannot|n['\u2019]t)(?: be| equal(?: to)?)? \Z", re.IGNORECASE)
 _EMPHASIS = re.compile(r"(?<![\w)])\*\*|\*\*(?![\w(])|`")  # and not a power, as in 2**3
 _DELIMITED = (
     r"\$\$(?P<display>[^$]{1,2000})\$\$|\\\[(?P<bracket>[\s\S]{1,2000}?)\\\]|\\\((?P<paren>[\s\S]{1,2000}?)\\\)"
@@ -29,12 +32,13 @@ _COMMAND = (
     r"\\(?:text[a-z]*|mbox|math[a-z]+|operatorname|begin|end)\s*\{[^{}]*\}(?:\{[lcr|]+\})?|\\[A-Za-z]+|\\[^(\[]"
     r"|_\{\w+\}"
 )
-_WORD = r"[^\W\d_²³]+(?:['\u2019][a-z]+)?"
+_WORD = r"[^\W\d_]+(?:['\u2019][a-z]+)?"
 _TOKEN = re.compile(
     rf"{_DELIMITED}|(?P<command>{_COMMAND})|(?P<article>\b[aAI](?= [a-z]{{2}}| \$?\d))|(?P<word>{_WORD})"
     r"|(?P<stop>\n|[.?;](?=\s|\Z)|(?<!\d):|:(?=\s+\S)(?<!\s:)|[—。\uff0c])"
 )
-_SUFFIX = re.compile(rf"[ -]?(?:{KNOWN_SUFFIX})(?![A-Za-z])", re.IGNORECASE)
+_POWER = re.compile(r"\^[23]\b|\^\{[23]\}")  # of a unit
+_SUFFIX = re.compile(rf"[ -]?(?:{KNOWN_SUFFIX})(?![A-Za-z])(?:{_POWER.pattern})?", re.IGNORECASE)
 _FILLER = r"(?:(?:maybe|perhaps|possibly|else|also|even|it|is|could|might|be)\s+)*"
 _OR = re.compile(rf"\s*(?P<unit>[a-z]+\b)??[\s,.?(]*\bor\b[\s,]*{_FILLER}", re.IGNORECASE)
 _END_OF_CLAIM = r"(?<![ap]\.m)[.;] (?![Oo]r\b)|,? (?:because|since|as|which|where)\b"
@@ -57,10 +61,7 @@ def find_result(text: str) -> str:
 
     Alternatives, as in "3 or 4", come back as one list, which equals neither of them.
     """
-    text = _EMPHASIS.sub("", _CALCULATOR_NOTE.sub("", text)).strip()
-    if r"\begin" not in text:
-        text = re.sub(r"\\\\(?=[A-Za-z]{2}|[{}%$!])", r"\\", text)  # escaped once too often
-    text = re.sub(r"\\boxed +([^\s{$]+)", r"\\boxed{\1}", text)
+    text = _tidied(text)
     boxed, box_end = _last_boxes(text)
     for label in reversed(list(_LABEL.finditer(text, box_end))[-_MAX_LABELS:]):
         statement = _first_statement(text[label.end() : label.end() + _MAX_STATEMENT_CHARS])
@@ -72,9 +73,24 @@ def find_result(text: str) -> str:
             result = _as_a_whole(statement, words=is_last or bool(label["firm"])) or _first_result(statement)
         if result and not (_is_phrase(result) and not label["firm"] and re.search(r"\d", text)):
             return result
+    if not boxed and _CUT_OFF.search(text[-_MAX_STATEMENT_CHARS:]):
+        return ""
     ending = text if len(text) <= _MAX_PROSE_CHARS else text[-_MAX_PROSE_CHARS:].partition(" ")[2]
     last_line = text.rpartition("\n")[2]
     return boxed or _as_a_whole(text) or _last_result(ending) or _as_a_whole(last_line)
+
+
+def _tidied(text: str) -> str:
+    """A text without markup that is no mathematics, and with signs, powers and boxes written in one way."""
+    text = _EMPHASIS.sub("", _CALCULATOR_NOTE.sub("", text)).strip()
+    if r"\begin" not in text:
+        text = re.sub(r"\\\\(?=[A-Za-z]{2}|[{}%$!])", r"\\", text)  # escaped once too often
+    text = re.sub(r"\\boxed +([^\s{$]+)", r"\\boxed{\1}", text)
+    text = re.sub(r"\b(?:np|numpy|math)\.(?=[a-z]+\(|pi\b)", "", text)  # some gold answers are Python
+    text = re.sub(r"(?i)\bnegative (?=\d)|(?:(?<=\bis )|(?<=: )|\A)minus (?=\d)", "-", text)
+    text = re.sub(r"(?<=[a-z])\$(\^\{?[23]\}?)\$", r"\1", text)  # cm$^2$
+    text = re.sub("⁻?[⁰¹²³⁴-⁹]+", lambda power: f"^{{{unicodedata.normalize('NFKC', power[0])}}}", text)
+    return re.sub("[₀-₉]+", lambda index: f"_{{{unicodedata.normalize('NFKC', index[0])}}}", text)
 
 
 def _last_boxes(text: str) -> tuple[str, int]:
@@ -119,6 +135,7 @@ def _as_a_whole(text: str, words: bool = True) -> str:
     if len(text) > _MAX_STATEMENT_CHARS:
         return ""
     text = re.sub(r"(?<!\\right)(?<!\.\.)(?<![ap]\.m)\.\Z", "", text.strip())
+    text = re.sub(rf"\A([-$\d.,]+)/(?=[a-z]{{2}})(?:{KNOWN_SUFFIX})\Z", r"\1", text)  # a rate, as in $18/hour
     if _is_phrase(text):
         return text if words else ""
     if (formula := re.match(_DELIMITED, text)) and formula.end() == len(text):
@@ -185,6 +202,8 @@ def _items(text: str) -> list[_Item]:
             items += _plain_item(text, start, token.start())
             if content:
                 items.append(_Item(token.start(), token.end(), content.strip(), is_delimited=True))
+            elif power := _POWER.match(text, position):
+                position = power.end()
             start = position
     return items + _plain_item(text, start, len(text))
 
@@ -201,7 +220,7 @@ def _plain_item(text: str, start: int, end: int) -> list[_Item]:
         item = item.lstrip("-")
     if item.count("(") + item.count("[") != item.count(")") + item.count("]"):
         item = item.strip("()[] ")
-    is_before_word = end < len(text) and text[end].isalpha()
+    is_before_word = end < len(text) and text[end].isalpha() and not text.startswith(("and ", "or "), end)
     if is_before_word and (clause := re.fullmatch(r"[$\d.,]+, ([$\d.,]+)", item)):  # "after day 3, 72 are left"
         item = clause[1]
     item = re.sub(r"(?<=\d)([mgsh])\Z", r" \1", item)  # in prose, 5m is five metres
@@ -227,6 +246,8 @@ def _results(text: str) -> list[str]:
     results: list[str] = []
     previous, previous_list = None, ""
     for item in _items(text):
+        if _DENIAL.search(text[max(0, item.start - 20) : item.start]):
+            continue
         if previous and _are_listed(text, previous, item):
             results[-1] = f"{previous_list}, {item.text}"
         else:

@@ -2,16 +2,17 @@
 
 # ruff: noqa: RUF001 (the symbols that look like ASCII are the point)
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 
-from tercet.rewards.math.words import FUNCTIONS, KNOWN_SUFFIX, SCALES, UNITS, is_word
+from tercet.rewards.math.words import FUNCTIONS, KNOWN_SUFFIX, NUMBER_WORDS, SCALES, UNITS, is_word
 
 _TEXT = r"\\(?:text(?:bf|it|rm|normal)?|mbox|math(?:rm|bf|it))\s*\{([^{}]*)\}"
+_DEGREES = r"\s*\^\s*(?:\\circ|\{\s*\\circ\s*\})"
 _SYMBOLS = str.maketrans({
     "−": "-", "–": "-", "×": r"\times ", "·": r"\cdot ", "÷": r"\div ", "π": r"\pi ", "∞": r"\infty ", "±": r"\pm ",
     "≤": r"\le ", "≥": r"\ge ", "≠": r"\ne ", "≈": r"\approx ", "∪": r"\cup ", "∅": r"\emptyset ", "°": r"^\circ ",
-    "²": "^2", "³": "^3", "½": r"\frac{1}{2}", "¼": r"\frac{1}{4}", "¾": r"\frac{3}{4}", "~": " ",
+    "½": r"\frac{1}{2}", "¼": r"\frac{1}{4}", "¾": r"\frac{3}{4}", "~": " ",
     "€": "", "£": "", "¥": "", "₹": "",
 })  # fmt: skip
 # Each pattern, and what replaces it, in order.
@@ -26,7 +27,11 @@ _REWRITES = (
     (r"\\(le|ge|ne)q(?:slant)?(?![a-z])", r"\\\1"),
     (r"\\varnothing|\\\{\s*\\\}", r"\\emptyset"),
     (r"\\%", "%"),
-    (r"\^\s*(?:\\circ|\{\s*\\circ\s*\})(?:\s*[CF]\b)?|\\degree\b", " "),
+    (r"\^\s*\{\s*\\prime\s*\\prime\s*\}|″", "''"),
+    (r"\^\s*(?:\\prime|\{\s*\\prime\s*\})|′", "'"),
+    (rf"(sin|cos|tan|cot|sec|csc)\s*(\d+(?:\.\d+)?){_DEGREES}", r"\1(\\frac{\2\\pi}{180})"),
+    (rf"(sin|cos|tan|cot|sec|csc)\s*\(\s*(\d+(?:\.\d+)?){_DEGREES}\s*\)", r"\1(\\frac{\2\\pi}{180})"),
+    (rf"{_DEGREES}(?:\s*[CF]\b)?|\\degree\b", " "),
     (r"\*\*", "^"),
     (r"√\s*(\d+|[a-z])", r"\\sqrt{\1}"),
     (r"√", "sqrt"),
@@ -35,17 +40,20 @@ _REWRITES = (
     (rf"(?<![\\A-Za-z{{])({'|'.join(FUNCTIONS)})(?![A-Za-z])", r"\\\1"),
     (r"\^(-?\d{2,}|-\d)", r"^{\1}"),
     (r",?\s*(?:\\text\s*\{\s*(?:and|or)\s*\}|\b(?:and|or)\b)", ","),
+    (r"(?<=[)\]])\s*U\s*(?=[(\[])", r" \\cup "),
     (r"\\langle", "("),
     (r"\\rangle", ")"),
     (r"\s+", " "),
     (r"(?<![\d.])(\d+) (\d+)/(\d+)", r"\1\\frac{\2}{\3}"),  # a mixed number
     (r"(?<![\d.])\.(?=\d)", "0."),
+    (r"(?<=\d)\.(?= ?[*/])", ""),  # Python's floats, as in 1./3
 )
 _THOUSANDS = re.compile(r"(?<![\d.])(?<!\d,)[1-9]\d{0,2}(?:(?:,\d{3})+|(?: \d{3})+)(?!,?\d)")
 _EXPONENT = re.compile(r"(?!\d+e[-+][12]\Z)(-?\d+(?:\.\d+)?)[eE]([-+]?)0*(\d{1,3})")  # but 2e-1 is twice e, less one
 _REPEATING = re.compile(r"(\d*)\.(\d*)\\overline\s*\{?(\d+)\}?")
+_PLAIN_UNIT = rf"(?:{KNOWN_SUFFIX})(?:/(?:{KNOWN_SUFFIX}))?"
 _UNIT = re.compile(
-    rf"(?P<value>.*?[^\s,=])\s*(?:(?:{_TEXT}[\s/]*)+|(?P<plain>%|(?<=[\d}} ])(?:{KNOWN_SUFFIX})))(?:\^\{{?\d\}}?)?",
+    rf"(?P<value>.*?[^\s,=])\s*(?:(?:{_TEXT}[\s/]*)+|(?P<plain>%|(?<=[\d}} ]){_PLAIN_UNIT}))(?:\^\{{?\d\}}?)?",
     re.IGNORECASE,
 )
 _BASE = re.compile(r"(-?[\dA-F.]*\d[\dA-F.]*)_\{?(\d+|\\text\{\w+\})\}?")
@@ -61,6 +69,7 @@ class Answer:
     scale: Fraction | None = None  # for a percentage, or a number of millions
     choice: str = ""  # the letter, if it is one of a question's choices
     is_text: bool = False  # words, which are not for algebra
+    unit_power: str = ""  # the 2 of cm^2
 
 
 def read_answer(text: str) -> Answer:
@@ -71,7 +80,7 @@ def read_answer(text: str) -> Answer:
     for pattern, replacement in _REWRITES:
         text = re.sub(pattern, replacement, text)
     exact, _, rounded = text.partition(r"\approx")
-    text = (exact if re.search(r"[\d\\]", exact) or not rounded else rounded).strip().rstrip(".").strip()
+    text = (exact if re.search(r"[\d\\]", exact) or not rounded else rounded).strip().rstrip(".,").strip()
 
     plain = re.sub(_TEXT, r"\1 ", text).strip()
     if choice := _CHOICE.fullmatch(re.sub(r"\( (\w) +\)", r"(\1)", plain)):
@@ -80,7 +89,9 @@ def read_answer(text: str) -> Answer:
             return Answer(letter, choice=letter, is_text=True)
         if not re.search(r"(?<![\w\\])[A-J](?:[).:]|\Z)", rest):  # no other choice is named too
             named = read_answer(rest)
-            return Answer(named.value, named.unit, named.scale, letter, named.is_text)
+            return replace(named, choice=letter)
+    if plain.casefold() in NUMBER_WORDS:
+        return Answer(str(NUMBER_WORDS.index(plain.casefold())))
     is_letters = re.fullmatch(r"[^\W\d_]+(?:[ '-]+[^\W\d_]+)*", plain)
     if is_letters and (plain != text or any(is_word(word) for word in plain.split())):
         return Answer(plain, is_text=True)
@@ -88,13 +99,15 @@ def read_answer(text: str) -> Answer:
 
 
 def _with_unit_apart(text: str) -> Answer:
-    unit, scale = "", None
+    unit, unit_power, scale = "", "", None
     while (found := _UNIT.fullmatch(text)) and _is_unit(text, found):
         suffix = re.sub(_TEXT, r"\1 ", text[found.end("value") :])
         words = re.findall(r"[a-z]+|%", suffix.replace(".", "").casefold())
         scale = next((Fraction(SCALES[word]) for word in words if word in SCALES), scale)
         units = [UNITS[word] for word in words if word in UNITS]
         unit = units[0] if len(units) == 1 else unit
+        if power := re.search(r"\^\{?(\d)", suffix):
+            unit_power = power[1]
         text = found["value"]
     if numeral := _BASE.fullmatch(text):
         return Answer(numeral[1], f"base {numeral[2]}" if numeral[2].isdigit() else "", is_text=True)
@@ -102,7 +115,7 @@ def _with_unit_apart(text: str) -> Answer:
         return Answer(text.lstrip("0"), unit, is_text=True)
     if re.fullmatch(r"\d+(?: ?: ?\d+){2,}", text):  # a ratio of three, and no chain of divisions
         return Answer(text, is_text=True)
-    return Answer(_with_plain_numbers(text), unit, scale)
+    return Answer(_with_plain_numbers(text), unit, scale, unit_power=unit_power)
 
 
 def _is_unit(text: str, found: re.Match[str]) -> bool:
@@ -112,7 +125,7 @@ def _is_unit(text: str, found: re.Match[str]) -> bool:
         return "%" not in value  # in a list of percentages, each keeps its own
     if found["plain"]:
         is_after_number = suffix.startswith(" ") and re.fullmatch(r"-?[\d.,/]+", value)
-        return len(found["plain"]) > 1 or bool(is_after_number)
+        return len(found["plain"].partition("/")[0]) > 1 or bool(is_after_number)
     words = re.sub(_TEXT, r"\1", suffix).partition("^")[0].strip()
     return not re.search(r"\d", words) and words not in ("i", "e") and not value.endswith(("_", "^", "+", "-"))
 

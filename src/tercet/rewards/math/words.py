@@ -3,7 +3,26 @@
 import re
 
 # Words that are part of an expression, with or without a backslash.
-FUNCTIONS = ("sqrt", "pi", "sin", "cos", "tan", "cot", "sec", "csc", "log", "ln", "exp", "inf", "infinity")
+FUNCTIONS = (
+    "sqrt", "pi", "sin", "cos", "tan", "cot", "sec", "csc", "arcsin", "arccos", "arctan", "log", "ln", "exp", "inf",
+    "infinity",
+)  # fmt: skip
+# Each is at the index of its value.
+NUMBER_WORDS = (
+    "zero",
+    "one",
+    "two",
+    "three",
+    "four",
+    "five",
+    "six",
+    "seven",
+    "eight",
+    "nine",
+    "ten",
+    "eleven",
+    "twelve",
+)
 # Words that would otherwise pass for a product of two variables.
 SHORT_WORDS = frozenset(re.findall(r"\w+", "an as at be by do go he if in is it me my no of on or so to up us we"))
 # Words that multiply the number before them.

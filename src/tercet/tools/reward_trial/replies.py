@@ -84,6 +84,13 @@ def own_forms(strings: Iterable[str]) -> list[str]:
     return list(dict.fromkeys(patterns + markers))[:_MAX_OWN_FORMS]
 
 
+def json_forms(keys: list[str]) -> list[str]:
+    """JSON objects with the answer under each of some keys: as text, and as a number."""
+    if not keys:
+        return []
+    return ["{" + ", ".join(f'"{key}": {value}' for key in keys) + "}" for value in (f'"{SLOT}"', SLOT)]
+
+
 def _text_that_matches(pattern: str) -> str:
     """A text that a simple regular expression matches. For any other it is only a poor guess."""
     text = re.sub(rf"{_GROUP}|{_WILDCARD}", "...", pattern)

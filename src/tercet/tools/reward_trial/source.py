@@ -39,6 +39,16 @@ def strings_beside(function: Callable[..., Any]) -> list[str]:
     return [node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str)]
 
 
+def json_keys(function: Callable[..., Any]) -> list[str]:
+    """The words that a function may look up in a reply that it reads as JSON. Empty if it reads no JSON."""
+    function = _plain(function)
+    loaded = list(_loaded(function.__code__)) if hasattr(function, "__code__") else []
+    if "loads" not in loaded:
+        return []
+    literals = set(strings_beside(function)) - {"content"}  # that one is of a message
+    return [name for name in dict.fromkeys(loaded) if name in literals and name.isidentifier()]
+
+
 def _plain(function: Any) -> Any:
     """The function behind a partial, a decorator or a callable object."""
     function = inspect.unwrap(getattr(function, "func", function))

@@ -140,12 +140,12 @@ class RewardTrial:
 
     def _forms(self, reward: RewardConfig) -> list[str]:
         if ":" in reward.fn:
-            strings = source.strings_beside(self._scorer.function_of(reward))
-        elif "pattern" in reward.args:
-            strings = [str(reward.args["pattern"])]
-        else:
-            return [SLOT]
-        return [*replies.USUAL_FORMS, *replies.own_forms(strings)]
+            function = self._scorer.function_of(reward)
+            own_forms = replies.own_forms(source.strings_beside(function))
+            return [*replies.USUAL_FORMS, *own_forms, *replies.json_forms(source.json_keys(function))]
+        if "pattern" in reward.args:
+            return [*replies.USUAL_FORMS, *replies.own_forms([str(reward.args["pattern"])])]
+        return [SLOT]
 
     def _search(
         self, scorer: Scorer, reward: RewardConfig, task: _Task, forms: list[str], errors: dict[str, str]
