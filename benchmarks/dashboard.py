@@ -11,7 +11,7 @@ from pathlib import Path
 from load import sample_group
 from tercet.config import load_config, save_config
 from tercet.records import wire
-from tercet.tools.dashboard.index import Filters
+from tercet.tools.dashboard.queries import Filters
 from tercet.tools.dashboard.runs import Run
 from tercet.v1.buffer_pb2 import RecordStepRequest
 from tercet_buffer.client_tables import ClientTables
@@ -55,7 +55,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         write_project(folder := Path(name))
         for size in (1000, 100_000):
-            run = Run(record_run(folder, size), "run")
+            run = Run(record_run(folder, size))
             print(f"{size:,} experiences: indexed in {milliseconds(run.rollouts.catch_up):,.0f} ms")
             assert run.rollouts.search(Filters())["total"] == size
             calls: dict[str, Callable[[], object]] = {

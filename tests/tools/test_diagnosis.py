@@ -1,6 +1,6 @@
 import pytest
 
-from tercet.tools.diagnosis import diagnose
+from tercet.tools.diagnosis import History, diagnose
 
 HEALTHY = {
     "rollout/no_signal": 0.3,
@@ -37,3 +37,13 @@ def test_a_lasting_sign_gives_one_warning_with_a_setting_and_a_blip_gives_none(p
 
 def test_sides_that_take_turns_on_one_device_are_not_idle(project):
     assert not diagnose(project.config(), [HEALTHY | {"time/wait": 9}] * 10)
+
+
+def test_a_warning_that_has_passed_is_kept_with_its_steps(project):
+    history = History(project.config())
+    for step in range(1, 31):
+        is_cut_short = step in (9, 10, 11, 21, 22, 23)
+        entropy = 0.9 if step < 25 else 0.01
+        history.add(HEALTHY | {"step": step, "rollout/truncated": float(is_cut_short), "actor/entropy": entropy})
+    found = {kind: (trouble.stretches, trouble.holds) for kind, trouble in history.troubles.items()}
+    assert found == {"truncated": ([(11, 13), (23, 25)], False), "entropy": ([(29, 30)], True)}

@@ -65,6 +65,9 @@ class LedgerReader:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
         self._store.close()
 
     def status(self) -> GetStatusResponse:

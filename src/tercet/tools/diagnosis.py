@@ -2,6 +2,7 @@
 
 import statistics
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import TypeVar
 
 from tercet.config import Config
@@ -15,6 +16,50 @@ _MOST_GROUPS = _MOST_OF_A_STEP = 0.7
 _MOST_REPLIES = 0.5
 _COLLAPSED_ENTROPY, _COLLAPSED_SHARE = 0.1, 0.2  # in nats; and of the entropy at first
 _ROUNDING_GAP, _GAP_GROWTH, _LARGE_GAP = 0.06, 3, 0.3
+# The metrics that the checks read. A long run has a diagnosis for every step, so no others are averaged.
+_WATCHED = (
+    "rollout/no_signal",
+    "rollout/truncated",
+    "rollout/staleness",
+    "actor/entropy",
+    "actor/logprob_gap",
+    "time/step",
+    "time/wait",
+    "time/rollout",
+)
+
+
+@dataclass
+class Trouble:
+    """One kind of warning, over a whole run."""
+
+    message: str  # as it was at the last step at which it held
+    stretches: list[tuple[int, int]] = field(default_factory=list)  # the first and last step of each
+    holds: bool = False  # at the newest step
+
+
+class History:
+    """Every warning that has held in a run. Give it the run's lines of metrics in order."""
+
+    def __init__(self, config: Config) -> None:
+        self.troubles: dict[str, Trouble] = {}  # by kind, in the order in which they began
+        self._config = config
+        self._lines: list[Means] = []
+
+    def add(self, line: Means) -> None:
+        self._lines = first_and_latest([*self._lines, line])
+        messages = diagnose(self._config, self._lines)
+        step = int(line["step"])
+        for kind, message in messages.items():
+            trouble = self.troubles.setdefault(kind, Trouble(message))
+            trouble.message = message
+            if trouble.holds:
+                first_step, _ = trouble.stretches[-1]
+                trouble.stretches[-1] = (first_step, step)
+            else:
+                trouble.stretches.append((step, step))
+        for kind, trouble in self.troubles.items():
+            trouble.holds = kind in messages
 
 
 def diagnose(config: Config, lines: Sequence[Means]) -> dict[str, str]:
@@ -42,8 +87,8 @@ def first_and_latest(lines: list[Line]) -> list[Line]:
 
 
 def _means(lines: Sequence[Means]) -> Means:
-    keys = {key for line in lines for key in line}
-    return {key: statistics.fmean(line[key] for line in lines if key in line) for key in keys}
+    values = {key: [line[key] for line in lines if key in line] for key in _WATCHED}
+    return {key: statistics.fmean(found) for key, found in values.items() if found}
 
 
 def _no_signal(config: Config, last: Means) -> str | None:

@@ -8,49 +8,51 @@ from pathlib import Path
 from typing import Any
 
 from starlette.applications import Starlette
-from starlette.middleware import Middleware
-from starlette.middleware.trustedhost import TrustedHostMiddleware
 from starlette.requests import Request
 from starlette.responses import FileResponse, JSONResponse, Response
 from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 
 from tercet.errors import LocalError, TercetError, first_line
-from tercet.net import http_server
+from tercet.net import http_server, security
 from tercet.net.service import listen
-from tercet.tools.dashboard.index import Filters
-from tercet.tools.dashboard.runs import Run
+from tercet.tools.dashboard.access import SIGN_IN, guards
+from tercet.tools.dashboard.queries import Filters, GroupQuery, Query, TimelineQuery, parse
+from tercet.tools.dashboard.runs import Run, RunFolder
 
 MAX_RUNS = 32
 DEFAULT_PORT = 8750
 _STATIC = Path(__file__).with_name("static")
-# Even if text were ever taken for markup, it could neither run nor load anything.
-_POLICY = {"Content-Security-Policy": "default-src 'self'; img-src data:; frame-ancestors 'none'"}
 
 
-def make_app(runs: Sequence[Run]) -> Starlette:
-    def route(name: str, answer: Callable[[Run, dict[str, str]], Any]) -> Route:
+def make_app(folders: Sequence[RunFolder], token: str | None = None) -> Starlette:
+    def route(name: str, answer: Callable[[Run, Query], Any]) -> Route:
+        """A route that answers about one run, or with null while its folder holds none."""
+
         def handle(request: Request) -> Response:
+            place = request.path_params["run"]
+            if place >= len(folders):
+                return JSONResponse({"error": "The dashboard has no such run."}, 404)
+            query = {key: value for key, value in request.query_params.items() if value}
             try:
-                query = {key: value for key, value in request.query_params.items() if value}
-                return JSONResponse(answer(runs[request.path_params["run"]], query))
-            except (LookupError, ValueError, OverflowError, TercetError) as error:
+                run = folders[place].current()
+                return JSONResponse(answer(run, query) if run else None)
+            except (LookupError, ValueError, TercetError) as error:
                 return JSONResponse({"error": first_line(error)}, 404 if isinstance(error, LookupError) else 400)
 
         return Route(f"/api/runs/{{run:int}}/{name}", handle)
 
     routes = [
-        Route("/", lambda _: FileResponse(_STATIC / "index.html", headers=_POLICY)),
-        Route("/api/runs", lambda _: JSONResponse([run.name for run in runs])),
+        Route("/", lambda _: FileResponse(_STATIC / "index.html")),
+        Route("/api/runs", lambda _: JSONResponse([folder.name for folder in folders])),
         route("summary", lambda run, _: run.summary()),
         route("curves", lambda run, _: run.curves()),
-        route("timeline", lambda run, query: run.timeline(int(query["last"]) if "last" in query else None)),
-        route("rollouts", lambda run, query: run.rollouts.search(Filters.model_validate(query))),
-        route("group", lambda run, query: run.rollouts.group(int(query["serial"]))),
+        route("timeline", lambda run, query: run.timeline(parse(TimelineQuery, query).last)),
+        route("rollouts", lambda run, query: run.rollouts.search(parse(Filters, query))),
+        route("group", lambda run, query: run.rollouts.group(parse(GroupQuery, query).serial)),
         Mount("/static", StaticFiles(directory=_STATIC)),
     ]
-    # Another site's page could otherwise read this one, by giving its own name this address.
-    return Starlette(routes=routes, middleware=[Middleware(TrustedHostMiddleware, ["127.0.0.1", "localhost"])])
+    return Starlette(routes=routes, middleware=guards(token))
 
 
 class Dashboard:
@@ -61,15 +63,19 @@ class Dashboard:
         if len(paths) > MAX_RUNS:
             raise TercetError(f"The dashboard shows up to {MAX_RUNS} runs at once.")
         parent = os.path.commonpath([path.parent for path in paths])
-        self._runs = [Run(path, str(path.relative_to(parent))) for path in paths]
+        self._folders = [RunFolder(path, str(path.relative_to(parent))) for path in paths]
+        self._token = security.token()
         self._listener = _listen_on_loopback(port)
         self.url = f"http://127.0.0.1:{self._listener.getsockname()[1]}/"
 
     def serve(self) -> None:
         """Answer requests until Ctrl-C."""
-        # The first page of rollouts is then ready when it is asked for.
-        threading.Thread(target=self._runs[0].rollouts.search, args=[Filters()], daemon=True).start()
-        http_server.serve_until_interrupted(make_app(self._runs), self._listener)
+        if self._token:
+            print(SIGN_IN, flush=True)
+        if run := self._folders[0].current():
+            # The first page of rollouts is then ready when it is asked for.
+            threading.Thread(target=run.rollouts.search, args=[Filters()], daemon=True).start()
+        http_server.serve_until_interrupted(make_app(self._folders, self._token), self._listener)
 
 
 def _listen_on_loopback(port: int | None) -> socket.socket:

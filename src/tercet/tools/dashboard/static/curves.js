@@ -1,36 +1,88 @@
-import { byId, card, chart, element, get, isNews } from "./page.js";
+import { address, go } from "./address.js";
+import { Chart } from "./chart.js";
+import { button, byId, card, element, get, show } from "./page.js";
 
-const CHARTS = new Map([
-  ["Reward", /^rollout\/reward(\/|$)/],
-  ["Held-out reward", /^eval\/([^/]+\/)?reward$|^eval\/pass@\d+$/],
-  ["Loss", /^(actor|critic)\/(sft_)?loss$/],
-  ["KL", /[/_]kl$/],
-  ["Entropy", /^actor\/entropy$/],
-  ["Reply length", /^(rollout|eval)\/length$/],
-  ["Cut short, and without signal", /^rollout\/(truncated|no_signal)$/],
-  ["Log-probability gap", /^actor\/logprob_gap$/],
-  ["Staleness", /^rollout\/staleness$/],
-  ["Seconds", /^time\/(step|train|wait)$/],
-].map(([title, pattern]) => [title, (key) => pattern.test(key)]));
-let plots = [];
+const MAIN_CHARTS = {
+  "Reward": /^rollout\/reward(\/|$)/,
+  "Held-out reward": /^eval\/([^/]+\/)?reward$|^eval\/pass@\d+$/,
+  "Loss": /^(actor|critic)\/(sft_)?loss$/,
+  "Held-out loss": /^eval\/([^/]+\/)?loss$/,
+  "Pairs ranked right": /^(actor|eval|eval\/(?!reward\/|logged\/)[^/]+)\/accuracy$/,
+  "Margin": /^(actor|eval|eval\/(?!reward\/|logged\/)[^/]+)\/margin$/,
+  "KL": /[/_]kl$/,
+  "Entropy": /^actor\/entropy$/,
+  "Reply length": /^(rollout|eval)\/length$/,
+  "Cut short, and without signal": /^rollout\/(truncated|no_signal)$/,
+  "Log-probability gap": /^actor\/logprob_gap$/,
+  "Staleness": /^rollout\/staleness$/,
+  "Seconds": /^time\/(step|train|wait)$/,
+};
+const cards = new Map(); // by title
+let hasDrawnAStep = false;
 
-byId("another").addEventListener("input", ({ target: { value } }) => CHARTS.set(value, (key) => key === value));
+const listed = (key) => address().query.getAll(key);
+const without = (list, unwanted) => list.filter((item) => !unwanted.includes(item));
+const lineName = (title, label) => `${title}|${label}`;
 
-export async function showCurves(_, names) {
-  const runs = await Promise.all(names.map((_, run) => get(`/${run}/curves`)));
-  if (!isNews("curves", [runs, CHARTS.size, innerWidth])) return;
+byId("another").addEventListener("change", ({ target }) => {
+  go({ curve: [...new Set([...listed("curve"), target.value])] });
+  target.value = "";
+});
+
+function makeCard(title) {
+  const chart = new Chart((labels, hide) => {
+    const names = labels.map((label) => lineName(title, label));
+    go({ hide: [...without(listed("hide"), names), ...(hide ? names : [])] }, { replace: true });
+  });
+  const root = card(title, chart.root);
+  if (!Object.hasOwn(MAIN_CHARTS, title)) {
+    const remove = () => go({ curve: without(listed("curve"), [title]) });
+    root.prepend(button("Remove", remove, { className: "corner", ariaLabel: `Remove ${title}` }));
+  }
+  return { root, chart };
+}
+
+// Among several runs, each has one colour in every chart.
+function linesOf(keys, runs, names) {
+  const lines = keys.flatMap((key, place) =>
+    runs.map((curves, run) => {
+      if (runs.length === 1) return { label: key, points: curves[key], colour: place };
+      return { label: `${names[run]}: ${key}`, points: curves[key], colour: run, dash: place };
+    }),
+  );
+  return lines.filter((line) => line.points);
+}
+
+export async function showCurves({ names }) {
+  const answers = await Promise.all(names.map((_, run) => get(`/${run}/curves`)));
+  const runs = answers.map((curves) => curves ?? {});
   const keys = [...new Set(runs.flatMap(Object.keys))].sort();
-  byId("another").replaceChildren(...["", ...keys].map((key) => element("option", { value: key }, key)));
-  for (const plot of plots.splice(0)) plot.destroy();
-  byId("charts").replaceChildren(keys.length ? "" : "No step has been recorded yet.");
-  for (const [title, matches] of CHARTS) {
-    // A run has one colour in every chart.
-    const line = (key, place, run) =>
-      runs.length > 1 ? [`${names[run]}: ${key}`, runs[run][key], run, place] : [key, runs[run][key], place];
-    const lines = keys
-      .filter(matches)
-      .flatMap((key, place) => runs.map((_, run) => line(key, place, run)))
-      .filter(([, points]) => points);
-    if (lines.length) plots.push(chart(byId("charts").appendChild(card(title)), lines));
+  show(byId("another"), keys, () => ["", ...keys].map((key) => element("option", { value: key }, key)));
+  byId("no-curves").hidden = keys.length > 0;
+
+  const wanted = new Map(); // each chart's keys, by title
+  for (const [title, pattern] of Object.entries(MAIN_CHARTS)) {
+    const matching = keys.filter((key) => pattern.test(key));
+    if (matching.length) wanted.set(title, matching);
+  }
+  for (const key of listed("curve")) if (keys.includes(key)) wanted.set(key, [key]);
+
+  for (const [title, { root, chart }] of cards) {
+    if (wanted.has(title)) continue;
+    chart.destroy();
+    root.remove();
+    cards.delete(title);
+  }
+  for (const title of wanted.keys()) {
+    // The first step brings most charts, and settles their order. One that comes later goes last, and moves none.
+    const isNew = !cards.has(title);
+    if (isNew) cards.set(title, makeCard(title));
+    if (isNew || !hasDrawnAStep) byId("charts").append(cards.get(title).root);
+  }
+  hasDrawnAStep = keys.includes("time/step");
+
+  const hidden = listed("hide");
+  for (const [title, itsKeys] of wanted) {
+    cards.get(title).chart.update(linesOf(itsKeys, runs, names), (label) => hidden.includes(lineName(title, label)));
   }
 }

@@ -9,52 +9,47 @@ export function element(tag, properties = {}, ...children) {
 
 export const card = (title, ...children) => element("div", { className: "card" }, element("h2", {}, title), ...children);
 
+export const faint = (...children) => element("div", { className: "faint" }, ...children);
+
+export const button = (label, onclick, properties = {}) => element("button", { onclick, ...properties }, label);
+
 export function table(headings, rows) {
-  if (!rows.length) return element("span", { className: "faint" }, "None");
+  if (!rows.length) return faint("None");
   const row = (tag, cells) => element("tr", {}, cells.map((cell) => element(tag, {}, cell)));
   return element("table", { className: "rows" }, row("th", headings), rows.map((cells) => row("td", cells)));
 }
 
-export const rounded = (value) => (value == null ? "none" : String(Number(value.toPrecision(4))));
+// A short form of a number, such as 0.1235, 4e-6 or 5e8.
+export function rounded(value, digits = 4) {
+  if (value == null) return "none";
+  const short = Number(value.toPrecision(digits));
+  const size = Math.abs(short);
+  const isPlain = size === 0 || (size >= 1e-3 && size < 1e6);
+  return isPlain ? String(short) : short.toExponential().replace("+", "");
+}
+
+// The server's own answer that a request is wrong, which asking again will not change.
+export class Refusal extends Error {}
 
 export async function get(path, query = {}) {
-  const response = await fetch(`/api/runs${path}?${new URLSearchParams(query)}`);
-  const body = await response.json();
-  if (!response.ok) throw new Error(body.error);
-  return body;
+  // A relative address would take on a password from the page's own, which `fetch` refuses.
+  const url = `${location.origin}/api/runs${path}?${new URLSearchParams(query)}`;
+  const response = await fetch(url).catch(() => {
+    throw new Error("`tercet ui` does not answer.");
+  });
+  if (response.ok) return response.json();
+  if (response.status === 400 || response.status === 404) throw new Refusal((await response.json()).error);
+  throw new Error(`\`tercet ui\` answered ${response.status}: ${await response.text()}`);
 }
 
-// Drawing again loses a selection or a scroll position, so it is done only when there is news.
-const drawn = new Map();
-export function isNews(name, data) {
+// Fill `parent` with what `build` returns, unless it already shows this `data`: drawing again loses a selection,
+// the focus and a scroll position.
+const shown = new WeakMap();
+export function show(parent, data, build) {
   const text = JSON.stringify(data);
-  return drawn.get(name) !== text && Boolean(drawn.set(name, text));
+  if (shown.get(parent) === text) return;
+  parent.replaceChildren(...[build()].flat());
+  shown.set(parent, text);
 }
 
-const COLOURS = ["#2459c4", "#d1581f", "#17805c", "#7a4fc9", "#b8366b", "#8a7400", "#0b84a5", "#555555"];
-
-const DASHES = [[], [7, 4], [2, 3], [10, 3, 2, 3]];
-
-// Each of `lines` is a label, its steps and values, and the numbers of its colour and dashes.
-export function chart(parent, lines) {
-  const series = lines.map(([label, , colour = 0, dash = 0]) => ({
-    label,
-    stroke: COLOURS[colour % COLOURS.length],
-    dash: DASHES[dash % DASHES.length],
-    width: 2,
-    spanGaps: true,
-    value: (_, value) => (value == null ? "" : rounded(value)),
-  }));
-  const options = {
-    legend: { markers: { dash: (_, index) => (series[index - 1].dash.length ? "dashed" : "solid") } },
-    width: parent.clientWidth - 24,
-    height: 170,
-    scales: { x: { time: false } },
-    axes: [
-      { size: 30, incrs: [1, 10, 100, 1e3, 1e4, 1e5, 1e6].flatMap((power) => [power, 2 * power, 5 * power]) },
-      { size: 58, values: (_, ticks) => ticks.map(rounded) },
-    ],
-    series: [{ label: "step", value: (_, value) => value ?? "" }, ...series],
-  };
-  return new uPlot(options, uPlot.join(lines.map(([, points]) => points)), parent);
-}
+export const showText = (parent, text) => show(parent, text, () => text);

@@ -1,84 +1,118 @@
-import { byId, card, chart, element, get, isNews, rounded, table } from "./page.js";
+// The list of experiences, with its filters and pages.
+import { address, fillFromAddress, go, keepInAddress } from "./address.js";
+import { Chart } from "./chart.js";
+import { openGroup, showGroup } from "./group.js";
+import { button, byId, get, Refusal, rounded, show, showText, table } from "./page.js";
 
 const form = byId("filters");
-const view = { page: 0, serial: null, plot: null };
-const changed = () => form.dispatchEvent(new Event("navigate", { bubbles: true }));
+const fields = [...form.querySelectorAll("[name]")];
+const FIRST_PAGE = { page: null, until: null };
+const NO_FILTERS = Object.fromEntries(fields.map((field) => [field.name, null]));
+const NOTHING = { rows: [], history: [], total: 0, newer: 0, page: 0, page_size: 0 };
 
-function go(changes) {
-  Object.assign(view, changes);
-  setTimeout(changed); // a reset has not cleared the form yet
-}
+// A new step would push the rows down, so a list ends at the step that was the newest when it was first shown.
+let pinned = { list: null, step: null };
+let isHistoryHidden = false;
+const taskHistory = new Chart((_, hide) => {
+  isHistoryHidden = hide;
+  go({}, { replace: true });
+});
+byId("history").append(taskHistory.root);
 
-form.addEventListener("input", () => (view.page = 0));
-form.addEventListener("reset", () => go({ page: 0, serial: null }));
+const pageNumber = () => Math.min(Number.MAX_SAFE_INTEGER, Math.max(1, Math.floor(Number(address().query.get("page"))) || 1));
+const turnTo = (page) => go({ page: page > 1 ? page : null, until: pinned.step });
+const follow = (task) => go({ task, step: null, ...FIRST_PAGE });
+
+for (const field of fields) keepInAddress(field, FIRST_PAGE);
 form.addEventListener("submit", (event) => event.preventDefault());
-byId("run").addEventListener("input", () => Object.assign(view, { page: 0, serial: null }));
-byId("newer").onclick = () => go({ page: view.page - 1 });
-byId("older").onclick = () => go({ page: view.page + 1 });
+form.addEventListener("reset", () => go({ ...NO_FILTERS, ...FIRST_PAGE, group: null }));
+byId("newer").onclick = () => turnTo(pageNumber() - 1);
+byId("older").onclick = () => turnTo(pageNumber() + 1);
+byId("latest").onclick = () => {
+  pinned = { list: null, step: null };
+  go(FIRST_PAGE);
+};
 
-const link = (text, title, onclick) => element("button", { className: "link", title, onclick }, text);
+// A column is left out if no row has a value for it, as for the rewards of SFT.
+const COLUMNS = [
+  ["Step", "step"],
+  ["Task", "task", (row) => row.task && link(row.task, "Follow this task through training", () => follow(row.task))],
+  ["Role", "role"],
+  ["Reward", "reward", (row) => rounded(row.reward)],
+  ["Finish", "finish_reason"],
+  ["Tokens", "length"],
+  ["Version", "version"],
+  ["Reply", "preview", replyLink],
+];
 
-function follow(task) {
-  form.elements.task.value = task;
-  form.elements.step.value = "";
-  go({ page: 0 });
+const link = (text, title, onclick) => button(text, onclick, { className: "link", title });
+
+function replyLink(row) {
+  const open = () => openGroup(row.serial, row.place, made, { until: pinned.step });
+  const made = link(row.preview.trim() ? row.preview : "(empty)", "Show its group", open);
+  made.dataset.group = row.serial;
+  return made;
 }
 
-function token([text, mask, logprob]) {
-  if (!mask) return element("span", { className: "masked" }, text);
-  const span = element("span", { className: "trained", title: `log-probability ${rounded(logprob)}` }, text);
-  span.style.background = `rgb(240 130 30 / ${Math.min(0.75, -logprob / 8)})`;
-  return span;
+function listing(rows) {
+  const columns = COLUMNS.filter(([, key]) => rows.some((row) => row[key] !== null));
+  const cells = (row) => columns.map(([, key, cell]) => (cell ? cell(row) : row[key]));
+  return rows.length ? table(columns.map(([heading]) => heading), rows.map(cells)) : [];
 }
 
-const tokens = (list) => element("div", { className: "tokens" }, list.map(token));
+async function search({ place, summary }) {
+  const { hash } = location;
+  const { query } = address();
+  const filters = Object.fromEntries(fields.map(({ name }) => [name, query.get(name) ?? ""]));
+  const list = JSON.stringify([place, summary.id, filters]);
+  const until = query.get("until") ?? (pinned.list === list ? pinned.step : null);
+  const page = pageNumber() - 1;
+  const before = pinned;
+  const found = await get(`/${place}/rollouts`, { ...filters, page, until: until ?? "" });
+  const isStillWanted = location.hash === hash && pinned === before;
+  if (!found || !isStillWanted) return null;
+  pinned = { list, step: until ?? (found.indexing ? null : found.newest_step) };
+  if (found.page !== page && !found.indexing) go({ page: found.page ? found.page + 1 : null }, { replace: true });
+  return found;
+}
 
-function showGroup({ task, error, count, experiences }) {
-  const [{ tokens: first }] = experiences;
-  const differs = (_, place) => experiences.some(({ tokens }) => tokens[place]?.[1] !== 0 || tokens[place][0] !== first[place][0]);
-  const shared = Math.max(0, first.findIndex(differs));
-  const replies = experiences.map((each) => {
-    const parts = Object.entries(each.rewards).map(([name, value]) => `${name} ${rounded(value)}`);
-    const info = Object.keys(each.info).length && JSON.stringify(each.info);
-    const cut = each.left_out && `${each.left_out} earlier tokens are not shown`;
-    const notes = [each.role, each.finish_reason, ...parts, info, cut].filter(Boolean).join(" · ");
-    const title = element("h2", {}, `Episode ${each.episode ?? ""}: reward ${rounded(each.reward)}`);
-    return element("div", {}, title, tokens(each.tokens.slice(shared)), element("div", { className: "faint" }, notes));
-  });
-  const key = "Grey text has no loss. Underlined tokens are trained on; the more orange, the less likely they were.";
-  byId("group").replaceChildren(
-    card(
-      `Task ${task}: ${replies.length} of ${count} experiences`,
-      element("p", { className: "faint" }, error ?? key),
-      tokens(first.slice(0, shared)),
-      element("div", { className: "replies" }, replies),
-    ),
-  );
-  byId("group").scrollIntoView({ block: "nearest" });
+function countText({ rows, total, page, page_size, indexing }, summary) {
+  const wantsHeldOut = form.elements.held_out.value;
+  if (!total && wantsHeldOut && summary.scores_held_out_loss_only) {
+    return "This run samples no held-out replies. Its held-out loss is under Curves.";
+  }
+  const first = page * page_size;
+  const range = total ? `${first + 1}–${first + rows.length} of ` : "";
+  return `${range}${total.toLocaleString("en")} experiences${indexing ? " so far" : ""}`;
+}
+
+function showList(found, text, summary) {
+  showText(byId("found"), text);
+  byId("found").classList.toggle("wrong", found === NOTHING);
+  byId("newer").disabled = !found.page;
+  byId("older").disabled = (found.page + 1) * found.page_size >= found.total;
+  byId("latest").classList.toggle("unseen", !found.newer);
+  showText(byId("latest"), `Show ${found.newer.toLocaleString("en")} new`);
+  show(byId("experiences"), [summary.id, found.rows], () => listing(found.rows));
+  for (const reply of byId("experiences").querySelectorAll("[data-group]")) {
+    reply.closest("tr").classList.toggle("chosen", reply.dataset.group === address().query.get("group"));
+  }
+  byId("history").hidden = !found.history.length;
+  if (found.history.length) {
+    const points = [0, 1].map((column) => found.history.map((pair) => pair[column]));
+    taskHistory.update([{ label: "mean reward", points }], () => isHistoryHidden);
+  }
 }
 
 export async function showRollouts(run) {
-  const found = await get(`/${run}/rollouts`, { ...Object.fromEntries(new FormData(form)), page: view.page });
-  if (isNews("rollouts", [run, found])) {
-    const first = view.page * found.page_size;
-    const range = found.total ? `${first + 1}–${first + found.rows.length} of ` : "";
-    byId("found").textContent = `${range}${found.total.toLocaleString("en")} experiences${found.indexing ? " so far" : ""}`;
-    byId("newer").disabled = !view.page;
-    byId("older").disabled = first + found.rows.length >= found.total;
-    const rows = found.rows.map((row) => [
-      row.step,
-      link(row.task, "Follow this task through training", () => follow(row.task)),
-      ...[rounded(row.reward), row.finish_reason, row.length, row.version],
-      link(row.preview || "(empty)", "Show its group", () => go({ serial: row.serial })),
-    ]);
-    byId("experiences").replaceChildren(table(["Step", "Task", "Reward", "Finish", "Tokens", "Version", "Reply"], rows));
-    view.plot?.destroy();
-    byId("history").replaceChildren();
-    const points = [0, 1].map((column) => found.history.map((pair) => pair[column]));
-    view.plot = points[0].length ? chart(byId("history").appendChild(card("This task")), [["mean reward", points]]) : null;
-  }
-  if (isNews("group", [run, view.serial])) {
-    byId("group").replaceChildren();
-    if (view.serial !== null) showGroup(await get(`/${run}/group`, { serial: view.serial }));
+  fields.forEach(fillFromAddress);
+  try {
+    const found = await search(run);
+    if (found) showList(found, countText(found, run.summary), run.summary);
+  } catch (error) {
+    if (!(error instanceof Refusal)) throw error;
+    showList(NOTHING, error.message, run.summary);
+  } finally {
+    await showGroup(run);
   }
 }

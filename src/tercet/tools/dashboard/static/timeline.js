@@ -1,42 +1,67 @@
-import { byId, card, element, get, isNews } from "./page.js";
+import { fillFromAddress, keepInAddress } from "./address.js";
+import { byId, card, element, get, Refusal, show, showText } from "./page.js";
 
-const ACTIVITIES = ["sampling", "evaluating", "training", "waiting", "publishing", "checkpointing"];
+const ACTIVITIES = ["sampling", "tokenizing", "evaluating", "training", "waiting", "publishing", "checkpointing"];
+const MOST_TICKS = 8;
+const LABELLED_PERCENT = 2; // a narrower bar has no room for its step
 
-// The seconds in which any of the spans goes on.
-function covered(spans) {
-  let [total, reached] = [0, -Infinity];
-  for (const { start, end } of spans.toSorted((a, b) => a.start - b.start)) {
-    total += Math.max(0, end - Math.max(start, reached));
-    reached = Math.max(reached, end);
-  }
-  return total;
+const lastStep = byId("last-step");
+keepInAddress(lastStep);
+
+// Round numbers of seconds, from 0 up to `length`.
+function ticks(length) {
+  const power = 10 ** Math.floor(Math.log10(length / MOST_TICKS));
+  const gap = [1, 2, 5, 10].map((factor) => factor * power).find((gap) => length / gap <= MOST_TICKS);
+  return Array.from({ length: Math.floor(length / gap) + 1 }, (_, place) => Number((place * gap).toPrecision(6)));
 }
 
-export async function showTimeline(run) {
-  const spans = await get(`/${run}/timeline`, { last: byId("last-step").value });
-  if (!isNews("timeline", spans)) return;
-  byId("lanes").replaceChildren();
-  byId("verdict").textContent = "No step has been recorded yet.";
-  if (!spans.length) return;
-
+function lanes(spans) {
   const start = Math.min(...spans.map((span) => span.start));
-  const length = Math.max(...spans.map((span) => span.end)) - start;
+  const length = Math.max(0.001, Math.max(...spans.map((span) => span.end)) - start);
   const percent = (seconds) => (100 * seconds) / length;
-  const lanes = [...new Set(spans.map((span) => span.lane))].map((lane) => {
-    const bars = spans.filter((span) => span.lane === lane).map((span) => {
-      const title = `Step ${span.step}: ${span.activity} for ${(span.end - span.start).toFixed(2)} s`;
-      const bar = element("div", { className: span.activity, title }, percent(span.end - span.start) > 2 ? span.step : "");
-      Object.assign(bar.style, { left: `${percent(span.start - start)}%`, width: `${percent(span.end - span.start)}%` });
-      return bar;
-    });
-    return element("div", { className: "lane" }, lane, element("div", { className: "track" }, bars));
-  });
-  const keys = ACTIVITIES.map((name) => element("span", { className: `key ${name}` }, name));
-  byId("lanes").append(card(`${length.toFixed(1)} seconds; bars show their step`, lanes, element("p", {}, keys)));
+  const lane = (name, className, children) => element("div", { className: "lane" }, name, element("div", { className }, children));
 
-  const waits = percent(covered(spans.filter((span) => span.activity === "waiting")));
-  const sampling = spans.filter((span) => span.lane.startsWith("explorer"));
-  byId("verdict").textContent =
-    `The trainer waits for batches ${waits.toFixed(0)}% of this time.` +
-    (sampling.length ? ` The explorers wait for weights ${(100 - percent(covered(sampling))).toFixed(0)}% of it.` : "");
+  function bar(span) {
+    const seconds = span.end - span.start;
+    const title = `Step ${span.step}: ${span.activity} for ${seconds.toFixed(2)} s`;
+    const made = element("div", { className: span.activity, title }, percent(seconds) > LABELLED_PERCENT ? span.step : "");
+    Object.assign(made.style, { left: `${percent(span.start - start)}%`, width: `${percent(seconds)}%` });
+    return made;
+  }
+
+  function tick(seconds) {
+    const made = element("span", {}, `${seconds} s`);
+    made.style.left = `${percent(seconds)}%`;
+    return made;
+  }
+
+  const names = [...new Set(spans.map((span) => span.lane))];
+  const tracks = names.map((name) => lane(name, "track", spans.filter((span) => span.lane === name).map(bar)));
+  const axis = lane(`from ${new Date(1000 * start).toLocaleTimeString()}`, "axis", ticks(length).map(tick));
+  const activities = ACTIVITIES.filter((name) => spans.some((span) => span.activity === name));
+  const keys = activities.map((name) => element("span", { className: `key ${name}` }, name));
+  return card(`${length.toFixed(1)} seconds; bars show their step`, tracks, axis, element("p", { className: "keys" }, keys));
+}
+
+function verdict({ spans, trainer_waits, explorers_wait }) {
+  if (!spans.length) return "No step has been recorded yet.";
+  if (trainer_waits === null) return "Nothing was trained in this time.";
+  const percent = (share) => `${Math.round(100 * share)}%`;
+  const trainer = `The trainer waits for batches ${percent(trainer_waits)} of the time that its steps take.`;
+  return explorers_wait === null ? trainer : `${trainer} The explorers wait for weights ${percent(explorers_wait)} of it.`;
+}
+
+export async function showTimeline({ place }) {
+  fillFromAddress(lastStep);
+  let spans = [];
+  try {
+    const timeline = await get(`/${place}/timeline`, { last: lastStep.value });
+    if (!timeline) return;
+    spans = timeline.spans;
+    showText(byId("verdict"), verdict(timeline));
+  } catch (error) {
+    if (!(error instanceof Refusal)) throw error;
+    showText(byId("verdict"), error.message);
+  }
+  show(byId("lanes"), spans, () => (spans.length ? lanes(spans) : []));
 }
