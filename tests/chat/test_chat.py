@@ -1,9 +1,10 @@
 import pytest
 import transformers
+from tokenizers import decoders, pre_tokenizers
 
 from support.agents import chat_with
 from support.chats import ADD
-from support.models import BOS, EOS, save_tiny, tiny_model
+from support.models import BOS, EOS, save_tiny, tiny_model, tiny_tokenizer
 from tercet.chat.renderer import Chat
 from tercet.errors import TercetError
 
@@ -112,3 +113,12 @@ def test_a_saved_model_stops_at_every_token_that_ends_a_turn(project, tmp_path):
     chat.save(tmp_path / "saved")
     stops = transformers.GenerationConfig.from_pretrained(tmp_path / "saved").eos_token_id
     assert set(stops) == {EOS, *chat.tokenizer.convert_tokens_to_ids(["</s>", "<|return|>", "<|call|>"])}
+
+
+def test_a_sentencepiece_tokenizer_gains_no_space_inside_a_spelled_token(project):
+    chat = chat_with(project.config(), "{{ messages[0].content }}", tiny_tokenizer)
+    chat.tokenizer.add_tokens(["<", "/", ">"])
+    core = chat.tokenizer.backend_tokenizer
+    core.pre_tokenizer = pre_tokenizers.Metaspace(replacement="+", prepend_scheme="first")
+    core.decoder = decoders.Metaspace(replacement="+", prepend_scheme="first")
+    assert chat.decode(chat.encode("use <s>y")) == "use <s>y"

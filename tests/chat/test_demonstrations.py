@@ -136,3 +136,46 @@ def test_a_row_with_nothing_to_imitate_is_refused(project):
         shown(project, {"messages": [Q]})
     with pytest.raises(TercetError, match="no column 'completion'"):
         shown(project, {"question": "q"})
+
+
+@pytest.mark.parametrize("template", ["gemma4", "gptoss", "qwen3", "mistral_medium_3_5"])
+def test_a_result_that_answers_no_call_is_kept(project, template):
+    row = {"messages": [Q, A, {"role": "tool", "content": "RESULT"}, B]}
+    assert "RESULT" in shown(project, row, template=template)[-1]
+
+
+def test_results_are_written_in_the_order_of_their_calls(project):
+    calls = [{"id": key, "function": {"name": "add", "arguments": {}}} for key in "xy"]
+    results = [{"role": "tool", "tool_call_id": key, "content": f"for {key}"} for key in "yx"]
+    (text,) = shown(project, {"messages": [Q, A | {"tool_calls": calls}, *results, B]}, template="qwen2_5")
+    assert text.index("for x") < text.index("for y")
+
+
+@pytest.mark.parametrize("template", ["qwen3", "deepseek_r1_distill", "gptoss", "llama3_1", "gemma4"])
+@pytest.mark.parametrize("reply", ['Use text.split("</think>") here.', "The tag </think> ends it.", "    x = 1\n    y"])
+def test_an_answer_is_taught_whole(project, template, reply):
+    (text,) = shown(project, {"question": "q", "completion": reply}, template=template)
+    assert reply in text.partition("q<")[2].partition("[")[2]
+
+
+def test_a_reply_goes_on_from_the_words_that_its_prompt_ends_with(project):
+    assert shown(project, {"question": [Q, A], "completion": " b"}) == ["<s><user>q</s><assistant>a[ b</s>]"]
+
+
+def test_a_logged_reply_that_was_cut_short_is_taught_without_an_end(project):
+    row = {"request": {"messages": [Q]}, "response": {"choices": [{"message": A, "finish_reason": "length"}]}}
+    assert shown(project, row) == ["<s><user>q</s><assistant>[a]"]
+
+
+@pytest.mark.parametrize(
+    ("row", "problem"),
+    [
+        ({"request": {"messages": [Q]}, "response": '{"error": {"message": "busy"}}'}, "a request that failed"),
+        ({"question": "q", "completion": float("nan")}, "is NaN"),
+        ({"messages": [Q, A | {"weight": -1}]}, "should be 0 or 1"),
+        ({"messages": [Q, A | {"tool_calls": [{"name": "add", "kwargs": {"a": 1}}]}]}, "`kwargs` in place of"),
+    ],
+)
+def test_what_is_no_reply_is_refused(project, row, problem):
+    with pytest.raises(TercetError, match=problem):
+        shown(project, row)

@@ -199,3 +199,8 @@ def test_thinking_markers_of_an_unknown_family_are_learned_from_its_template(cha
     thinking = "{% if m.reasoning_content %}<|hm|>{{ m.reasoning_content }}<|aha|>{% endif %}{{ m.content }}"
     chat = chat_of(UNKNOWN_CALLS.replace("{{ m.content }}", thinking))
     assert read(chat, "<|hm|>Not 5<|aha|>6<|im_end|>", tools=()).content == "<think>Not 5</think>6"
+
+
+def test_a_call_in_pythons_style_may_have_names_and_line_breaks_that_python_may_not(chat_of):
+    text = "<|tool_call_start|>[fs.read-file(from='a=(\nb', file-path={'k':-1})]<|tool_call_end|>"
+    assert read(chat_of("lfm2_2_5"), text).calls == [Call("fs.read-file", {"from": "a=(\nb", "file-path": {"k": -1}})]

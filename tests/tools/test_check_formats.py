@@ -58,6 +58,14 @@ def test_a_template_that_loses_the_question_is_refused(check, template, problem)
         ({"messages": [Q, A], "thinking": "all of it"}, None, (), "the column 'thinking' is not used"),
         ({"messages": [Q, A | {"mood": "calm"}]}, None, (), "the field `mood` of the assistant's messages"),
         ({"messages": [Q | {"name": "ada"}, A]}, None, (), "the field `name` of the user's"),
+        ({"messages": [Q, A | {"content": "<think>so far"}]}, "qwen3", (), "has no answer"),
+        ({"messages": [Q, CALLING]}, UNKNOWN_CALLS, (), "cannot be read back"),
+        (
+            {"messages": [Q, A | {"content": "<tool_call>{}"}], "tools": [ADD]},
+            "qwen3_coder",
+            (),
+            "Put it in `tool_calls`",
+        ),
         ({"messages": [Q, CALLING]}, "llama3_1", (), "the text beside a tool call is left out"),
         ({"question": [Q, A | {"reasoning": "hm"}, Q], "completion": "a"}, "qwen3", (), "the reasoning of turns"),
         ({"messages": [Q, A | {"reasoning": "hm"}]}, "qwen3_5_nothink", (), "They are taught with it on"),
@@ -79,3 +87,25 @@ def test_a_field_that_the_template_writes_or_that_is_empty_is_not_named(check):
     system = {"role": "system", "content": "s", "functions": "f"}
     rows = [{"messages": [system, Q, A | {"annotations": [], "refusal": None}]}]
     assert check("algorithm.name=sft", rows=rows, template="olmo3_think")[1] == []
+
+
+@pytest.mark.parametrize(
+    ("row", "overrides", "named"),
+    [
+        ({"chosen": [Q, A], "rejected": [Q, A]}, ["algorithm.name=dpo"], "are the same"),
+        ({"chosen": [Q, A], "rejected": [Q | {"content": "r"}, A]}, ["algorithm.name=dpo"], "not answer one question"),
+        ({"messages": [Q, A]}, ["algorithm.name=sft", "rewards=[]", "eval.path=train.jsonl"], "not held out"),
+        ({"messages": [Q, A]}, ["algorithm.name=sft", "tasks.template='so {{ prompt }}'"], "is not applied"),
+        ({"question": "q"}, ["model.chat_template_kwargs={enable_thinkng: false}"], "Did you mean 'enable_thinking'"),
+    ],
+)
+def test_likely_mistakes_are_named(check, row, overrides, named):
+    (warning,) = check(*overrides, rows=[row])[1]
+    assert named in warning
+
+
+def test_a_malformed_call_is_found_in_any_row(check, monkeypatch):
+    monkeypatch.setattr("tercet.tools.check.MEASURED", 2)
+    broken = A | {"tool_calls": [{"function": {"name": "add", "arguments": '{"a": '}}]}
+    with pytest.raises(TercetError, match="line 4: the arguments of 'add'"):
+        check("algorithm.name=sft", rows=[{"messages": [Q, A]}] * 3 + [{"messages": [Q, broken]}])

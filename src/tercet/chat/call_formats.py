@@ -101,18 +101,32 @@ def _tagged(call_pattern: str, argument_pattern: str) -> Reader:
     return read
 
 
+# In a call that is written like Python: a string, or the name of a function or an argument.
+_PYTHON_PIECE = re.compile(r"""(?P<string>"(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+')|[\w.:/-]++(?=\s*[=(])""", re.DOTALL)
+
+
 def _read_python(text: str, tools: Tools) -> list[Call]:
     """Read calls such as `add(a=1)`, in a list or on lines of their own."""
+    names: dict[str | None, str] = {}
+
+    def as_python(piece: re.Match[str]) -> str:
+        """Models also write line breaks in strings, and names such as `from` and `read-file`."""
+        if piece["string"]:
+            return piece["string"].replace("\n", r"\n")
+        stand_in = f"name_{len(names)}"
+        names[stand_in] = piece.group()
+        return stand_in
+
     nodes: list[ast.expr | None] = []
-    for statement in parse_python(text.strip(), "exec").body:
+    for statement in parse_python(_PYTHON_PIECE.sub(as_python, text).strip(), "exec").body:
         expression = statement.value if isinstance(statement, ast.Expr) else None
         nodes += expression.elts if isinstance(expression, ast.List) else [expression]
     calls = []
     for node in nodes:
-        if not isinstance(node, ast.Call) or node.args or not all(keyword.arg for keyword in node.keywords):
+        if not isinstance(node, ast.Call) or node.args or not all(keyword.arg in names for keyword in node.keywords):
             raise ValueError("not a call with named arguments")
-        arguments = {keyword.arg: python_value(keyword.value) for keyword in node.keywords}
-        calls.append(checked_call(ast.get_source_segment(text.strip(), node.func), arguments))
+        arguments = {names[keyword.arg]: python_value(keyword.value) for keyword in node.keywords}
+        calls.append(checked_call(names.get(getattr(node.func, "id", None)), arguments))
     return calls
 
 

@@ -47,7 +47,7 @@ def _with_whole_reply(chat: Chat, past: PastTurn, rest: str, tools: Tools) -> li
     # The reply was cut short, and needs all that closes a turn.
     said = chat.decode(past.tokens, special=True)
     closing = written.removeprefix(said) if written.startswith(said) else chat.format.endings.closer
-    return [*past.tokens, *chat.encode_rendered(closing), *following]
+    return [*past.tokens, *chat.encode_following(closing), *following]
 
 
 def _is_kept(sampled: ParsedReply, written: ParsedReply) -> bool:
@@ -78,7 +78,7 @@ def _with_start_of_reply(chat: Chat, sampled: Sequence[int], rest: str) -> list[
     # A reply that spelled the start of a special token by chance must not turn that token into text.
     if not _is_between_added_tokens(chat, rest, len(rest) - len(after)):
         return None
-    tokens = [*kept, *chat.encode_rendered(after)]
+    tokens = [*kept, *chat.encode_following(after)]
     return tokens if chat.decode(tokens, special=True) == rest.replace(BREAK, "") else None
 
 

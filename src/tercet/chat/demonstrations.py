@@ -1,17 +1,20 @@
 """Given replies as experiences, with a loss on what the assistant says."""
 
+import json
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 
+from tercet.chat.call_formats import HERMES
 from tercet.chat.continuation import PastTurn, next_prompt
 from tercet.chat.formats import ChatFormat
 from tercet.chat.layout import arranged
-from tercet.chat.messages import ChatMessage, read_messages, read_tools
+from tercet.chat.messages import Call, ChatMessage, check_arguments, read_messages, read_tools
+from tercet.chat.parser import ParsedReply
 from tercet.chat.renderer import Chat
 from tercet.chat.replies import write_reply
-from tercet.data.tasks import Demonstration, Prompt, Tools, as_messages
+from tercet.data.tasks import Demonstration, Messages, Prompt, Tools, as_messages
 from tercet.errors import TercetError
 from tercet.records.experience import TRAIN_TABLE, Experience, Group, join_turns
 
@@ -59,8 +62,13 @@ def lesson_of(chat: Chat, row: Demonstration, system: str | None) -> Lesson:
     prompt, replies, lesson = row.prompt, row.replies, Lesson()
     if not prompt and len(replies) == 2:
         prompt, replies = _split_shared_start(*replies.values())
-    is_text = isinstance(prompt, str) and all(isinstance(reply, str) for reply in replies.values())
-    if is_text and not (prompt and chat.wraps_text):
+    if len(replies) == 2:
+        lesson.warnings += _doubts_of_pair(*replies.values())
+    are_texts = all(isinstance(reply, str) for reply in replies.values())
+    if are_texts and isinstance(prompt, list) and prompt and _ends_in_mid_reply(prompt):
+        tools = read_tools(row.tools)
+        turns = {role: [_continuation(chat, prompt, str(reply), system, tools)] for role, reply in replies.items()}
+    elif are_texts and isinstance(prompt, str) and not (prompt and chat.wraps_text):
         turns = {role: [_plain(chat, str(prompt), str(reply), system)] for role, reply in replies.items()}
         if row.tools:
             lesson.warnings.append("`tools` is left out, since the text goes through no chat template.")
@@ -75,6 +83,17 @@ def lesson_of(chat: Chat, row: Demonstration, system: str | None) -> Lesson:
             lesson.experiences.append(experience)
     lesson.warnings[:] = dict.fromkeys(lesson.warnings)
     return lesson
+
+
+def _ends_in_mid_reply(prompt: Messages) -> bool:
+    return prompt[-1].get("role") == "assistant" and not prompt[-1].get("tool_calls")
+
+
+def _doubts_of_pair(chosen: Prompt, rejected: Prompt) -> Iterator[str]:
+    if chosen == rejected:
+        yield "`chosen` and `rejected` are the same, which teaches nothing."
+    elif any(isinstance(reply, list) and reply and reply[0].get("role") != "assistant" for reply in (chosen, rejected)):
+        yield "`chosen` and `rejected` differ before the assistant replies, so they do not answer one question."
 
 
 def _split_shared_start(chosen: Prompt, rejected: Prompt) -> tuple[Prompt, dict[str, Prompt]]:
@@ -103,6 +122,7 @@ def _conversation(chat: Chat, prompt: Prompt, reply: Prompt, system: str | None)
     said = [{"role": "assistant", "content": reply}] if isinstance(reply, str) else reply
     given = as_messages([*asked, *said], system)
     messages = read_messages(given)
+    check_arguments(messages)
     first = max(1, len(read_messages(given[: len(given) - len(said)])))  # a turn needs a message before it
     conversation = []
     for place, message in enumerate(messages):
@@ -110,9 +130,6 @@ def _conversation(chat: Chat, prompt: Prompt, reply: Prompt, system: str | None)
             # Many files end a reply with the model's end token, which would now be there twice.
             content, tagged = _without_end(chat, message.content), _without_end(chat, message.tagged)
             message = replace(message, content=content, tagged=tagged)
-        for call in message.calls:
-            if isinstance(call.arguments, str):
-                raise TercetError(f"the arguments of '{call.name:.80}' are no JSON object: {call.arguments:.80}")
         is_learned = message.is_learned and message.role == "assistant" and place >= first
         conversation.append(replace(message, is_learned=is_learned))
     if not any(message.is_learned for message in conversation):
@@ -163,20 +180,53 @@ class _Teacher:
         unlisted = [{"function": {"name": call.name}} for call in message.calls]
         tools = [*self._tools, *unlisted] if message.calls else []
         reply = write_reply(format, prompt, message, tools, is_last=is_last)
-        if message.calls and format.name_of_calls:
-            read = format.read(reply, prompt, tools)
-            if [call.name for call in read.calls] != [call.name for call in message.calls]:
-                self._warnings.append("a tool call cannot be read back from what the chat template writes for it.")
-            if message.content.strip() and not read.answer.strip():
-                self._warnings.append("the text beside a tool call is left out: this model writes one or the other.")
+        self._warnings += self._doubts(message, format.read(reply, prompt, tools) if message.calls else None)
+        if message.is_cut_short:
+            return _without_end(self._chat, reply).removesuffix(format.endings.closer)
         return reply
+
+    def _doubts(self, message: ChatMessage, read: ParsedReply | None) -> Iterator[str]:
+        """What is odd about a turn. `read` is what the parser makes of it, if it has calls."""
+        if message.is_cut_short:
+            yield "a reply was cut short when it was logged. It is taught without an end."
+        elif not (message.content.strip() or message.calls):
+            yield "a reply has no answer, and so teaches the model to give none."
+        is_hermes = self._format.syntax.calls is HERMES
+        if self._tools and not (is_hermes or message.calls) and "<tool_call>" in message.content:
+            yield "a call is written into the text, and not as this model writes calls. Put it in `tool_calls`."
+        if read is None:
+            return
+        if list(map(_spelled, read.calls)) != list(map(_spelled, message.calls)):
+            yield "a tool call cannot be read back from what the chat template writes for it."
+        elif message.content.strip() and not read.answer.strip():
+            yield "the text beside a tool call is left out: this model writes one or the other."
+
+
+def _spelled(call: Call) -> tuple[str, dict[str, str]]:
+    """A call apart from the types of its arguments, which only a schema could tell."""
+    assert isinstance(call.arguments, dict)
+    texts = {
+        key: value if isinstance(value, str) else json.dumps(value, sort_keys=True)
+        for key, value in call.arguments.items()
+    }
+    return call.name, texts
+
+
+def _continuation(chat: Chat, prompt: Messages, reply: str, system: str | None, tools: Tools) -> Experience:
+    """Text that goes on from the assistant's words at the end of a prompt."""
+    format = chat.format
+    text = format.prompt(read_messages(as_messages(prompt, system)), tools, prefilled=True)
+    ending = format.endings.closer + (format.endings.last or format.tokens.eos)
+    said = format.escaper.message(ChatMessage("assistant", _without_end(chat, reply))).content
+    before = chat.encode_rendered(text)
+    return _experience(before + _encode_reply(chat, text, said + ending), len(before))
 
 
 def _encode_reply(chat: Chat, prompt: str, reply: str) -> list[int]:
     """A reply's ids, as they are behind its prompt. No token spans the join, which it cannot when the model samples."""
     context = prompt[-_CONTEXT_CHARS:]
     before, whole = chat.encode_rendered(context), chat.encode_rendered(context + reply)
-    return whole[len(before) :] if whole[: len(before)] == before else chat.encode_rendered(reply)
+    return whole[len(before) :] if whole[: len(before)] == before else chat.encode_following(reply)
 
 
 def _shared_length(first: Sequence[object], second: Sequence[object]) -> int:

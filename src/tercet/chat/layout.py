@@ -1,5 +1,6 @@
 """Lay messages out as one chat template takes them. What it cannot write is written into the messages' text."""
 
+import itertools
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -28,6 +29,7 @@ class Abilities:
     calls: bool = True
     object_arguments: bool = True  # false: only JSON text
     results: bool = True
+    lone_results: bool = True  # that answer no call
     several_calls: bool = True  # in one message
     text_before_calls: bool = True
     # For what it cannot write:
@@ -38,7 +40,7 @@ class Abilities:
 
 def arranged(messages: Sequence[ChatMessage], abilities: Abilities) -> list[ChatMessage]:
     """The turns as the model would take them: every call with an id, and only one a turn if it can make no more."""
-    paired = _paired(messages)
+    paired = _with_ordered_results(_paired(messages))
     return paired if abilities.several_calls else _one_call_a_turn(paired)
 
 
@@ -82,6 +84,15 @@ def _paired(messages: Sequence[ChatMessage]) -> list[ChatMessage]:
     return paired
 
 
+def _with_ordered_results(messages: list[ChatMessage]) -> list[ChatMessage]:
+    """Put results in the order of their calls, which is all that most templates tell them apart by."""
+    ordered: list[ChatMessage] = []
+    for are_results, stretch in itertools.groupby(messages, key=lambda message: message.role == "tool"):
+        places = {call.id: place for place, call in enumerate(ordered[-1].calls)} if are_results and ordered else {}
+        ordered += sorted(stretch, key=lambda result: places.get(result.call_id or "", len(places)))
+    return ordered
+
+
 def _one_call_a_turn(messages: list[ChatMessage]) -> list[ChatMessage]:
     """Make each call of a message a turn of its own, followed by its result."""
     turns, place = [], 0
@@ -121,11 +132,14 @@ def _with_listing(messages: list[ChatMessage], tools: Tools, abilities: Abilitie
 def _with_known_roles(messages: list[ChatMessage], abilities: Abilities) -> list[ChatMessage]:
     """Give to the user each message whose role the template lacks, in one turn with the user's messages beside it."""
     turns: list[ChatMessage] = []
-    was_changed = False
+    was_changed = follows_calls = False
     for message in messages:
         separator, is_changed = "\n\n", True
-        if message.role == "tool" and not abilities.results:
-            message = ChatMessage("user", f"<tool_response>{message.content}</tool_response>")
+        if message.role != "tool":
+            follows_calls = bool(message.calls)
+        if message.role == "tool" and not (abilities.results and (follows_calls or abilities.lone_results)):
+            result = message.content.removeprefix("<tool_response>").removesuffix("</tool_response>")
+            message = ChatMessage("user", f"<tool_response>{result}</tool_response>")
             separator = "\n"
         elif message.role == "system" and not (abilities.later_system if turns else abilities.system):
             follows_system = bool(turns) and turns[-1].role == "system"

@@ -14,7 +14,18 @@ from tercet.errors import TercetError
 
 _ROLES = {"developer": "system", "function": "tool"}
 _REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
-_READ_FIELDS = {"role", "content", "refusal", "name", "tool_calls", "tool_call_id", "weight", *_REASONING_FIELDS}
+_READ_FIELDS = {
+    "role",
+    "content",
+    "refusal",
+    "name",
+    "tool_calls",
+    "tool_call_id",
+    "weight",
+    "finish_reason",
+    *_REASONING_FIELDS,
+}
+_ARGUMENT_FIELDS = ("arguments", "parameters", "input", "args")
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
 
 
@@ -47,6 +58,7 @@ class ChatMessage:
     name: str | None = None
     call_id: str | None = None  # of the call that a tool's message answers
     is_learned: bool = True  # false for an assistant's message with `weight: 0`
+    is_cut_short: bool = False  # true for a logged reply with `finish_reason: length`
     extras: Mapping[str, Any] = field(default_factory=dict)  # other fields, which go to the template as they are
 
 
@@ -64,6 +76,14 @@ def read_messages(messages: Sequence[Any]) -> list[ChatMessage]:
         except ValueError as error:
             raise TercetError(f"message {number}: {error}.") from None
     return read
+
+
+def check_arguments(messages: Sequence[ChatMessage]) -> None:
+    """Raise if a call's arguments are no JSON object. An agent may send such a call back, but none is to be taught."""
+    for message in messages:
+        for call in message.calls:
+            if isinstance(call.arguments, str):
+                raise TercetError(f"the arguments of '{call.name:.80}' are no JSON object: {call.arguments:.80}")
 
 
 def read_reply(content: str, calls: Sequence[Call] = ()) -> ChatMessage:
@@ -102,7 +122,7 @@ def _read_message(message: Any) -> list[ChatMessage]:
         raise ValueError(f"it should be an object with a `role`, not {message!r:.80}")
     fields = {key: value for key, value in message.items() if value is not None}
     role = _ROLES.get(fields["role"], fields["role"])
-    content = fields.get("content", fields.get("refusal", ""))
+    content = fields["refusal"] if fields.get("refusal") and not fields.get("content") else fields.get("content", "")
     parts = _Parts(content, is_result=role == "tool")
     if parts.results and not parts.text:
         return parts.results
@@ -122,10 +142,17 @@ def _read_message(message: Any) -> list[ChatMessage]:
         read,
         name=fields.get("name") or None,
         call_id=fields.get("tool_call_id") or None,
-        is_learned=fields.get("weight") != 0,
+        is_learned=_is_learned(fields.get("weight", 1)),
+        is_cut_short=fields.get("finish_reason") == "length",
         extras={key: value for key, value in fields.items() if key not in _READ_FIELDS},
     )
     return [*parts.results, read]
+
+
+def _is_learned(weight: Any) -> bool:
+    if weight not in (0, 1, "0", "1"):
+        raise ValueError(f"its `weight` should be 0 or 1, not {weight!r:.40}")
+    return weight in (1, "1")
 
 
 def _with_reasoning(message: ChatMessage, reasoning: str) -> ChatMessage:
@@ -184,7 +211,9 @@ def _read_call(call: Any) -> Call:
     function = _parsed(call.get("function") or call) if isinstance(call, dict) else None
     if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
         raise ValueError(f"a tool call needs a `name`, and it has {call!r:.80}")
-    given: Any = next((function[key] for key in ("arguments", "parameters", "input", "args") if function.get(key)), {})
+    given: Any = next((function[key] for key in _ARGUMENT_FIELDS if function.get(key)), {})
+    if not given and (unknown := [key for key, value in function.items() if value and isinstance(value, dict)]):
+        raise ValueError(f"a tool call has `{unknown[0]:.40}` in place of `arguments`")
     arguments = _parsed(_parsed(given))  # some logs have encoded them twice
     if not isinstance(arguments, dict):
         arguments = given if isinstance(given, str) else json.dumps(given)

@@ -114,7 +114,8 @@ class Chat:
         messages, schemas = read_messages(as_messages(prompt, system)), read_tools(tools)
         if schemas:
             self.format.check_tools()
-        is_prefilled = bool(messages) and messages[-1].role == "assistant"
+        may_continue = self._config.model.chat_template_kwargs.get("continue_final_message", True)
+        is_prefilled = bool(messages and may_continue) and messages[-1].role == "assistant"
         text = self.format.prompt(messages, schemas, prefilled=is_prefilled)
         return RenderedPrompt(self.encode_rendered(text), None if is_prefilled else text, schemas)
 
@@ -124,8 +125,13 @@ class Chat:
 
     def encode_rendered(self, text: str) -> list[int]:
         """The ids of text from the chat template, which writes its own special tokens. No token spans a `BREAK`."""
-        pieces = self.tokenizer(text.split(BREAK), add_special_tokens=False, verbose=False).input_ids
-        return [token for piece in pieces for token in piece]
+        first, *rest = text.split(BREAK)
+        return self._encode(first) + [token for piece in rest for token in self.encode_following(piece)]
+
+    def encode_following(self, text: str) -> list[int]:
+        """The ids of text in the middle of a sequence. Given it alone, SentencePiece would put a space before it."""
+        anchor, whole = self._line_break, self.encode_rendered(f"\n{text}")
+        return whole[len(anchor) :] if whole[: len(anchor)] == anchor else self.encode_rendered(text)
 
     def encode_raw(self, text: str) -> list[int]:
         """The ids of plain text, with the tokenizer's special tokens unless the text starts with BOS already."""
@@ -176,6 +182,13 @@ class Chat:
                 with suppress(OSError, TypeError):  # for a file that is not on the Hub, and one that is not in a folder
                     return GenerationConfig.from_pretrained(source, name, revision=model.revision_of(source) or "main")
         return GenerationConfig()
+
+    @cached_property
+    def _line_break(self) -> list[int]:
+        return self._encode("\n")
+
+    def _encode(self, text: str) -> list[int]:
+        return list(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
 
     def _format_with(self, **options: Any) -> ChatFormat:
         """The format with some keyword arguments for the template, on top of the config's."""

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from tercet.chat.messages import ChatMessage
+from tercet.chat.thinking import INDENT, QUOTED_CLOSE
 
 # Put inside a special token that a message spells out, which is then encoded in two pieces, as the text that it is.
 BREAK = "\ufdd0"
@@ -66,7 +67,7 @@ class Escaper:
         return replace(
             message,
             role=self.data(message.role),
-            content=escaped(message.content),
+            content=_kept_whole(escaped(message.content)) if is_reply else escaped(message.content),
             reasoning=escaped(message.reasoning),
             tagged=escaped(message.tagged),
             calls=tuple(replace(call, id=self.data(call.id)) for call in calls),
@@ -87,6 +88,12 @@ class Escaper:
 
     def _unless_meant(self, match: re.Match[str]) -> str:
         return match.group() if match.group() in self._meant else _broken(match)
+
+
+def _kept_whole(answer: str) -> str:
+    """An answer that no template will cut at a tag that it quotes, or strip of its first indent."""
+    answer = QUOTED_CLOSE.sub(_broken, answer)
+    return BREAK + answer if INDENT.match(answer) and answer.strip() else answer
 
 
 def _broken(match: re.Match[str]) -> str:

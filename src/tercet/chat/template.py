@@ -158,6 +158,7 @@ class Template:
             calls = self._goes_on_after_a_call()
         self._learn(calls=calls)
         self._learn(results=self._shows(probes.QUESTION, probes.CALLED, probes.RESULT, tools=tools))
+        self._learn(lone_results=self._shows(probes.QUESTION, probes.ANSWER, probes.RESULT))
 
         listing = self.tried(probes.QUESTION, tools=tools)
         # Without calls of its own, a template's listing is of use only if it asks for the format that stands in.

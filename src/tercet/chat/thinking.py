@@ -4,6 +4,10 @@ import re
 from dataclasses import dataclass
 
 OPEN, CLOSE = "<think>", "</think>"
+# A text that speaks of the tag has it between quotes, or between spaces in a sentence.
+QUOTED_CLOSE = re.compile(r"""(?<=["'`])</think>(?=["'`])|(?<=\w )</think>(?= [a-z])""")
+_REAL_CLOSE = re.compile(rf"(?!{QUOTED_CLOSE.pattern})</think>")
+INDENT = re.compile(r"  |\t")  # which belongs to a text that starts with it, unlike one space
 
 
 @dataclass(frozen=True)
@@ -72,8 +76,12 @@ def split_thinking(text: str) -> tuple[str, str]:
 
     The opening tag may be missing, since some prompts end with it. Without the closing tag there is no answer.
     """
-    head, closing, answer = text.partition(CLOSE)
-    head = head.strip()
-    if head.startswith(OPEN) or (closing and OPEN not in head):
-        return head.removeprefix(OPEN).strip(), answer.lstrip()
+    closing = _REAL_CLOSE.search(text)
+    is_opened = text.lstrip().startswith(OPEN)
+    if is_opened and not closing:
+        closing = re.search(CLOSE, text)
+    head, answer = (text[: closing.start()], text[closing.end() :]) if closing else (text, "")
+    if is_opened or (closing and OPEN not in head):
+        answer = answer.lstrip("\n")
+        return head.strip().removeprefix(OPEN).strip(), answer if INDENT.match(answer) else answer.lstrip()
     return "", text

@@ -1,5 +1,6 @@
 """Where public data sets keep a row's prompt, replies and tools: ShareGPT, Alpaca, and OpenAI's files and logs."""
 
+import math
 from typing import Any, NamedTuple
 
 from tercet.data import messages
@@ -77,6 +78,8 @@ class Layout:
         value = self.take(column)
         is_message_as_text = looks_structured(value) and (self._request or self._conversation_column())
         response = parsed(value) if is_message_as_text else value
+        if self._request and isinstance(response, dict) and _is_failure(response):
+            raise TercetError(f"'{column}' is the error of a request that failed, and not a reply: {value!r:.80}.")
         if isinstance(response, dict) and (message := _message_in(response, column)):
             return _converted([message], column)
         return self.text_or_messages(column, key)
@@ -168,6 +171,11 @@ def _find_request(row: Row) -> tuple[str, dict[str, Any]]:
     return "", {}
 
 
+def _is_failure(response: dict[str, Any]) -> bool:
+    body = parsed(response.get("body") or response)
+    return isinstance(body, dict) and isinstance(body.get("error"), dict)
+
+
 def _message_in(response: dict[str, Any], column: str) -> dict[str, Any] | None:
     """The assistant's message in an API's response, which may be just that message. None if it is something else."""
     body = parsed(response.get("body") or response)
@@ -178,13 +186,18 @@ def _message_in(response: dict[str, Any], column: str) -> dict[str, Any] | None:
         if len(choices) > 1:
             raise TercetError(f"'{column}' has {len(choices)} choices. Have `tasks.map` pick one.")
         message = choices[0]["message"]
+        if isinstance(message, dict) and choices[0].get("finish_reason") == "length":
+            message = message | {"finish_reason": "length"}
         return message if isinstance(message, dict) else None
     if body.get("type") == "message":  # Anthropic's response, whose other fields are about the request
-        return {"role": body.get("role"), "content": body.get("content")}
+        ending = {"finish_reason": "length"} if body.get("stop_reason") == "max_tokens" else {}
+        return {"role": body.get("role"), "content": body.get("content")} | ending
     return body if messages.stored_messages([body]) else None
 
 
 def _text_or_messages(value: Any, column: str) -> Prompt:
+    if isinstance(value, float) and math.isnan(value):
+        raise TercetError(f"'{column}' is NaN, which is how pandas writes an empty cell.")
     if type(value) in (int, float):
         return str(value)
     if isinstance(value, str) and value.strip() and not messages.stored_messages(value):

@@ -32,7 +32,7 @@ _TAGGED_RESULT = re.compile(r"<tool_response>\s*(.*?)\s*</tool_response>\s*(?=<t
 def as_messages(prompt: Prompt, system: str | None = None) -> Messages:
     """A prompt as a new list of messages. `system` goes first, unless the prompt has a system message of its own."""
     messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
-    has_system = messages and isinstance(messages[0], dict) and messages[0].get("role") == "system"
+    has_system = messages and isinstance(messages[0], dict) and messages[0].get("role") in ("system", "developer")
     if system and not has_system:
         messages.insert(0, {"role": "system", "content": system})
     return messages

@@ -7,10 +7,11 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from tercet.config import Config
+from tercet.data.messages import split_off_reply
 from tercet.data.rows import Row
 from tercet.data.sets import TaskSet
 from tercet.data.tasks import Demonstration, Prompt, TaskReader, Tools, as_messages
-from tercet.launch.preflight import check_models_and_code, located, read_row, rows_of
+from tercet.launch.preflight import check_models_and_code, located, rows_of
 from tercet.models.source import model_limits
 from tercet.net import security
 from tercet.rewards.scoring import Scorer
@@ -93,10 +94,29 @@ def _read_all(config: Config, tasks: TaskSet) -> set[int]:
     reader, hashes = TaskReader(config, tasks.source), set()
     for index, row in rows_of(tasks, MEASURED if tasks.source.reasoning_gym else None):
         with located(tasks, index):
-            hashes.add(hash(str(read_row(reader, row))))
+            hashes.add(hash(str(_question_of(reader, row))))
     if config.rollout.workflow not in ("single_turn", "tools"):  # its tasks may differ in other columns alone
         return set()
     return hashes - {hash("")}
+
+
+def _question_of(reader: TaskReader, row: Row) -> Prompt:
+    """A row's prompt, which for a whole conversation is all before its last reply. Raises at a malformed message."""
+    from tercet.chat.messages import check_arguments, read_messages
+
+    replies: list[Prompt] = []
+    if reader.source.demonstrations:
+        prompt, by_role, _ = reader.demonstrations(row)
+        replies = list(by_role.values())
+    else:
+        prompt, _ = reader.prepare(row)
+    for part in (prompt, *replies):
+        messages = read_messages(part) if isinstance(part, list) else []
+        if replies:
+            check_arguments(messages)
+    if prompt or not replies:
+        return prompt
+    return replies[0] if isinstance(replies[0], str) else split_off_reply(replies[0])[0] or ""
 
 
 class _Checker:

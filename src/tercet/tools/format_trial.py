@@ -1,12 +1,14 @@
 """For `tercet check`: try the model's chat format on what the run will ask of it, and describe it."""
 
+import re
+
 from tercet.chat import probes
 from tercet.chat.rehearsal import rehearse
 from tercet.chat.renderer import Chat
 from tercet.config import Config
 from tercet.config.paths import is_jinja
 from tercet.data.tasks import Tools
-from tercet.errors import TercetError
+from tercet.errors import TercetError, did_you_mean
 
 _BUILT_IN_DIALOGUES = ("tools", "environment", "gymnasium")
 
@@ -29,7 +31,16 @@ def try_format(config: Config, chat: Chat, tools: Tools) -> list[str]:
             rehearse(chat, [probes.TOOL], has_turns=True)
     except TercetError as error:
         return [f"{_name_of_template(config)} will fail an agent that has a dialogue, or tools. {error}"]
-    return []
+    return _unread_options(config, chat)
+
+
+def _unread_options(config: Config, chat: Chat) -> list[str]:
+    """A warning for each keyword argument that the template never names."""
+    if not chat.tokenizer.chat_template:
+        return []
+    names = set(re.findall(r"\w+", chat.format.template.source)) | {"continue_final_message", "chat_template"}
+    unread = [key for key in config.model.chat_template_kwargs if key not in names]
+    return [f"model.chat_template_kwargs: the template has no `{key}`.{did_you_mean(key, names)}" for key in unread]
 
 
 def describe_format(chat: Chat) -> str:

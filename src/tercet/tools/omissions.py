@@ -31,6 +31,8 @@ class Omissions:
         found += known
         if not replies:
             found += self._in_task(prompt, tools)
+        elif self._reader.source.template and not prompt:
+            found.append("`tasks.template` is not applied, since the row is a whole conversation or text.")
         for reply in replies or [[]]:
             found += self._in_messages(prompt, reply, tools)
         for omission in dict.fromkeys(found):
