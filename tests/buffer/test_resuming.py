@@ -1,15 +1,23 @@
 """What a resumed run refuses, and what it says about what has changed."""
 
+import json
 import shutil
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
+import xxhash
 
+from support.groups import group_of
 from support.ledgers import started
 from support.projects import DIGITS, Project
 from tercet.cli import summary
+from tercet.config import load_config, save_config
 from tercet.errors import TercetError
 from tercet.launch.preflight import check_models_and_code
-from tercet.v1.buffer_pb2 import RUN_STATE_FINISHED, RUN_STATE_RUNNING, RecordStepRequest
+from tercet.records import wire
+from tercet.v1.buffer_pb2 import RUN_STATE_FAILED, RUN_STATE_FINISHED, RUN_STATE_RUNNING, RecordStepRequest
+from tercet_buffer.db import schema
 from tercet_buffer.run import scorings, state
 
 TEMPLATE = "{% for message in messages %}{{ message.content }}{% endfor %}"
@@ -177,3 +185,86 @@ def test_a_run_that_learned_nothing_is_told_why(project, algorithm, metrics, cau
     config, idle = project.config(f"algorithm={algorithm}"), {"actor/loss": 0.0} | metrics
     assert cause in summary.nothing_learned(config, [{"step": 0}, idle, idle])
     assert not summary.nothing_learned(config, [idle, idle | {"actor/grad_norm": 0.5, "actor/lr": 0.1}])
+
+
+def as_an_earlier_release_recorded(bench, **settings):
+    save_config(bench.config)
+    with bench.store.writing() as db:
+        recorded = state.fingerprint(state.current(db))
+        del recorded["full paths"]
+        state.update(db, meaning=recorded | settings)
+
+
+def test_a_table_that_an_earlier_release_sampled_resumes_and_from_then_on_every_row_counts(project):
+    rows = [{"question": f"q{n}"} for n in range(2000)]
+    pq.write_table(pa.Table.from_pylist(rows), project.folder / "train.parquet")
+    bench = trained(project, "tasks.path=train.parquet")
+    of_sample = xxhash.xxh3_128_hexdigest(json.dumps([2000, rows[::2]]).encode())
+    checksum = xxhash.xxh3_128_hexdigest(of_sample.encode())[:12]
+    as_an_earlier_release_recorded(bench, **{"tasks.path": f"2000 tasks with the checksum {checksum}"})
+    bench.open()
+    assert bench.ledger.status().step == 2
+
+    rows[1] = {"question": "edited"}
+    pq.write_table(pa.Table.from_pylist(rows), project.folder / "train.parquet")
+    with pytest.raises(TercetError, match=r"another `tasks\.path`"):
+        bench.open()
+
+
+@pytest.mark.parametrize("is_of_an_earlier_release", [False, True])
+@pytest.mark.parametrize("moves_the_project", [False, True])
+def test_a_run_folder_resumes_at_another_depth_with_its_own_model_only(
+    project, tmp_path, is_of_an_earlier_release, moves_the_project
+):
+    original = project.settings["model"]["path"]
+    shutil.copytree(original, project.folder / "model")
+    project.set(model={"path": "./model"})
+    bench = trained(project)
+    if is_of_an_earlier_release:
+        as_an_earlier_release_recorded(bench)
+    bench.store.close()
+    folder = project.folder.rename(tmp_path / "elsewhere") if moves_the_project else project.folder
+    (folder / "archive/old").mkdir(parents=True)
+    moved = (folder / "run").rename(folder / "archive/old/run")
+
+    with pytest.raises(TercetError, match=r"another `model\.path`"):
+        bench.open(load_config(folder / "config.yaml", [f"run_dir={moved}", f"model.path={original}"]))
+    bench.open(load_config(folder / "config.yaml", [f"run_dir={moved}"]))
+    assert bench.ledger.status().step == 2
+
+
+def with_written_groups(project, rewards, *overrides):
+    bench = started(project, "mode=train", *overrides)
+    bench.tables.acquire("train", "w", 60)
+    bench.tables.write([[wire.encode_group(group_of(rewards, id=name))] for name in "abcd"])
+    bench.tables.release("train", "w")
+    bench.ledger.maintain()
+    return bench
+
+
+def start_again(bench, config):
+    bench.open(config)
+    bench.epoch = bench.ledger.attach_trainer().epoch
+    bench.record(0)
+
+
+@pytest.mark.parametrize("rewards", [[None, None], [0, 1]])
+def test_a_train_only_run_that_failed_trains_on_its_groups_under_another_algorithm(project, database, rewards):
+    bench = with_written_groups(project, rewards)
+    bench.ledger.fail("the trainer could not use them")
+    start_again(bench, project.config("mode=train", "algorithm=sft"))
+    assert [group.id for group in bench.batch(1) + bench.batch(2)] == list("abcd")
+    assert [row.uses for row in bench.rows(schema.groups)] == [1] * 4
+
+    bench.record(1)
+    with pytest.raises(TercetError, match=r"another `algorithm\."):
+        bench.open(project.config("mode=train"))
+
+
+def test_a_failed_run_with_a_mended_source_trains_on_the_new_one(project):
+    for name, rewards in (("unscored", [None, None]), ("scored", [0, 1])):
+        save_config(with_written_groups(project, rewards, f"run_dir={project.folder / name}").config)
+    bench = started(project, "mode=train", f"buffer.source={project.folder}/unscored")
+    assert bench.ledger.status().state == RUN_STATE_FAILED
+    start_again(bench, project.config("mode=train", f"buffer.source={project.folder}/scored"))
+    assert [group.experiences[1].reward for group in bench.batch(1) + bench.batch(2)] == [1] * 4

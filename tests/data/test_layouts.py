@@ -269,7 +269,7 @@ def test_arrow_padding_goes_from_calls_and_stays_in_other_columns_and_the_finger
     tasks = TaskSet(Source(path=tmp_path / "a.parquet"), "tasks")
     assert tasks.row(0) == {"prompt": rows[0]["prompt"], "expected": call("add", a={"x": 1, "y": None}, b=None)}
     of_file = xxhash.xxh3_128_hexdigest(json.dumps([2, table.to_pylist()]).encode())
-    assert tasks.fingerprint == xxhash.xxh3_128_hexdigest(of_file.encode())
+    assert tasks.former_fingerprint() == xxhash.xxh3_128_hexdigest(of_file.encode())
 
 
 def test_messages_of_the_map_type_are_read(reader, tmp_path):

@@ -43,10 +43,16 @@ class TaskSet:
                 types.setdefault(name, set()).update(seen)
         self._empty_row = dict.fromkeys(types)
         self._mixed_columns = [name for name, seen in types.items() if str in seen and seen & {int, float}]
-        self.fingerprint = xxhash.xxh3_128_hexdigest(" ".join(shard.fingerprint for shard in self._shards).encode())
+        self.fingerprint = _combined([shard.fingerprint for shard in self._shards])
 
     def __len__(self) -> int:
         return min(self._row_count, self.source.limit or self._row_count)
+
+    def former_fingerprint(self) -> str:
+        """The fingerprint that earlier releases recorded. For a table, it was of a sample of the rows."""
+        return _combined(
+            [shard.former_fingerprint() if shard.former_fingerprint else shard.fingerprint for shard in self._shards]
+        )
 
     def row(self, index: int) -> Row:
         """One row. A column that only other rows have is None, and one that is text in any row is text in all."""
@@ -75,6 +81,10 @@ class TaskSet:
         """The shard that has a row, and the row's index in it."""
         number = bisect.bisect_right(self._starts, index) - 1
         return self._shards[number], index - self._starts[number]
+
+
+def _combined(fingerprints: list[str]) -> str:
+    return xxhash.xxh3_128_hexdigest(" ".join(fingerprints).encode())
 
 
 def _open(source: Source, key: str) -> list[Shard]:

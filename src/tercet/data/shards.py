@@ -15,7 +15,8 @@ from tercet.textfiles import read_text
 
 MAX_FILE_BYTES = 4 << 30
 MAX_ROW_CHARS = 8 << 20
-_FINGERPRINTED_ROWS = 1000
+_SAMPLED_ROWS = 1000
+_HASHED_ROWS = 1000  # at a time
 _MAX_CAUSE_CHARS = 500
 _FEATHER_MARK = b"ARROW1"
 
@@ -29,6 +30,8 @@ class Shard:
     locate: Callable[[int], str]  # where a row is, for messages
     fingerprint: str
     columns: dict[str, set[type]] = field(default_factory=dict)  # with the types seen in each, where they can differ
+    # Gives the fingerprint that earlier releases recorded, where that is another.
+    former_fingerprint: Callable[[], str] | None = None
 
 
 def read_json(path: Path, what: str) -> Shard:
@@ -139,6 +142,7 @@ def read_arrow(path: Path, what: str) -> Shard:
     """Read a Parquet, Arrow or Feather file. `what` names it in errors."""
     import pyarrow.parquet
 
+    from tercet.data.digests import table_digest
     from tercet.data.padding import restored_columns
 
     try:
@@ -149,6 +153,7 @@ def read_arrow(path: Path, what: str) -> Shard:
             is_feather = file.read_at(len(_FEATHER_MARK), 0) == _FEATHER_MARK  # `datasets` writes a stream instead
             open_table = pyarrow.ipc.open_file if is_feather else pyarrow.ipc.open_stream
             table = open_table(file, options=pyarrow.ipc.IpcReadOptions(use_threads=False)).read_all()
+        fingerprint = table_digest(table.to_batches(_HASHED_ROWS))
     except (OSError, pyarrow.ArrowException) as error:
         raise TercetError(f"{what} {path} cannot be read: {first_line(error)}") from None
 
@@ -159,7 +164,7 @@ def read_arrow(path: Path, what: str) -> Shard:
         columns = stored(index)
         return columns | restored_columns(columns, table.schema)
 
-    return _indexed(str(path), table.num_rows, stored, row)
+    return _indexed(str(path), table.num_rows, stored, row, fingerprint)
 
 
 def read_dataset(name: str, subset: str | None, split: str, key: str) -> Shard:
@@ -181,6 +186,7 @@ def read_dataset(name: str, subset: str | None, split: str, key: str) -> Shard:
 
 
 def _shard_of_dataset(name: str, rows: Any) -> Shard:
+    from tercet.data.digests import table_digest
     from tercet.data.padding import holds_files, restored_columns
 
     schema, tables = rows.data.schema, rows.with_format("arrow")
@@ -199,7 +205,8 @@ def _shard_of_dataset(name: str, rows: Any) -> Shard:
         raw = tables[index].to_pylist()[0]
         return with_files(index, raw) | restored_columns(raw, schema)
 
-    return _indexed(name, len(rows), stored, row)
+    batches = (batch for table in tables.iter(_HASHED_ROWS) for batch in table.to_batches())
+    return _indexed(name, len(rows), stored, row, table_digest(batches))
 
 
 def read_reasoning_gym(name: str, settings: dict[str, Any], key: str) -> Shard:
@@ -216,11 +223,11 @@ def read_reasoning_gym(name: str, settings: dict[str, Any], key: str) -> Shard:
     return Shard(len(rows), lambda index: dict(rows[index]), lambda index: f"{name}, row {index + 1}", fingerprint)
 
 
-def _indexed(name: str, size: int, stored: Callable[[int], Row], row: Callable[[int], Row]) -> Shard:
-    """A shard over a library's table. `stored` gives a row as the library does, and `row` as it is handed on.
+def _indexed(name: str, size: int, stored: Callable[[int], Row], row: Callable[[int], Row], fingerprint: str) -> Shard:
+    """A shard over a library's table. `stored` gives a row as the library does, and `row` as it is handed on."""
 
-    Its fingerprint is of rows spread over the table, since the library's own may change from version to version.
-    """
-    spread = [stored(index) for index in range(0, size, max(1, size // _FINGERPRINTED_ROWS))]
-    fingerprint = xxhash.xxh3_128_hexdigest(json.dumps([size, spread], default=str).encode())
-    return Shard(size, row, lambda index: f"{name}, row {index + 1}", fingerprint)
+    def of_sampled_rows() -> str:
+        spread = [stored(index) for index in range(0, size, max(1, size // _SAMPLED_ROWS))]
+        return xxhash.xxh3_128_hexdigest(json.dumps([size, spread], default=str).encode())
+
+    return Shard(size, row, lambda index: f"{name}, row {index + 1}", fingerprint, former_fingerprint=of_sampled_rows)

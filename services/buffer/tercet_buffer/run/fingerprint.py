@@ -2,12 +2,13 @@
 
 import json
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import xxhash
 
-from tercet.config import Config
+from tercet.config import Config, load_saved_config
 from tercet.config.algorithm import PARTS
 from tercet.config.paths import chat_template_text
 from tercet.errors import TercetError
@@ -32,7 +33,7 @@ def of(config: Config, tasks: TaskSets) -> Fingerprint:
     if tasks.train:
         settings |= _of_training_tasks(config, tasks)
     settings |= plans.plan_class(config).fingerprint(config)
-    settings[_FULL_PATHS] = {"model.path": config.model.path, "buffer.source": str(config.buffer.source)}
+    settings[_FULL_PATHS] = _full_paths(config)
     settings[_CHECKSUMS] = _checksums_of_frozen_models(config)
     return settings
 
@@ -41,32 +42,74 @@ def is_same(before: Fingerprint, now: Fingerprint) -> bool:
     return _UNRECORDED | before == now
 
 
-def check_unchanged(config: Config, before: Fingerprint, now: Fingerprint) -> None:
-    """Raise if a setting, or a frozen model, is not what the run had."""
+def changed_keys(config: Config, tasks: TaskSets, before: Fingerprint, now: Fingerprint) -> list[str]:
+    """The settings that are not what the run had. A folder that has only moved is no change."""
     before = _UNRECORDED | before
-    takes_over = plans.plan_class(config).takes_over_from == before["mode"]
-
-    def may_change(key: str) -> bool:
-        """What was only collected can be trained on in any way, though only with the same model."""
-        is_about_training = key in ("mode", "model.lora", "model.quantize") or key.startswith("algorithm.")
-        return takes_over and is_about_training
-
+    files = {"tasks.path": tasks.train, "eval.path": tasks.held_out}
+    changed = []
     for key, value in now.items():
-        if key in (_FULL_PATHS, _CHECKSUMS) or before.get(key, value) == value or may_change(key):
+        if key in (_FULL_PATHS, _CHECKSUMS) or before.get(key, value) == value:
             continue
-        # Where only the run folder has moved, a relative path changes and the full one does not.
-        if key in now[_FULL_PATHS] and before.get(_FULL_PATHS, {}).get(key) == now[_FULL_PATHS][key]:
+        if key in now[_FULL_PATHS] and _has_only_moved(config, key, before):
             continue
+        if key in files and before[key] == files[key].former_checksum():
+            continue
+        changed.append(key)
+    return changed
+
+
+def is_about_training(key: str) -> bool:
+    """Whether a setting matters only to how groups are trained on, and not to how they were sampled."""
+    return key in ("mode", "model.lora", "model.quantize") or key.startswith("algorithm.")
+
+
+def check_unchanged(config: Config, changed: list[str], before: Fingerprint, now: Fingerprint) -> None:
+    """Raise if any setting has `changed`."""
+    before = _UNRECORDED | before
+    if changed:
+        key = changed[0]
         raise TercetError(
             f"The run in {config.run_dir} cannot resume with another `{key}`: it was {json.dumps(before[key])} "
-            f"and is now {json.dumps(value)}. Change it back, or choose a new `run_dir`."
+            f"and is now {json.dumps(now[key])}. Change it back, or choose a new `run_dir`."
         )
+
+
+def check_frozen_models(config: Config, before: Fingerprint, now: Fingerprint, *, starts_training: bool) -> None:
+    """Raise if a frozen model has other weights. Only a run that `starts_training` may have another teacher."""
     for key, checksum in now[_CHECKSUMS].items():
-        if before.get(_CHECKSUMS, {}).get(key, checksum) != checksum and not may_change(key):
+        may_change = starts_training and is_about_training(key)
+        if before.get(_CHECKSUMS, {}).get(key, checksum) != checksum and not may_change:
             raise TercetError(
                 f"The run in {config.run_dir} cannot resume: the weights at `{key}` have changed, as they do when "
                 "the run that wrote them is trained further. Put the old folder back, or choose a new `run_dir`."
             )
+
+
+def _full_paths(config: Config) -> dict[str, str]:
+    return {"model.path": config.model.path, "buffer.source": str(config.buffer.source)}
+
+
+def _has_only_moved(config: Config, key: str, before: Fingerprint) -> bool:
+    """Whether a setting names the folder that it did, although the way there from the run folder is another."""
+    old_relative, new = before[key], _full_paths(config)[key]
+    old = (before.get(_FULL_PATHS) or _last_saved_paths(config)).get(key)
+    if not (old_relative and old and Path(old).is_absolute()):
+        return False
+    if old == new:  # only the run folder has moved
+        return True
+    # The whole project has moved, and the run folder within it.
+    has_run_moved = os.path.normpath(config.run_dir / old_relative) != old
+    way_down = Path(old_relative.rpartition("../")[2]).parts
+    return has_run_moved and not Path(old).exists() and Path(new).parts[-len(way_down) :] == way_down
+
+
+def _last_saved_paths(config: Config) -> dict[str, str]:
+    """The full paths in the settings of the run's last start, for an older ledger that has recorded none."""
+    with suppress(TercetError):
+        saved = load_saved_config(config.run_dir)
+        if isinstance(saved, Config):
+            return _full_paths(saved)
+    return {}
 
 
 def _of_model(config: Config) -> Fingerprint:

@@ -12,7 +12,7 @@ from tercet.errors import TercetError
 from tercet.records.experience import EVAL_TABLE, TRAIN_TABLE
 from tercet.schedule import learning_rate
 from tercet_buffer.db import schema
-from tercet_buffer.run import assignments, fingerprint, metrics, scorings, state
+from tercet_buffer.run import assignments, fingerprint, metrics, plans, scorings, state
 from tercet_buffer.run.plans import Plan
 from tercet_buffer.run.tasksets import TaskSets
 from tercet_buffer.tables import holds, stored
@@ -26,8 +26,15 @@ def check_resumable(db: sa.Connection, config: Config, tasks: TaskSets) -> bool:
     if run is None or not run.scored:
         return False
     before, now = state.fingerprint(run), fingerprint.of(config, tasks)
-    fingerprint.check_unchanged(config, before, now)
-    if before["mode"] != now["mode"]:  # it takes over another mode's groups, and counts its own steps
+    changed = fingerprint.changed_keys(config, tasks, before, now)
+    # Stored groups that nothing has been learned from can be trained on in any way, though only with the same model.
+    takes_over = plans.plan_class(config).takes_over_from == before["mode"]
+    is_untrained = config.trains_on_stored_groups and "mode" not in changed and metrics.trained_steps(db) == 0
+    starts_training = takes_over or is_untrained
+    refused = [key for key in changed if not (starts_training and fingerprint.is_about_training(key))]
+    fingerprint.check_unchanged(config, refused, before, now)
+    fingerprint.check_frozen_models(config, before, now, starts_training=starts_training)
+    if changed:  # it keeps the groups, and counts its own steps
         return False
     recorded = metrics.last_step(db, metrics.ROLLOUT) or 0
     if recorded > tasks.steps:
@@ -49,10 +56,15 @@ def open_run(db: sa.Connection, config: Config, tasks: TaskSets, plan: Plan) -> 
         _warn_of_new_learning_rate(db, config, run.steps, tasks.steps)
     else:
         _forget_training(db)
-        if run.scored:
-            _keep_what_was_collected(db, config)
-        else:  # it has learned nothing, so a mended config starts it over
+        before = state.fingerprint(run)
+        if not run.scored:  # it has learned nothing, so a mended config starts it over
             _forget_sampling(db)
+            if before.get("buffer.source") and "buffer.source" in fingerprint.changed_keys(config, tasks, before, now):
+                _forget_copied_groups(db, config)
+        elif before["mode"] != config.mode:
+            _keep_what_was_collected(db, config)
+        else:
+            _count_steps_again(db)
         state.update(db, trainer_epoch=run.trainer_epoch + 1, final_step=None, **running)
     if not config.samples_held_out:  # its rewards may have been taken out, and then nothing would finish these
         columns = schema.assignments.c
@@ -88,6 +100,12 @@ def _warn_of_new_learning_rate(db: sa.Connection, config: Config, steps_before: 
 
 
 def _forget_training(db: sa.Connection) -> None:
+    """Delete the trainer's batches and weights. Those batches no longer count as uses of their groups."""
+    groups, members = schema.groups.c, schema.batch_groups.c
+    of_trainer = members.reader == stored.TRAINER
+    uses = sa.select(members.serial, sa.func.count().label("count")).where(of_trainer).group_by(members.serial)
+    for serial, count in db.execute(uses).all():
+        db.execute(schema.groups.update().where(groups.serial == serial).values(uses=groups.uses - count))
     db.execute(schema.snapshots.delete())
     db.execute(schema.readers.delete().filter_by(name=stored.TRAINER))
     for table in (schema.batch_groups, schema.batches):
@@ -101,12 +119,26 @@ def _forget_sampling(db: sa.Connection) -> None:
     db.execute(schema.scorings.delete())
 
 
+def _forget_copied_groups(db: sa.Connection, config: Config) -> None:
+    """Delete the copies from an earlier `buffer.source`. They would hide a new one's groups with the same ids."""
+    copies = sa.select(schema.groups.c.serial).where(schema.groups.c.table_name.in_(config.buffer.tables))
+    serials = db.scalars(copies).all()
+    for serial in serials:
+        stored.delete_groups(db, [serial])
+    log.warning("`buffer.source` has changed, so the run starts over without the %d groups it had.", len(serials))
+
+
+def _count_steps_again(db: sa.Connection) -> None:
+    """Forget the metrics of the steps so far. The first evaluation holds."""
+    db.execute(schema.metrics.delete().where(schema.metrics.c.source != metrics.EVAL))
+    db.execute(schema.scorings.update().values(step=0))
+
+
 def _keep_what_was_collected(db: sa.Connection, config: Config) -> None:
     """Turn an explore-only run into a train-only one. Steps count from 1 again, and the first evaluation holds."""
     with suppress(FileNotFoundError):
         (config.run_dir / run_folder.METRICS).replace(config.run_dir / run_folder.EXPLORE_METRICS)
-    db.execute(schema.metrics.delete().where(schema.metrics.c.source != metrics.EVAL))
-    db.execute(schema.scorings.update().values(step=0))
+    _count_steps_again(db)
     unfinished = [row for row in assignments.unbatched(db, TRAIN_TABLE) if row.state != "stored"]
     assignments.discard(db, unfinished, "surplus", "the collecting ended first")
     holds.end(db, TRAIN_TABLE)

@@ -32,12 +32,14 @@ class Tasks:
     def __init__(self, sources: Sequence[Source], key: str) -> None:
         self.sets = [TaskSet(source, key) for source in sources]
         self.starts = [0, *itertools.accumulate(map(len, self.sets))]
-        self.checksum = ", ".join(
-            f"{len(tasks)} tasks with the checksum {tasks.fingerprint[:12]}" for tasks in self.sets
-        )
+        self.checksum = self._describe([tasks.fingerprint for tasks in self.sets])
 
     def __len__(self) -> int:
         return self.starts[-1]
+
+    def former_checksum(self) -> str:
+        """The `checksum` that earlier releases recorded for the same files."""
+        return self._describe([tasks.former_fingerprint() for tasks in self.sets])
 
     def find(self, index: int) -> tuple[int, int]:
         """The number of a task's set, and its row there."""
@@ -58,6 +60,12 @@ class Tasks:
         tasks = self.sets[number]
         task_id = tasks.id(row) if len(self.sets) == 1 else f"{tasks.source.label}/{tasks.id(row)}"
         return json.dumps({"id": task_id, "set": number, "row": tasks.row(row)}, default=str)
+
+    def _describe(self, fingerprints: Sequence[str]) -> str:
+        return ", ".join(
+            f"{len(tasks)} tasks with the checksum {fingerprint[:12]}"
+            for tasks, fingerprint in zip(self.sets, fingerprints, strict=True)
+        )
 
 
 class TaskSets:
