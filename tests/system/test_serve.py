@@ -280,8 +280,9 @@ def test_health_fails_without_the_buffer_and_stopping_leaves_the_model(served, c
     os.kill(served.services("buffer")[0]["pid"], signal.SIGSTOP)
     assert httpx2.get(f"{served.url}/health").status_code == 503
     wait_for(lambda: not rpc.is_serving(served.services("explorer")[0]["address"], 1), "gRPC's health to follow")
-    served.launched[0].send_signal(signal.SIGINT)
-    assert f"Version {step} of the model is in" in served.finish(served.launched[0], code=130)
+    launcher = served.launched[0]
+    wait_for(lambda: launcher.send_signal(signal.SIGINT) or launcher.poll() is not None, "Ctrl-C, again and again")
+    assert f"Version {step} of the model is in" in served.finish(launcher, code=130)
     assert AutoTokenizer.from_pretrained(served.run_dir / "final").chat_template
     assert not AutoModelForCausalLM.from_pretrained(served.run_dir / "final").lm_head.weight.equal(
         tiny_model().lm_head.weight

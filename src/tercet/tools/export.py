@@ -1,6 +1,7 @@
 """Write a run's weights as a Hugging Face folder: for `tercet export`, for `eval`, and as serve mode's `final/`."""
 
 import multiprocessing
+import signal
 import tempfile
 from collections.abc import Callable
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
@@ -91,11 +92,17 @@ def export_in_a_process(config: Config, out: Path, step: int | None) -> int:
 
 def in_a_process(work: Callable[[], T], purpose: str) -> T:
     """Do work in a fresh process, and return its result. `purpose` completes "the process that ..." in errors."""
-    with machine.starting_python(), ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+    context, earlier_children = multiprocessing.get_context("spawn"), multiprocessing.active_children()
+    with machine.starting_python(), ProcessPoolExecutor(1, context, _ignore_ctrl_c) as process:
         try:
             return process.submit(work).result()
         except BrokenExecutor:
             raise TercetError(f"The process that {purpose} was killed. Memory may be short.") from None
+        except KeyboardInterrupt:  # the pool would wait until the work is done
+            for child in multiprocessing.active_children():
+                if child not in earlier_children:
+                    child.kill()
+            raise
 
 
 def leave_final(config: Config, on_replay: Notify) -> int | None:
@@ -118,6 +125,11 @@ def leave_final(config: Config, on_replay: Notify) -> int | None:
                 export_in_a_process(config, Path(scratch) / "model", newest.step)
                 folders.move(Path(scratch) / "model", final)
     return newest.step
+
+
+def _ignore_ctrl_c() -> None:
+    """Leave Ctrl-C to the parent, which kills this process."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
 
 
 def _read_batch(ledger: LedgerReader, number: int) -> Batch:
