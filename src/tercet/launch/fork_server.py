@@ -85,6 +85,21 @@ def fork(service: Callable[[], None], environment: Mapping[str, str], log: Path,
     return ForkedService(process)
 
 
+def process() -> psutil.Process | None:
+    """The fork server, if one has been started."""
+    pid = multiprocessing.forkserver._forkserver._forkserver_pid  # type: ignore[attr-defined]
+    with suppress(psutil.NoSuchProcess):
+        return psutil.Process(pid) if pid else None
+    return None
+
+
+def thaw() -> None:
+    """Let the server go on if it is stopped. Only it can collect its forks, and say how they ended."""
+    if server := process():
+        with suppress(psutil.NoSuchProcess):
+            server.resume()
+
+
 def _keep_socket_in_scratch() -> None:
     """Have the server's socket made where the next start removes it, should this process be killed."""
     private = scratch.folder() / "mp"

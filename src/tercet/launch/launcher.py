@@ -10,7 +10,7 @@ import grpc
 from tercet import run_folder
 from tercet.config import Config, save_config
 from tercet.errors import TercetError
-from tercet.launch import machine, serve
+from tercet.launch import freezes, machine, serve
 from tercet.launch.children import Child, LocalRun
 from tercet.launch.preflight import preflight
 from tercet.launch.processes import Processes
@@ -26,6 +26,8 @@ from tercet_buffer.run.tasksets import TaskSets
 POLL_S = 1.0  # on few cores, whatever a poll costs holds up every thread of the model
 BUFFER_SILENCE_S = 120
 _DEATH_CHECKS_A_POLL = 10
+_STATUS_TIMEOUT_S = 2
+_LONGEST_POLL_S = 5  # any more time between two polls was spent asleep or stopped
 
 
 @dataclass(frozen=True)
@@ -59,7 +61,7 @@ class Observer:
         """A service has logged a warning."""
 
     def on_restart(self, message: str) -> None:
-        """A process has died, and has been replaced."""
+        """A process has frozen, or has died and been replaced."""
 
 
 def launch(config: Config, observer: Observer) -> Result:
@@ -123,25 +125,30 @@ def _status_on_disk(config: Config, tasks: TaskSets) -> GetStatusResponse:
 
 
 def _buffer_patience_s(config: Config) -> float:
+    patience_s = BUFFER_SILENCE_S + freezes.limit_s()  # a frozen buffer's successor needs its own time to start
     if config.buffer.source:  # the buffer answers only once it has copied that, however large it is
-        return max(BUFFER_SILENCE_S, config.stall_timeout_s)
-    return BUFFER_SILENCE_S
+        return max(patience_s, config.stall_timeout_s)
+    return patience_s
 
 
 class _BufferWatch:
     def __init__(self, buffer: BufferServiceStub, patience_s: float) -> None:
         self._buffer, self._patience_s = buffer, patience_s
-        self._answered_at = time.monotonic()
+        self._silent_s = 0.0
+        self._asked_at = time.monotonic()
 
     def status(self) -> GetStatusResponse | None:
         """Ask for the run's status. None if the buffer does not answer; raises once it has not for too long."""
+        now = time.monotonic()
+        self._silent_s += min(now - self._asked_at, _LONGEST_POLL_S)
+        self._asked_at = now
         try:
-            status: GetStatusResponse = self._buffer.GetStatus(buffer_pb2.GetStatusRequest(), timeout=2)
+            status: GetStatusResponse = self._buffer.GetStatus(buffer_pb2.GetStatusRequest(), timeout=_STATUS_TIMEOUT_S)
         except grpc.RpcError:
-            if time.monotonic() - self._answered_at > self._patience_s:
+            if self._silent_s > self._patience_s:
                 raise TercetError(f"The buffer has not answered for {self._patience_s:g} s.") from None
             return None
-        self._answered_at = time.monotonic()
+        self._silent_s = 0.0
         return status
 
 

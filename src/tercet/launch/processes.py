@@ -1,21 +1,24 @@
-"""Start the run's processes, start again those that die, and leave none behind."""
+"""Start the run's processes, start again those that die or freeze, and leave none behind."""
 
 import json
 import os
+import queue
 import shutil
 import signal
 import subprocess
 import sys
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
+import psutil
+
 from tercet import run_folder, scratch
 from tercet.errors import DISK_FULL, EXIT_DISK_FULL, EXIT_ERROR, EXIT_REPLACED, TO_SAVE_MEMORY, TercetError
-from tercet.launch import alerts, fork_server
+from tercet.launch import alerts, fork_server, freezes, lineage
 from tercet.launch.children import Child
-from tercet.launch.reaper import kill_sessions
 
 # A process that dies this many times with no step trained in between ends the run. SIGKILL comes from outside
 # and says less about the process, so it is tolerated for longer.
@@ -33,8 +36,9 @@ _SHOWN_LOG_LINES = 15
 class _Supervised:
     """A child's current process, and what is known of those before it."""
 
-    def __init__(self, child: Child, registry: IO[bytes]) -> None:
-        self.child, self._registry = child, registry
+    def __init__(self, child: Child, registry: IO[bytes], mark: int) -> None:
+        self.child, self._registry, self._mark = child, registry, mark
+        self.watched: freezes.Watched | None = None
         self.deaths = 0
         child.log.parent.mkdir(exist_ok=True)
         self._alerts = alerts.AlertReader(child.log.with_name(f".{child.log.stem}.alerts"))
@@ -59,6 +63,9 @@ class _Supervised:
                 env=environment,
                 start_new_session=True,
             )
+        lineage.put_mark(self.process.pid, self._mark)  # long before it has got as far as any code of the user's
+        with suppress(psutil.NoSuchProcess):
+            self.watched = freezes.Watched(child.name, psutil.Process(self.process.pid), child.address)
 
     def take_warnings(self) -> list[str]:
         self._read_alerts()
@@ -114,9 +121,12 @@ class Processes:
     def __init__(self, run_dir: Path, lock: IO[bytes]) -> None:
         self._services_file = run_dir / run_folder.SERVICES
         self._supervised: list[_Supervised] = []
+        self._mark = lineage.new_mark()
+        self._freeze_news: queue.SimpleQueue[str] = queue.SimpleQueue()
+        self._freezes = freezes.FreezeWatch(self._list_watched, self._freeze_news.put)
         # The reaper shares the lock, so the next run cannot start until this one's processes are dead.
         self._reaper = subprocess.Popen(
-            [sys.executable, "-P", "-m", "tercet.launch.reaper", str(self._services_file)],
+            [sys.executable, "-P", "-m", "tercet.launch.reaper", str(self._services_file), str(self._mark)],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
@@ -128,29 +138,39 @@ class Processes:
         self._registry = self._reaper.stdin
 
     def start(self, children: Sequence[Child]) -> None:
+        self._freezes.start()  # first, since a fork would wait for ever for a frozen fork server
         # Forks go last, since they wait for the fork server's imports.
         for child in sorted(children, key=lambda child: child.function is not None):
-            self._supervised.append(_Supervised(child, self._registry))
-        self._supervised.sort(key=lambda supervised: children.index(supervised.child))
+            self._supervised.append(_Supervised(child, self._registry, self._mark))
+        self._supervised = sorted(self._supervised, key=lambda supervised: children.index(supervised.child))
         self._write_services()
 
     def adopt_this_fork(self) -> None:
         """Have the calling process, a fork of the launcher, die with the launcher too."""
         os.setsid()
+        lineage.put_mark(os.getpid(), self._mark)
         self._registry.write(f"{os.getpid()}\n".encode())
         self._registry.close()
 
     def forget(self, session: int) -> None:
-        """Kill what is left of a session, and withdraw its id, which the system may now give to a stranger."""
-        kill_sessions({session})
+        """Kill what is left of a session, and withdraw its id, which the system may now give to a stranger.
+
+        A daemon that has left the session lives until the run ends, since other processes may be using it.
+        """
+        lineage.kill_all({session})
         self._registry.write(f"-{session}\n".encode())
 
     def close(self) -> None:
-        kill_sessions({supervised.process.pid for supervised in self._supervised})
-        for supervised in self._supervised:
-            supervised.close()
-        self._registry.close()
-        self._reaper.wait()
+        self._freezes.close()
+        try:
+            lineage.kill_all({supervised.process.pid for supervised in self._supervised}, self._mark)
+            fork_server.thaw()
+            for supervised in self._supervised:
+                supervised.close()
+        finally:  # even after a Ctrl-C in the lines above, the reaper finishes their work and frees the lock
+            self._registry.close()
+            self._reaper.send_signal(signal.SIGCONT)
+            self._reaper.wait()
         scratch.sweep(self._services_file.parent)
 
     def note_progress(self) -> None:
@@ -162,6 +182,8 @@ class Processes:
 
     def revive(self) -> Iterator[str]:
         """Replace each process that has died, and yield a sentence about it. Raises if one cannot be helped."""
+        while not self._freeze_news.empty():
+            yield self._freeze_news.get()
         for supervised in list(self._supervised):
             code, child = supervised.process.poll(), supervised.child
             if code is None:
@@ -181,6 +203,13 @@ class Processes:
 
     def new_warnings(self) -> list[str]:
         return [warning for supervised in self._supervised for warning in supervised.take_warnings()]
+
+    def _list_watched(self) -> Iterator[freezes.Watched]:
+        for supervised in list(self._supervised):
+            if supervised.watched:
+                yield from freezes.with_helpers(supervised.watched)
+        if server := fork_server.process():
+            yield freezes.Watched("fork server", server)
 
     def _write_services(self) -> None:
         services: list[dict[str, Any]] = []
