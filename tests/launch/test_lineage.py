@@ -64,3 +64,21 @@ def test_a_guard_kills_a_frozen_process_that_has_no_launcher_and_then_its_daemon
     done = subprocess.run([sys.executable, "-c", GUARDED], capture_output=True, text=True, timeout=90)
     assert done.returncode == -signal.SIGKILL and "is frozen: it has been stopped for 1 s" in done.stderr
     assert not alive(int(done.stdout))
+
+
+INTERRUPTED = """
+import os, signal, threading, time
+from functools import partial
+from tercet.tools.export import in_a_process
+threading.Timer(1, os.killpg, (0, signal.SIGINT)).start()
+try:
+    in_a_process(partial(time.sleep, 600), "sleeps")
+except KeyboardInterrupt:
+    print("stopped")
+"""
+
+
+def test_ctrl_c_ends_work_in_another_process_quietly():
+    command = [sys.executable, "-c", INTERRUPTED]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=90, start_new_session=True)
+    assert (done.stdout, done.stderr) == ("stopped\n", "")

@@ -3,8 +3,9 @@
 import multiprocessing
 import signal
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
@@ -93,9 +94,11 @@ def export_in_a_process(config: Config, out: Path, step: int | None) -> int:
 def in_a_process(work: Callable[[], T], purpose: str) -> T:
     """Do work in a fresh process, and return its result. `purpose` completes "the process that ..." in errors."""
     context, earlier_children = multiprocessing.get_context("spawn"), multiprocessing.active_children()
-    with machine.starting_python(), ProcessPoolExecutor(1, context, _ignore_ctrl_c) as process:
+    with machine.starting_python(), ProcessPoolExecutor(1, context) as process:
         try:
-            return process.submit(work).result()
+            with _ctrl_c_blocked():
+                result = process.submit(work)
+            return result.result()
         except BrokenExecutor:
             raise TercetError(f"The process that {purpose} was killed. Memory may be short.") from None
         except KeyboardInterrupt:  # the pool would wait until the work is done
@@ -127,9 +130,14 @@ def leave_final(config: Config, on_replay: Notify) -> int | None:
     return newest.step
 
 
-def _ignore_ctrl_c() -> None:
-    """Leave Ctrl-C to the parent, which kills this process."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+@contextmanager
+def _ctrl_c_blocked() -> Iterator[None]:
+    """Keep Ctrl-C from the processes that are started in this block, which would each print a traceback."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def _read_batch(ledger: LedgerReader, number: int) -> Batch:
