@@ -53,6 +53,14 @@ def counts(address, table):
     return next(((counts.groups, counts.unread) for counts in listed if counts.name == table), (0, 0))
 
 
+def test_a_group_with_too_many_objects_refuses_its_write(address, name):
+    with BufferWriter(address, name) as writer:
+        for maps in (100_000, 3_000_000):
+            with pytest.raises(ValueError, match=r"group 1: .* too large: .* maps and lists"):
+                writer.write([*rows(1), *rows(2, info={"a": [[{}] * 1000] * (maps // 1000)})])
+    assert counts(address, name) == (0, 0)
+
+
 def test_sft_preference_and_experience_data_come_back_as_written(address, name):
     pair = [Experience([1, 2, 3], prompt_length=2, role="chosen"), Experience([1, 2, 4], [0, 0, 1], role="rejected")]
     rollout = Experience([1, 5, 6], prompt_length=1, logprobs=[-0.5, -1], reward=1, version=3, info={"a": ["é"]})

@@ -33,7 +33,17 @@ from tercet.schedule import Schedule
         ("tasks={sets: [{dataset: '*'}, {dataset: '*'}]}", "two of `sets` are called '*'"),
         ("rewards=[]", "'rewards' is missing"),
         ("steps", "should be key=value"),
+        ("steps=!!bool x", "'x' is not a valid !!bool"),
+        ('run_dir="a\\0b"', "'run_dir': it holds a NUL"),
+        ('rollout.vllm.args=["\\ud800"]', "it holds a lone surrogate"),
+        ('rollout.workflow_args.tools="a\\0.py:f"', "cannot hold a NUL"),
+        ("run_dir=" + "a/" * 2500, "the path has 5,000 bytes"),
+        ("model.path=" + "a" * 5000, "the path has 5,000 bytes"),
+        ("tasks.path=" + "é" * 200, "a name in the path has 400 bytes"),
+        ("rewards.0.fn=" + "a" * 300 + ".py:f", "a name in the path"),
+        ("a." * 5000 + "a=1", "should be key=value"),
     ],
+    ids=lambda value: value[:40],
 )
 def test_a_bad_setting_is_named(project, override, message):
     with pytest.raises(TercetError) as raised:
@@ -55,6 +65,10 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}, *a{n}]\
         ("a: " + "[" * 5000, "nested more than"),
         ("a: &a [*a]", "nested more than"),
         (BOMB, "more than 10,000 values"),
+        ("a: [" + "1," * 400_000 + "]", "more than 10,000 values"),
+        ("a: &a " + "x" * 100_000 + "\nb: [" + "*a, " * 50 + "]", "with its aliases written out"),
+        ("a: " + "1:" * 100_000 + "1", "up to 100 characters"),
+        ("a: 1\nb: !!timestamp x", "line 2: 'x' is not a valid !!timestamp"),
         ("#" * (2 << 20), "larger than the limit"),
     ],
     ids=lambda value: value[:20],
@@ -64,6 +78,18 @@ def test_a_bad_file_is_refused_with_the_cause(project, text, message):
     with pytest.raises(TercetError) as raised:
         project.config()
     assert message in str(raised.value)
+
+
+@pytest.mark.parametrize("tag", ["bool", "int", "float", "timestamp", "binary", "null", "set", "omap", "map", "seq"])
+def test_no_tag_and_no_value_gives_a_traceback(project, tag):
+    for value in ("x", "''", "0x", "2001-13-45", "[a]", "{1: 2}", "{[a]: b}", '"\\UFFFFFFFF"', "é"):
+        with pytest.raises(TercetError):
+            project.config(f"optimizer.unknown=!!{tag} {value}")
+
+
+def test_the_configs_own_path_is_checked(tmp_path):
+    with pytest.raises(TercetError, match="a name in the path has 300 bytes"):
+        load_config(tmp_path / ("a" * 300))
 
 
 def test_paths_follow_the_file_and_overrides_follow_the_working_folder(project, tmp_path, monkeypatch):

@@ -78,6 +78,8 @@ def test_many_requests_are_under_way_at_once(replies, client):
         ("completions", "", 400, None),
         ("completions", "[]", 400, None),
         ("completions", "{", 400, None),
+        ("completions", '{"a": "\\ud800"}', 400, None),
+        pytest.param("completions", json.dumps({"a": [{}] * 100_000}), 400, None, id="many objects"),
         ("completions", '{"act": "long"}', 400, "context_length_exceeded"),
         ("completions", '{"act": "lost"}', 503, None),
     ],
@@ -86,6 +88,12 @@ def test_refusals_have_openais_shape_and_are_not_retried(replies, client, route,
     response = client.post(f"{Model(replies, 0).episode().base_url}/{route}", content=body)
     assert (response.status_code, response.json()["error"]["code"]) == (status, code)
     assert response.headers["x-should-retry"] == "false"
+
+
+@pytest.mark.parametrize("headers", [{"host": "other.example"}, {"origin": "http://localhost:1"}])
+def test_other_pages_are_refused(replies, client, headers):
+    url = Model(replies, 0).episode().base_url
+    assert client.post(f"{url}/completions", content="{}", headers=headers).status_code == 403
 
 
 def test_a_worker_imports_the_http_stack_only_on_demand_and_never_torch():

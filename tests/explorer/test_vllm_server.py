@@ -9,6 +9,7 @@ import sys
 from contextlib import asynccontextmanager
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 import transformers
@@ -81,6 +82,23 @@ def save_model(folder):
 def save_adapter(folder, config, model="qwen2"):
     lora.add_adapter(tiny_model(model), config.model.lora).save_pretrained(folder, save_embedding_layers=False)
     return folder
+
+
+def test_with_a_token_the_server_has_no_port_and_only_its_user_can_open_its_socket(project, server, monkeypatch):
+    monkeypatch.setenv("TERCET_TOKEN", "secret")
+
+    async def scenario():
+        async with running(project.config()) as engine:
+            await engine.load(None, 0, EOS)
+            os.kill(server.calls("start")[0]["pid"], signal.SIGKILL)
+            await sample(engine)
+            start = server.calls("start")[1]
+            (socket,) = [Path(flag.removeprefix("--uds=")) for flag in start["arguments"] if "--uds=" in flag]
+            assert socket.is_socket() and socket.parent.stat().st_mode & 0o777 == 0o700
+            assert not psutil.Process(start["pid"]).net_connections("inet")
+            return socket
+
+    assert not asyncio.run(scenario()).parent.exists()
 
 
 def test_a_revision_is_what_the_server_starts_from_and_reads_again_after_sleep(project, server, tmp_path, monkeypatch):

@@ -57,4 +57,7 @@ async def answer(request):
 note(route="start", arguments=ARGUMENTS, pid=os.getpid())
 application = web.Application()
 application.router.add_route("*", "/{route:.*}", answer)
-web.run_app(application, host="127.0.0.1", port=int(FLAGS["--port"]), print=None)
+if "--uds" in FLAGS:
+    web.run_app(application, path=FLAGS["--uds"], print=None)
+else:
+    web.run_app(application, host="127.0.0.1", port=int(FLAGS["--port"]), print=None)

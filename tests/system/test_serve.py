@@ -146,6 +146,7 @@ def test_new_conversations_spread_over_the_engines_and_each_stays_on_its_own(cli
         ("/feedback", b'{"reward": NaN, "msg_ids": ["a"]}', 400, "finite"),
         ("/feedback", {"reward": 1, "msg_ids": []}, 400, "msg_ids"),
         ("/feedback", {"reward": 1, "msg_ids": ["a"], "taskid": 1}, 400, "taskid"),
+        ("/feedback", {"reward": 1, "msg_ids": [1] * 30_000}, 400, "more than 4,096 values"),
         ("/v1/embeddings", {}, 404, "/v1/embeddings"),
         ("/metrics", {}, 405, "POST"),
     ],
@@ -160,6 +161,29 @@ def test_bad_requests_get_openais_error_shape(served, path, body, status, says):
 def test_a_body_of_unknown_length_is_cut_off_and_other_sites_pages_are_refused(served):
     assert httpx2.post(f"{served.url}/feedback", content=(b" " * 1000 for _ in range(200))).status_code == 413
     assert httpx2.post(f"{served.url}/commit", headers={"origin": "https://example.invalid"}).status_code == 403
+    assert httpx2.post(f"{served.url}/commit", headers={"origin": "http://localhost:1"}).status_code == 403
+    renamed = {"host": "other.example"}
+    statuses = [httpx2.get(served.url + path, headers=renamed).status_code for path in ("/metrics", "/v1/models")]
+    assert statuses == [403, 403] and httpx2.get(f"{served.url}/health", headers=renamed).status_code == 200
+
+
+@pytest.mark.parametrize(
+    ("call", "fields", "says"),
+    [
+        ("Generate", {"text": "a" * 4_000_000}, "OUT_OF_RANGE.*4,000,0.. characters"),
+        ("Generate", {"messages_json": '[{"role": "user", "content": "\\ud800"}]'}, "INVALID_ARGUMENT"),
+        ("Generate", {"text": "a", "tools_json": json.dumps([{}] * 100_000)}, "INVALID_ARGUMENT.*maps and lists"),
+        ("Converse", {"earlier": [{}] * 100_000}, "INVALID_ARGUMENT.*maps and lists"),
+        ("Feedback", {"msg_ids": [""] * 1_000_000}, "INVALID_ARGUMENT.*values"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_call_past_a_limit_is_refused_with_the_cause(served, call, fields, says):
+    kind = episodes_pb2.FeedbackRequest if call == "Feedback" else getattr(explorer_pb2, f"{call}Request")
+    sampling = {} if call == "Feedback" else {"sampling": {"samples": 1, "max_new_tokens": 1}}
+    address = served.services("explorer")[0]["address"]
+    with rpc.blocking_channel(address) as channel, pytest.raises(grpc.RpcError, match=f"(?s){says}"):
+        getattr(explorer_pb2_grpc.ExplorerServiceStub(channel), call)(kind(**fields, **sampling))
 
 
 @pytest.mark.parametrize("setting", [{"temperature": 0}, {"top_p": 0.5}, {"extra_body": {"top_k": 2}}])

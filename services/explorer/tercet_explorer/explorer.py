@@ -1,7 +1,6 @@
 """The explorer service: a gRPC shell over the engines, and the loop that feeds them."""
 
 import asyncio
-import json
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from functools import partial
@@ -10,16 +9,12 @@ import grpc
 from prometheus_client import Gauge
 
 from tercet.chat import demonstrations
-from tercet.chat.renderer import Chat
 from tercet.config import Config
-from tercet.data.tasks import Demonstration
 from tercet.errors import TercetError
 from tercet.net import rpc
 from tercet.net.service import Addresses, until_first_ends
-from tercet.records import wire
 from tercet.v1 import explorer_pb2, explorer_pb2_grpc
 from tercet.v1.buffer_pb2_grpc import BufferServiceStub
-from tercet.v1.episodes_pb2_grpc import EpisodeServiceStub
 from tercet.weights.roads import Versions
 from tercet_explorer.claims import Claims
 from tercet_explorer.engine.base import LengthLimitError, WrongVersionError
@@ -47,8 +42,7 @@ class Explorer(ServeCalls, explorer_pb2_grpc.ExplorerServiceServicer):
         self._endpoint = None
         self._main: Claims | Endpoint  # the loop that decides which version the engines hold
         if config.is_serving:
-            episodes = EpisodeServiceStub(buffer)
-            self._endpoint = Endpoint(config, self._engines, loader, ledger, episodes, addresses.reachable)
+            self._endpoint = Endpoint(config, self._engines, loader, buffer, addresses.reachable)
             self._main = self._endpoint
         else:
             self._main = Claims(config, ledger, addresses.redis, addresses.reachable, loader)
@@ -91,29 +85,21 @@ class Explorer(ServeCalls, explorer_pb2_grpc.ExplorerServiceServicer):
     async def Tokenize(
         self, request: explorer_pb2.TokenizeRequest, context: rpc.Context
     ) -> explorer_pb2.TokenizeResponse:
-        async with self._loaded(context) as chat:
-            try:
-                given = json.loads(request.row_json)
-                row = Demonstration(given["prompt"], given["replies"], given.get("tools") or [])
-                group = await self._engines.tokenizer_thread(
-                    demonstrations.to_group, chat, self._engines.context, row, given["system"]
-                )
-            except (TypeError, LookupError, AttributeError) as error:
-                raise ValueError(f"row_json is not as the proto describes it: {error}") from None
-        return explorer_pb2.TokenizeResponse(group=wire.encode_group(group))
+        async with self._loaded(context):
+            return await self._generation.tokenize(request)
 
     @asynccontextmanager
-    async def _loaded(self, context: rpc.Context) -> AsyncIterator[Chat]:
-        """Yield the tokenizer if the engines are ready. Answer a caller's mistake in the block with its gRPC status."""
+    async def _loaded(self, context: rpc.Context) -> AsyncIterator[None]:
+        """Run the block if the engines are ready. Answer a caller's mistake in it with its gRPC status."""
         try:
             if not self._engines.chat or self._engines.all[0].version is None:
                 raise WrongVersionError("the explorer holds no weights yet")
-            yield self._engines.chat
+            yield
         except WrongVersionError as error:
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
         except (LengthLimitError, demonstrations.RowTooLongError) as error:
             await context.abort(grpc.StatusCode.OUT_OF_RANGE, str(error))
         except rpc.RefusedError as error:
-            await context.abort(error.code, str(error))
+            await context.abort(error.code, str(error)[: rpc.MAX_DETAIL_CHARS])
         except (ValueError, RecursionError, TercetError) as error:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error)[: rpc.MAX_DETAIL_CHARS])

@@ -5,23 +5,29 @@ from collections.abc import Sequence
 from contextlib import aclosing
 from dataclasses import replace
 
+from tercet.chat import demonstrations
 from tercet.chat.renderer import Chat, RenderedPrompt
 from tercet.config import Config
 from tercet.config.base import MAX_SAMPLES, MAX_TEMPERATURE, MIN_TEMPERATURE
 from tercet.data.shards import MAX_ROW_CHARS
+from tercet.data.tasks import Demonstration
+from tercet.records import wire
 from tercet.v1 import explorer_pb2
 from tercet.v1.common_pb2 import Sampling
 from tercet.v1.episodes_pb2 import Completion
 from tercet_explorer.apis import openai
+from tercet_explorer.apis.bodies import check_inner_json, read_json, without_blocking
 from tercet_explorer.engine.base import LengthLimitError, Reply, Request, check_prompt_length
 from tercet_explorer.engine.pool import Engines
 from tercet_explorer.serve.completions import Completer, end_early, model_name
 from tercet_explorer.serve.queries import Answer, Query
 from tercet_explorer.serve.stops import StopFinder
 
+_MAX_REPLIES = 3  # of a row: one for each role
+
 
 class Generation:
-    """Answers the calls `Converse` and `Generate`. Use it only once the engines have weights."""
+    """Answers the calls `Converse`, `Generate` and `Tokenize`. Use it only once the engines have weights."""
 
     def __init__(self, config: Config, engines: Engines) -> None:
         self._config, self._engines, self._model = config, engines, model_name(config)
@@ -30,9 +36,10 @@ class Generation:
     async def converse(self, request: explorer_pb2.ConverseRequest) -> explorer_pb2.ConverseResponse:
         """Answer a request in OpenAI's JSON, with the assignment's sampling settings in place of its own."""
         _check_sampling(request.sampling)
-        exchange = openai.Exchange(openai.parse_either(request.body_json), self._model)
+        body = request.body_json
+        exchange = await without_blocking(lambda: openai.Exchange(openai.parse_either(body), self._model), len(body))
         query = _with_sampling(exchange.query, request.sampling)
-        records = _EpisodeRecords(request.earlier)
+        records = _EpisodeRecords(request.earlier, self._engines.context)
         max_prompt_tokens = 0 if request.earlier else request.max_prompt_tokens  # it limits only the first prompt
         response = explorer_pb2.ConverseResponse()
         async for result in self._completer.complete(query, records, _version(request), max_prompt_tokens):
@@ -48,7 +55,7 @@ class Generation:
         sampling, chat = request.sampling, self._engines.chat
         _check_sampling(sampling)
         assert chat
-        prompt = await self._engines.tokenizer_thread(_rendered, chat, request)
+        prompt = await self._engines.tokenizer_thread(_rendered, chat, self._engines.context, request)
         check_prompt_length(prompt.tokens, request.max_prompt_tokens)
         sampled = Request(prompt.tokens, sampling.samples, sampling.max_new_tokens, sampling.temperature, sampling.seed)
         sampled.urgent = request.urgent
@@ -61,6 +68,13 @@ class Generation:
             prefilled_tokens=sampled.prefilled_tokens,
             cached_tokens=sampled.cached_tokens,
         )
+
+    async def tokenize(self, request: explorer_pb2.TokenizeRequest) -> explorer_pb2.TokenizeResponse:
+        """Turn given replies into a group."""
+        chat = self._engines.chat
+        assert chat
+        group = await self._engines.tokenizer_thread(_demonstrated, chat, self._engines.context, request.row_json)
+        return explorer_pb2.TokenizeResponse(group=group)
 
     async def _sample(self, chat: Chat, request: Request, version: int | None) -> list[StopFinder]:
         """Fill in a request's replies. Returns what says, for each, where it ends."""
@@ -85,7 +99,8 @@ class Generation:
 class _EpisodeRecords:
     """The completions that a workflow's episode has had so far, which come with its request."""
 
-    def __init__(self, earlier: Sequence[Completion]) -> None:
+    def __init__(self, earlier: Sequence[Completion], context: int) -> None:
+        self._context = context
         self._turns = {reply.turn_key: (completion, reply) for completion in earlier for reply in completion.choices}
         self.latest = Completion()
 
@@ -93,11 +108,17 @@ class _EpisodeRecords:
         for key in reversed(turn_keys):
             if key in self._turns:
                 completion, reply = self._turns[key]
+                self._check_ids(completion.prompt_tokens)
+                self._check_ids(reply.tokens)
                 return Completion(prompt_tokens=completion.prompt_tokens, choices=[reply], engine=completion.engine)
         return None
 
     async def record(self, completion: Completion) -> None:
         self.latest = completion
+
+    def _check_ids(self, tokens: Sequence[int]) -> None:
+        if not 0 < len(tokens) <= self._context or min(tokens) < 0:
+            raise ValueError("an earlier completion's prompt and replies should be token ids that fit in the context")
 
 
 def _version(request: explorer_pb2.GenerateRequest | explorer_pb2.ConverseRequest) -> int | None:
@@ -133,15 +154,37 @@ def _reply(chat: Chat, prompt: RenderedPrompt, reply: Reply, finder: StopFinder)
     )
 
 
-def _rendered(chat: Chat, request: explorer_pb2.GenerateRequest) -> RenderedPrompt:
-    if request.ByteSize() > MAX_ROW_CHARS:
+def _rendered(chat: Chat, context: int, request: explorer_pb2.GenerateRequest) -> RenderedPrompt:
+    size = request.ByteSize()
+    if size > MAX_ROW_CHARS:
         raise LengthLimitError(f"the prompt is larger than {MAX_ROW_CHARS:,} bytes")
+    tools = read_json(request.tools_json or "null", name="tools_json")
     match request.WhichOneof("prompt"):
         case "text":
-            return chat.render(request.text, request.system, request.tools_json)
+            check_inner_json([], tools, size)
+            return chat.render(request.text, request.system, tools)
         case "messages_json":
-            messages = json.loads(request.messages_json)
-            if not isinstance(messages, list):
-                raise ValueError("messages_json should hold a list of messages")
-            return chat.render(messages, request.system, request.tools_json)
+            messages = read_json(request.messages_json, name="messages_json")
+            if not isinstance(messages, list) or len(messages) > openai.MAX_MESSAGES:
+                raise ValueError(f"messages_json should hold a list of up to {openai.MAX_MESSAGES:,} messages")
+            check_inner_json(messages, tools, size)
+            return chat.render(messages, request.system, tools)
+    if len(request.tokens.ids) > context:  # before each becomes a Python object
+        raise LengthLimitError(f"the prompt has {len(request.tokens.ids):,} tokens; the model's context is {context:,}")
     return RenderedPrompt(list(request.tokens.ids), None, [])
+
+
+def _demonstrated(chat: Chat, context: int, row_json: str) -> bytes:
+    """A row's prompt and replies as a group on the wire."""
+    given = read_json(row_json, name="row_json")
+    try:
+        row = Demonstration(given["prompt"], given["replies"], given.get("tools") or [])
+        conversations = [row.prompt, *row.replies.values()]
+        messages = [message for part in conversations if isinstance(part, list) for message in part]
+        if len(messages) > openai.MAX_MESSAGES or len(row.replies) > _MAX_REPLIES:
+            raise ValueError(f"a row may have up to {openai.MAX_MESSAGES:,} messages and {_MAX_REPLIES} replies")
+        check_inner_json(messages, row.tools, len(row_json))
+        group = demonstrations.to_group(chat, context, row, given["system"])
+    except (TypeError, LookupError, AttributeError) as error:
+        raise ValueError(f"row_json is not as the proto describes it: {error}") from None
+    return wire.encode_group(group)

@@ -11,7 +11,7 @@ from tercet.net import rpc
 from tercet.v1 import episodes_pb2
 from tercet.v1 import explorer_pb2 as pb
 from tercet_explorer.apis import openai
-from tercet_explorer.apis.bodies import Json
+from tercet_explorer.apis.bodies import Json, without_blocking
 from tercet_explorer.serve.endpoint import Endpoint
 
 
@@ -23,7 +23,8 @@ class ServeCalls:
 
     async def Complete(self, request: pb.CompleteRequest, context: rpc.Context) -> pb.CompleteResponse:
         async with self._serving(context) as endpoint:
-            (body,) = [body async for body in self._complete(endpoint, request.body_json, stream=False)]
+            bodies = await self._complete(endpoint, request.body_json, stream=False)
+            (body,) = [body async for body in bodies]
         return pb.CompleteResponse(body_json=json.dumps(body), id=body["id"], texts=openai.texts_in(body))
 
     async def CompleteStream(
@@ -31,7 +32,7 @@ class ServeCalls:
     ) -> AsyncIterator[pb.CompleteStreamResponse]:
         async with (
             self._serving(context) as endpoint,
-            aclosing(self._complete(endpoint, request.body_json, stream=True)) as chunks,
+            aclosing(await self._complete(endpoint, request.body_json, stream=True)) as chunks,
         ):
             async for chunk in chunks:
                 yield pb.CompleteStreamResponse(chunk_json=json.dumps(chunk))
@@ -56,14 +57,18 @@ class ServeCalls:
         async with self._serving(context) as endpoint:
             return episodes_pb2.GetMetricsResponse(metrics=await endpoint.metrics())
 
-    def _complete(self, endpoint: Endpoint, body: str, *, stream: bool) -> AsyncGenerator[Json, None]:
+    async def _complete(self, endpoint: Endpoint, body: str, *, stream: bool) -> AsyncGenerator[Json, None]:
         limit = self._config.serve.max_body_bytes
-        if len(body) > limit:
+        if len(body) > limit or len(body.encode()) > limit:
             problem = f"The body is over {limit:,} bytes (`serve.max_body_bytes`)."
             raise rpc.RefusedError(grpc.StatusCode.OUT_OF_RANGE, problem)
-        request = openai.parse_either(body)
-        request.stream = stream
-        exchange = openai.Exchange(request, endpoint.model)
+
+        def read() -> openai.Exchange:
+            request = openai.parse_either(body)
+            request.stream = stream
+            return openai.Exchange(request, endpoint.model)
+
+        exchange = await without_blocking(read, len(body))
         return exchange.bodies(endpoint.complete(exchange.query))
 
     @asynccontextmanager
@@ -74,4 +79,4 @@ class ServeCalls:
         try:
             yield self._endpoint
         except rpc.RefusedError as error:
-            await context.abort(error.code, str(error))
+            await context.abort(error.code, str(error)[: rpc.MAX_DETAIL_CHARS])

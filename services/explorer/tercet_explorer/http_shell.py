@@ -4,9 +4,8 @@ import asyncio
 import json
 import logging
 import time
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator, Callable, Mapping
 from contextlib import aclosing
-from urllib.parse import urlsplit
 
 import grpc
 from starlette.applications import Starlette
@@ -19,12 +18,11 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tercet.config.serve import ServeConfig
-from tercet.net import http_server, rpc, security
+from tercet.net import browsers, http_server, rpc, security
 from tercet.net.service import listen, until_first_ends
 from tercet.v1.episodes_pb2 import FeedbackRequest
-from tercet_explorer.apis import openai
-from tercet_explorer.apis.bodies import Json, parse
-from tercet_explorer.apis.feedback import Commit, Feedback
+from tercet_explorer.apis import feedback, openai
+from tercet_explorer.apis.bodies import Json, parse, without_blocking
 from tercet_explorer.serve import prometheus
 from tercet_explorer.serve.endpoint import Endpoint
 
@@ -68,23 +66,25 @@ class Routes:
         return Starlette(routes=routes, middleware=[Middleware(_AccessCheck)], exception_handlers=handlers)
 
     async def _chat(self, request: Request) -> Response:
-        return self._complete(parse(openai.ChatRequest, await self._body(request)))
+        return await self._complete(openai.parse_chat, await self._body(request))
 
     async def _text(self, request: Request) -> Response:
-        return self._complete(parse(openai.TextRequest, await self._body(request)))
+        return await self._complete(openai.parse_text, await self._body(request))
 
-    def _complete(self, asked: openai.ChatRequest | openai.TextRequest) -> Response:
-        exchange = openai.Exchange(asked, self._endpoint.model)
+    async def _complete(
+        self, read: Callable[[bytes], openai.ChatRequest | openai.TextRequest], body: bytes
+    ) -> Response:
+        exchange = await without_blocking(lambda: openai.Exchange(read(body), self._endpoint.model), len(body))
         results = self._endpoint.complete(exchange.query)
-        return _CompletionResponse(exchange.bodies(results), stream=asked.stream)
+        return _CompletionResponse(exchange.bodies(results), stream=exchange.query.stream)
 
     async def _feedback(self, request: Request) -> Response:
-        feedback = parse(Feedback, await self._body(request))
-        response = await self._endpoint.feedback(FeedbackRequest(**feedback.model_dump()))
+        given = parse(feedback.Feedback, await self._body(request), feedback.LIMITS)
+        response = await self._endpoint.feedback(FeedbackRequest(**given.model_dump()))
         return JSONResponse(_SUCCESS | rpc.as_json(response))
 
     async def _commit(self, request: Request) -> Response:
-        commit = parse(Commit, await self._body(request) or b"{}")
+        commit = parse(feedback.Commit, await self._body(request) or b"{}", feedback.LIMITS)
         response = await self._endpoint.commit(commit.commit_id)
         return JSONResponse(_SUCCESS | rpc.as_json(response))
 
@@ -164,28 +164,22 @@ class _AccessCheck:
         self._app, self._token = app, security.token()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        objection = self._objection(scope["path"], Headers(scope=scope))
+        objection = self._objection(scope["method"], scope["path"], Headers(scope=scope))
         if objection:
             await objection(scope, receive, send)
         else:
             await self._app(scope, receive, send)
 
-    def _objection(self, path: str, headers: Headers) -> Response | None:
+    def _objection(self, method: str, path: str, headers: Headers) -> Response | None:
+        if path in ("/health", "/v1/health"):  # whatever name a load balancer calls it by
+            return None
         if self._token:
-            if path in ("/health", "/v1/health") or security.is_authorized(headers.get("authorization"), self._token):
+            if security.is_authorized(headers.get("authorization"), self._token):
                 return None
             return _error(401, "invalid_api_key", f"The API key should be this server's {security.TOKEN}.")
-        # Any web page can make its visitor's browser post to loopback.
-        if "origin" in headers and not security.is_loopback(_host_of(headers["origin"])):
-            return _error(403, "forbidden", "Requests from other sites' pages need a token.")
+        if problem := browsers.objection(method, headers):
+            return _error(403, "forbidden", f"{problem} A server with a {security.TOKEN} allows this.")
         return None
-
-
-def _host_of(origin: str) -> str:
-    try:
-        return urlsplit(origin).hostname or ""
-    except ValueError:
-        return ""
 
 
 def _on_error(request: Request, error: Exception) -> Response:

@@ -1,5 +1,6 @@
 """What every section of the config has in common."""
 
+import re
 from collections.abc import Callable, Sequence
 from typing import Annotated, Any, Literal, get_args
 
@@ -10,6 +11,8 @@ MAX_SAMPLES = 1024
 MAX_STEPS = 1 << 30
 MIN_TEMPERATURE = 0.01
 MAX_TEMPERATURE = 100.0
+
+_NOT_TEXT = re.compile("[\0\ud800-\udfff]")  # YAML can spell these, and no path, argument or database takes them
 
 Device = Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")]
 
@@ -38,6 +41,15 @@ class Section(BaseModel):
             inner = section_of(field)
             keys = f"; its keys are {', '.join(inner.model_fields)}" if inner else ""
             raise ValueError(f"this is not a true-or-false setting{keys}")
+        return value
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _texts_are_valid(cls, value: Any) -> Any:
+        for item in value if isinstance(value, list) else [value]:
+            if isinstance(item, str) and (found := _NOT_TEXT.search(item)):
+                kind = "a NUL" if found.group() == "\0" else "a lone surrogate"
+                raise ValueError(f"it holds {kind} ({found.group()!r}), which is not text")
         return value
 
 

@@ -17,6 +17,8 @@ from tercet.errors import TercetError
 from tercet.textfiles import read_text
 
 MAX_TEMPLATE_BYTES = 1 << 20
+MAX_PATH_BYTES = 2048  # half of Linux's limit, which leaves room for the files below a folder
+MAX_NAME_BYTES = 255
 
 
 class OverrideText(str):
@@ -31,7 +33,20 @@ class BaseFolders:
     working: Path
 
 
+def check_path(path: str) -> None:
+    """Raise ValueError for a path that no file can have."""
+    if "\0" in path:
+        raise ValueError("a path cannot hold a NUL")
+    encoded = os.fsencode(path)
+    if len(encoded) > MAX_PATH_BYTES:
+        raise ValueError(f"the path has {len(encoded):,} bytes; the limit is {MAX_PATH_BYTES:,}")
+    longest = max(map(len, encoded.split(b"/")))
+    if longest > MAX_NAME_BYTES:
+        raise ValueError(f"a name in the path has {longest:,} bytes; the limit is {MAX_NAME_BYTES}")
+
+
 def _absolute(path: str, base: Path) -> str:
+    check_path(path)
     return os.path.normpath(base / os.path.expanduser(path))  # noqa: PTH111 (Path raises for an unknown ~user)
 
 
@@ -91,7 +106,10 @@ def _validator(resolve: Callable[[str, BaseFolders], str]) -> Callable[[Any, Val
 
     def validate(value: Any, info: ValidationInfo) -> Any:
         if isinstance(value, str) and value and isinstance(info.context, BaseFolders):
-            return resolve(value, info.context)
+            try:
+                return resolve(value, info.context)
+            except OSError as error:
+                raise ValueError(f"{error.filename} cannot be reached: {error.strerror}") from None
         return value
 
     return validate

@@ -40,6 +40,7 @@ def serve_until_interrupted(app: ASGIApp, listener: socket.socket) -> None:
 def _settings(app: ASGIApp, **options: Any) -> uvicorn.Config:
     settings = uvicorn.Config(
         app,
+        http="h11",  # it limits the size of the headers, which httptools does not
         lifespan="off",
         ws="none",
         log_config=None,

@@ -3,7 +3,7 @@
 import socket
 
 from tercet.errors import LocalError
-from tercet.net import security
+from tercet.net import browsers, security
 
 
 def serve(address: str) -> None:
@@ -21,8 +21,11 @@ def serve(address: str) -> None:
     metrics, token = make_asgi_app(), security.token()
 
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
-        if token and not security.is_authorized(Headers(scope=scope).get("authorization"), token):
+        headers = Headers(scope=scope)
+        if token and not security.is_authorized(headers.get("authorization"), token):
             await Response(status_code=401, headers={"WWW-Authenticate": "Bearer"})(scope, receive, send)
+        elif not token and (objection := browsers.objection(scope["method"], headers)):
+            await Response(objection, 403, media_type="text/plain")(scope, receive, send)
         else:
             await metrics(scope, receive, send)
 

@@ -16,11 +16,12 @@ from grpc_reflection.v1alpha import reflection
 
 from tercet.errors import LocalError, ReplacedError
 from tercet.net import security
+from tercet.net.rpc_limits import MAX_MESSAGE_BYTES as MAX_MESSAGE_BYTES
+from tercet.net.rpc_limits import RequestLimits
 from tercet.net.rpc_tokens import BlockingBearer, Guard, StreamBearer, UnaryBearer
 
 log = logging.getLogger(__name__)
 
-MAX_MESSAGE_BYTES = 128 << 20
 CALL_TIMEOUT_S = 30
 RECONNECT_TIMEOUT_S = 300
 MAX_DETAIL_CHARS = 1000  # of an error's message, which may quote a request, and has to fit in gRPC's headers
@@ -108,7 +109,7 @@ async def serving(
     """
     token = security.token()
     guards = [Guard(token)] if token else []
-    server = grpc.aio.server(options=_SERVER_OPTIONS, interceptors=guards)
+    server = grpc.aio.server(options=_SERVER_OPTIONS, interceptors=[*guards, RequestLimits()])
     names = []
     for add, servicer in servicers:
         add(servicer, server)

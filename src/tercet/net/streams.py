@@ -13,13 +13,16 @@ from redis.backoff import NoBackoff
 
 from tercet.errors import TercetError
 from tercet.net import security
-from tercet.records.wire import MalformedError, pack, unpack
+from tercet.records.counts import Limits
+from tercet.records.wire import MalformedError, check_limits, pack, unpack
 
 EXPERIENCES = "tercet:experiences"
 RUN_ENDED = "tercet:ended"  # how workers, which have no channel to the buffer, learn of the end
 CONSUMER_GROUP = "readers"
 EXPERIENCE_WINDOW = 1024
 FULL_STREAM_TIMEOUT_S = 600.0
+SETBACK = Limits(size=1 << 20, values=256, objects=16)
+_MAX_SETBACK_CHARS = 1 << 15  # of each of its texts, which keeps it within that size
 
 # redis-py's default of 5 s would end calls to a server that is merely busy.
 _SOCKET_TIMEOUT_S = 30
@@ -46,16 +49,25 @@ class Setback:
     detail: str = ""
 
     def fields(self) -> Fields:
-        return {b"setback": pack(asdict(self))}
+        """Its stream entry. A detail may quote the user's data, so it is shortened and made valid text."""
+        return {b"setback": pack({name: _storable(text) for name, text in asdict(self).items()})}
 
     @classmethod
     def decode(cls, payload: bytes) -> "Setback":
+        check_limits(payload, SETBACK)
         message = unpack(payload)
         values: list[Any] = [message.get(name, "") for name in ("lease", "kind", "reason", "detail")]
         is_text = all(isinstance(value, str) and "\0" not in value for value in values)
         if not is_text or message.get("kind") not in get_args(Kind):
             raise MalformedError("a setback needs a lease, a known kind and a reason, all as text")
         return cls(*values)
+
+
+def _storable(text: str) -> str:
+    """The start of a text, with its NULs and lone surrogates escaped."""
+    if len(text) > _MAX_SETBACK_CHARS:
+        text = f"{text[:_MAX_SETBACK_CHARS]}... ({len(text):,} characters in all)"
+    return text.replace("\0", "\\0").encode(errors="backslashreplace").decode()
 
 
 def check_url(url: str) -> None:

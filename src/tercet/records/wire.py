@@ -1,15 +1,16 @@
 """Groups as msgpack. Decoding checks everything, since anyone who can reach Redis can write to the stream."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Annotated, Any, Literal
 
 import msgpack
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import BaseModel, ConfigDict, Field, JsonValue, ValidationError
+from pydantic import BaseModel, ConfigDict, FailFast, Field, ValidationError, field_validator
 
 from tercet.errors import TercetError, first_line
+from tercet.records import counts
 from tercet.records.experience import Experience, Group
 from tercet.v1.episodes_pb2 import Completion
 
@@ -17,13 +18,16 @@ FORMAT = 1
 MAX_GROUP_BYTES = 64 << 20
 MAX_EXPERIENCES = 4096
 MAX_NUMBER = 1e30  # so that sums and variances stay finite
-_MAX_ARRAY_ITEMS = 1 << 20
-_MAX_MAP_ITEMS = 1 << 16
+MAX_INFO_DEPTH = 256
+MAX_LIST_ITEMS = 1 << 20
+MAX_MAP_ITEMS = 1 << 16
+GROUP = counts.Limits(size=MAX_GROUP_BYTES, values=1 << 22, objects=1 << 19)
 _ITEM_BYTES = 4  # of a token id, and of a log-probability
 
 Identifier = Annotated[str, Field(min_length=1, max_length=200, pattern=r"^[^\x00]*$")]
 Count = Annotated[int, Field(ge=0, lt=1 << 31)]
 Number = Annotated[float, Field(ge=-MAX_NUMBER, le=MAX_NUMBER)]
+_PLAIN_TYPES = frozenset([str, int, bool, type(None)])
 
 
 class MalformedError(TercetError):
@@ -31,6 +35,7 @@ class MalformedError(TercetError):
 
 
 class _Record(BaseModel):
+    # Lists and maps fail fast, since an error for each of their items would cost far more than the items.
     # Unknown fields are ignored, so that a writer may be newer than its reader.
     model_config = ConfigDict(strict=True, allow_inf_nan=False)
 
@@ -44,22 +49,47 @@ class _ExperienceRecord(_Record):
     mask: bytes
     logprobs: bytes | None = None
     reward: Number | None = None
-    rewards: dict[str, Number | None] = {}
+    rewards: Annotated[dict[str, Number | None], FailFast()] = {}
     version: Count | None = None
     sampling: _SamplingRecord = _SamplingRecord()
     role: Literal["chosen", "rejected", "demonstration"] | None = None
     finish_reason: Identifier | None = None
     episode: Count | None = None
     turn: Count = 0
-    info: dict[str, JsonValue] = {}
+    info: Annotated[dict[str, Any], FailFast()] = {}
+
+    @field_validator("info")
+    @classmethod
+    def _holds_only_json(cls, info: dict[str, Any]) -> dict[str, Any]:
+        """Check it in place. Pydantic's own `JsonValue` would copy it, and describe each of a million faults."""
+        level: list[Any] = [info]
+        for _ in range(MAX_INFO_DEPTH):
+            level = [inner for outer in level for inner in _objects_in(outer)]
+            if not level:
+                return info
+        raise ValueError(f"it is nested more than {MAX_INFO_DEPTH} deep")
+
+
+def _objects_in(outer: dict[Any, Any] | list[Any]) -> Iterator[Any]:
+    """Yield the maps and lists in a map or list. Raises ValueError if it has anything that JSON cannot hold."""
+    if isinstance(outer, dict) and not all(isinstance(key, str) for key in outer):
+        raise ValueError("its keys should be text")
+    for value in outer.values() if isinstance(outer, dict) else outer:
+        kind = type(value)
+        if kind in _PLAIN_TYPES:
+            continue
+        if kind is dict or kind is list:
+            yield value
+        elif kind is not float or not math.isfinite(value):
+            raise ValueError("it should hold only text, finite numbers, booleans, nil, lists and maps")
 
 
 class _GroupRecord(_Record):
     table: Identifier
     id: Identifier
     task_id: int | str | None = None
-    experiences: list[_ExperienceRecord] = Field(min_length=1, max_length=MAX_EXPERIENCES)
-    metrics: dict[str, Number] = {}
+    experiences: list[_ExperienceRecord] = Field(min_length=1, max_length=MAX_EXPERIENCES, fail_fast=True)
+    metrics: Annotated[dict[str, Number], FailFast()] = {}
     error: str | None = None
     baseline: Number | None = None
     baseline_scale: float = Field(1.0, ge=1e-6, le=MAX_NUMBER)
@@ -79,12 +109,25 @@ def _as_plain(value: Any) -> Any:
     raise TypeError(f"a {type(value).__name__} cannot be stored; use text, numbers, lists and dicts")
 
 
+def check_limits(payload: bytes, limits: counts.Limits = GROUP) -> counts.Counts:
+    """Count a message that has just arrived, before it is unpacked. Raises MalformedError if it is past a limit.
+
+    What is already stored is not held to these limits, since an earlier release may have taken it.
+    """
+    try:
+        return counts.count_msgpack(payload, limits)
+    except counts.TooLargeError as error:
+        raise MalformedError(f"the message is too large: {error}") from None
+    except ValueError as error:
+        raise MalformedError(f"not msgpack: {first_line(error)}") from None
+
+
 def unpack(payload: bytes) -> dict[str, Any]:
     """The map that `pack` was given. Raises MalformedError for anything else, or for another format."""
     if len(payload) > MAX_GROUP_BYTES:
         raise MalformedError(f"the message has {len(payload):,} bytes; the limit is {MAX_GROUP_BYTES:,}")
     try:
-        message = msgpack.unpackb(payload, max_array_len=_MAX_ARRAY_ITEMS, max_map_len=_MAX_MAP_ITEMS)
+        message = msgpack.unpackb(payload, max_array_len=MAX_LIST_ITEMS, max_map_len=MAX_MAP_ITEMS)
     except (ValueError, TypeError, OverflowError, msgpack.UnpackException) as error:
         raise MalformedError(f"not msgpack: {first_line(error)}") from None
     if not isinstance(message, dict):
@@ -145,12 +188,16 @@ def count_prompt_tokens(group: Group, completions: Iterable[Completion]) -> None
 
 
 def decode_group(payload: bytes, vocab_size: int | None = None) -> Group:
-    """Read a group, and check all of it. Raises MalformedError, also for a token id from `vocab_size` up."""
+    """Read a group, and check all of it. Raises MalformedError, also for a token id from `vocab_size` up.
+
+    Call `check_limits` first on one that comes from outside.
+    """
     try:
         group = _GroupRecord.model_validate(unpack(payload))
     except ValidationError as error:
-        problem = error.errors()[0]
-        raise MalformedError(f"{'.'.join(map(str, problem['loc'])):.200}: {problem['msg']}") from None
+        problem = error.errors(include_input=False)[0]
+        place, reason = ".".join(map(str, problem["loc"])), problem["msg"].removeprefix("Value error, ")
+        raise MalformedError(f"{place:.200}: {reason}") from None
     experiences = [_decode_experience(record) for record in group.experiences]
     _check_values(group.experiences, vocab_size)
     roles = {experience.role for experience in experiences}

@@ -8,11 +8,12 @@ from tercet.net import rpc
 from tercet.v1 import episodes_pb2 as pb
 from tercet.v1 import episodes_pb2_grpc
 from tercet_buffer.calls import Calls
-from tercet_buffer.serve import completions
+from tercet_buffer.serve import completions, feedback
 from tercet_buffer.serve.served import ServedEpisodes
 from tercet_buffer.shells.refusals import as_status
 
 TRAINER_WAIT_S = 20
+MAX_TURN_KEYS = 1024  # each is a query
 
 
 class EpisodeService(episodes_pb2_grpc.EpisodeServiceServicer):
@@ -28,11 +29,16 @@ class EpisodeService(episodes_pb2_grpc.EpisodeServiceServicer):
         self, request: pb.RecordCompletionRequest, context: rpc.Context
     ) -> pb.RecordCompletionResponse:
         async with as_status(context):
-            await self._calls.run(self._served.record, request.completion)
+            completion = request.completion
+            for name in (completion.id, completion.opening, *(reply.turn_key for reply in completion.choices)):
+                feedback.check_name(name, "A completion's id or digest")
+            await self._calls.run(self._served.record, completion)
         return pb.RecordCompletionResponse()
 
     async def FindTurn(self, request: pb.FindTurnRequest, context: rpc.Context) -> pb.FindTurnResponse:
         async with as_status(context):
+            if len(request.turn_keys) > MAX_TURN_KEYS:
+                raise ValueError(f"turn_keys should list up to {MAX_TURN_KEYS:,} keys.")
             return pb.FindTurnResponse(completion=await self._calls.read(completions.find_turn, request.turn_keys))
 
     async def Feedback(self, request: pb.FeedbackRequest, context: rpc.Context) -> pb.FeedbackResponse:

@@ -24,6 +24,6 @@ async def as_status(context: rpc.Context) -> AsyncIterator[None]:
     except OutOfRangeError as error:
         await context.abort(grpc.StatusCode.OUT_OF_RANGE, str(error))
     except rpc.RefusedError as error:
-        await context.abort(error.code, str(error))
+        await context.abort(error.code, str(error)[:_MAX_DETAIL])
     except BAD_INPUT as error:
         await context.abort(grpc.StatusCode.INVALID_ARGUMENT, first_line(error)[:_MAX_DETAIL])

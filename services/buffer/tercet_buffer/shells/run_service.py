@@ -14,6 +14,7 @@ from tercet_buffer.transport import BatchSender
 
 # A renewal waits this long for one of its leases to end, so that the explorer hears of that at once.
 _RENEW_WAIT_S = 1
+MAX_ADDRESS_CHARS = 1000
 
 
 class RunService(buffer_pb2_grpc.BufferServiceServicer):
@@ -29,11 +30,13 @@ class RunService(buffer_pb2_grpc.BufferServiceServicer):
 
     async def Claim(self, request: pb.ClaimRequest, context: rpc.Context) -> pb.ClaimResponse:
         async with as_status(context):
+            _check_address(request.address)
             return await self._calls.run(self._ledger.claim, request.address, request.limit)
 
     async def Renew(self, request: pb.RenewRequest, context: rpc.Context) -> pb.RenewResponse:
         if request.lost:
-            await self._calls.run(self._ledger.give_back, request.lost)
+            async with as_status(context):
+                await self._calls.run(self._ledger.give_back, request.lost)
         deadline = time.monotonic() + _RENEW_WAIT_S
         while True:
             change = self._calls.next_change
@@ -43,7 +46,9 @@ class RunService(buffer_pb2_grpc.BufferServiceServicer):
             await wait(change, deadline - time.monotonic())
 
     async def AttachTrainer(self, request: pb.AttachTrainerRequest, context: rpc.Context) -> pb.AttachTrainerResponse:
-        return await self._calls.run(self._ledger.attach_trainer, request.address)
+        async with as_status(context):
+            _check_address(request.address)
+            return await self._calls.run(self._ledger.attach_trainer, request.address)
 
     async def SendBatches(self, request: pb.SendBatchesRequest, context: rpc.Context) -> pb.SendBatchesResponse:
         async with as_status(context):
@@ -75,5 +80,13 @@ class RunService(buffer_pb2_grpc.BufferServiceServicer):
         return pb.RecordFinalResponse()
 
     async def Fail(self, request: pb.FailRequest, context: rpc.Context) -> pb.FailResponse:
-        await self._calls.run(self._ledger.fail, request.reason or "No reason was given.", request.explorer)
+        async with as_status(context):
+            _check_address(request.explorer)
+            await self._calls.run(self._ledger.fail, request.reason or "No reason was given.", request.explorer)
         return pb.FailResponse()
+
+
+def _check_address(address: str) -> None:
+    """Raise if an address is too long to go in every status."""
+    if len(address) > MAX_ADDRESS_CHARS:
+        raise ValueError(f"an address should be host:port, in up to {MAX_ADDRESS_CHARS:,} characters")

@@ -1,12 +1,14 @@
 """A gRPC shell over the tables: it checks requests, and does the waiting."""
 
-from collections.abc import AsyncIterator
+import asyncio
+from collections.abc import AsyncIterator, Sequence
 from functools import partial
 
 import grpc
 
 from tercet.config.base import MAX_STEPS
 from tercet.net import rpc
+from tercet.records import counts, wire
 from tercet.v1 import tables_pb2 as pb
 from tercet.v1 import tables_pb2_grpc
 from tercet_buffer.calls import Calls
@@ -18,6 +20,8 @@ from tercet_buffer.tables import stored
 from tercet_buffer.tables.sampling import Order, Sampler
 
 MAX_GROUPS = 10_000
+MAX_WRITE_VALUES = 1 << 24  # in all of a write's groups together
+MAX_WRITE_OBJECTS = 1 << 21
 MAX_TABLES = 64
 MAX_WAIT_S = 3600
 MAX_NAME = 200
@@ -25,6 +29,7 @@ MIN_HOLD_S = 0.1
 DEFAULT_HOLD_S = 30
 MIN_SHARE, MAX_SHARE = 1e-9, 1e9
 _MESSAGE_BYTES = 1 << 20
+_UNCOUNTED_BYTES = MAX_WRITE_OBJECTS  # a value takes a byte at least, so a smaller write is within both limits
 _POLICIES: dict[int, Order] = {
     pb.POLICY_UNSPECIFIED: "fifo",
     pb.POLICY_FIFO: "fifo",
@@ -42,7 +47,10 @@ class TableService(tables_pb2_grpc.TableServiceServicer):
         async with as_status(context):
             _within(len(request.groups), 0, MAX_GROUPS, "the number of groups")
             _within(request.timeout_s, 0, MAX_WAIT_S, "timeout_s")
-            new_groups = await self._writes.write(request.groups, request.timeout_s)
+            payloads = list(request.groups)
+            if sum(map(len, payloads)) > _UNCOUNTED_BYTES:
+                await asyncio.to_thread(_check_totals, payloads)
+            new_groups = await self._writes.write(payloads, request.timeout_s)
         if new_groups is None:
             await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, "the table has `buffer.capacity` unread groups")
         return pb.WriteResponse(stored=new_groups)
@@ -85,6 +93,22 @@ class TableService(tables_pb2_grpc.TableServiceServicer):
 
     async def ListTables(self, request: pb.ListTablesRequest, context: rpc.Context) -> pb.ListTablesResponse:
         return pb.ListTablesResponse(tables=await self._calls.read(count_tables))
+
+
+def _check_totals(payloads: Sequence[bytes]) -> None:
+    """Raise if a write's groups hold too much, alone or together."""
+    total = counts.Counts(0, 0)
+    for index, payload in enumerate(payloads):
+        try:
+            found = wire.check_limits(payload)
+        except wire.MalformedError as error:
+            raise wire.MalformedError(f"group {index}: {error}") from None
+        total = counts.Counts(total.values + found.values, total.objects + found.objects)
+        if total.values > MAX_WRITE_VALUES or total.objects > MAX_WRITE_OBJECTS:
+            raise ValueError(
+                f"a write may hold {MAX_WRITE_VALUES:,} values, and {MAX_WRITE_OBJECTS:,} maps and lists. "
+                "Send its groups in several writes"
+            )
 
 
 def _sampler(request: pb.ReadRequest) -> Sampler:

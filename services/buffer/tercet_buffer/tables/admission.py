@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import sqlalchemy as sa
 
 from tercet.config import BufferOnlyConfig, Config
-from tercet.config.base import MAX_TEMPERATURE, MIN_TEMPERATURE
+from tercet.config.base import MAX_SAMPLES, MAX_TEMPERATURE, MIN_TEMPERATURE
 from tercet.models.source import Limits, model_limits
 from tercet.records import wire
 from tercet.records.experience import Group
@@ -36,8 +36,18 @@ class Admission:
         self._vocab_size = min(vocab_sizes, default=None)
 
     def decode(self, payload: bytes) -> Group:
-        """Decode a group. Refuses whatever would stop the trainer, which could never get past a batch that held it."""
+        """Decode a group that has just arrived. It must be within the limits on a group, and fit the run."""
+        wire.check_limits(payload)
+        return self.decode_stored(payload)
+
+    def decode_stored(self, payload: bytes) -> Group:
+        """Decode a group, but for its `info`, which stays in the payload.
+
+        Refuses whatever would stop the trainer, which could never get past a batch that held it.
+        """
         group = wire.decode_group(payload, self._vocab_size)
+        for experience in group.experiences:
+            experience.info = {}  # the buffer has no use for it, and holds thousands of decoded groups at a time
         if group.table not in self.roles.trained:
             return group
         for experience in group.experiences:
@@ -51,12 +61,14 @@ class Admission:
     def check_completion(self, completion: Completion) -> None:
         """Refuse a served completion that would stop a commit, or the trainer after it."""
         prompt, replies = completion.prompt_tokens, completion.choices
-        for tokens in (prompt, *(reply.tokens for reply in replies)):
-            if not tokens or min(tokens) < 0 or max(tokens) >= (self._vocab_size or math.inf):
-                raise wire.MalformedError("a prompt or reply is empty, or has a token id outside the vocabulary")
+        if len(replies) > MAX_SAMPLES:
+            raise wire.MalformedError(f"a completion may have up to {MAX_SAMPLES:,} choices")
         longest = max((len(reply.tokens) for reply in replies), default=0)
         if not replies or len(prompt) + longest > (self._context or math.inf):
             raise wire.MalformedError("a completion needs choices that fit in the model's context")
+        for tokens in (prompt, *(reply.tokens for reply in replies)):
+            if not tokens or min(tokens) < 0 or max(tokens) >= (self._vocab_size or math.inf):
+                raise wire.MalformedError("a prompt or reply is empty, or has a token id outside the vocabulary")
         for reply in replies:
             if len(reply.logprobs) != len(reply.tokens) or not math.isfinite(sum(reply.logprobs)):
                 raise wire.MalformedError("each sampled token needs a finite log-probability")

@@ -2,9 +2,13 @@
 
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, ConfigDict
+from pydantic import BeforeValidator, ConfigDict, FailFast
 
-from tercet_explorer.apis.bodies import JsonObject, as_list
+from tercet.records.counts import Limits
+from tercet_explorer.apis.bodies import BODY, JsonObject, as_list
+
+# Of either body. The buffer takes 1,024 `msg_ids` of 200 characters.
+LIMITS = Limits(size=BODY.size, values=4096, objects=16)
 
 
 def _as_text(value: Any) -> Any:
@@ -18,7 +22,7 @@ class Feedback(JsonObject):
     model_config = ConfigDict(extra="forbid")  # a mistyped task_id would silently leave episodes ungrouped
 
     reward: float
-    msg_ids: Annotated[list[str], BeforeValidator(as_list)]
+    msg_ids: Annotated[list[str], FailFast(), BeforeValidator(as_list)]
     task_id: _Id = ""
     run_id: _Id = ""
 

@@ -11,13 +11,14 @@ from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal
 
 import grpc
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, FailFast, Field, model_validator
 
 from tercet.chat.messages import ChatMessage, read_messages, read_tools
 from tercet.config.base import MAX_TEMPERATURE
+from tercet.data.tasks import Tools
 from tercet.errors import TercetError
 from tercet.net.rpc import MAX_DETAIL_CHARS, RefusedError
-from tercet_explorer.apis.bodies import Json, JsonObject, as_list, parse
+from tercet_explorer.apis.bodies import Json, JsonObject, as_list, check_inner_json, read_json, validate
 from tercet_explorer.serve.queries import Answer, Logprob, Piece, Query
 
 MAX_CHOICES = 128
@@ -39,6 +40,10 @@ def _one_prompt(value: Any) -> Any:
     return value
 
 
+# Long lists fail fast, since an error for each of their items would cost far more than the items.
+_Objects = Annotated[list[dict[str, Any]], Field(max_length=MAX_TOOLS), FailFast()]
+
+
 class RequestMessage(JsonObject):
     """The fields of a message that are read. What is in them is left to `read_messages`."""
 
@@ -47,7 +52,7 @@ class RequestMessage(JsonObject):
     reasoning_content: str | None = None
     reasoning: Any = None
     name: str | None = None
-    tool_calls: list[dict[str, Any]] = Field(default_factory=list, max_length=MAX_TOOLS)
+    tool_calls: _Objects = Field(default_factory=list)
     tool_call_id: str | None = None
 
 
@@ -132,8 +137,8 @@ class CompletionRequest(JsonObject):
 
 
 class ChatRequest(CompletionRequest):
-    messages: list[RequestMessage] = Field(min_length=1, max_length=MAX_MESSAGES)
-    tools: list[dict[str, Any]] = Field(default_factory=list, max_length=MAX_TOOLS)
+    messages: list[RequestMessage] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
+    tools: _Objects = Field(default_factory=list)
     tool_choice: str = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
@@ -154,12 +159,18 @@ class ChatRequest(CompletionRequest):
         return replace(
             self._shared_query("chatcmpl"),
             messages=self._read_messages(),
-            tools=read_tools(self.tools) if self.tool_choice == "auto" else [],
+            tools=self._read_tools() if self.tool_choice == "auto" else [],
             reasoning_effort=self.reasoning_effort,
             separate_reasoning=self.separate_reasoning,
             one_call=not self.parallel_tool_calls,
             alternatives=self.top_logprobs if self.logprobs else None,
         )
+
+    def _read_tools(self) -> Tools:
+        try:
+            return read_tools(self.tools)
+        except TercetError as error:
+            raise RefusedError(grpc.StatusCode.INVALID_ARGUMENT, str(error)[:MAX_DETAIL_CHARS], "tools") from None
 
     def _read_messages(self) -> list[ChatMessage]:
         try:
@@ -169,7 +180,7 @@ class ChatRequest(CompletionRequest):
 
 
 class TextRequest(CompletionRequest):
-    prompt: Annotated[str | list[int], BeforeValidator(_one_prompt)]
+    prompt: Annotated[str | Annotated[list[int], Field(fail_fast=True)], BeforeValidator(_one_prompt)]
     logprobs: int | None = Field(None, ge=0, le=MAX_ALTERNATIVES)
 
     def as_query(self) -> Query:
@@ -184,11 +195,26 @@ class AnyRequest(JsonObject):
     stream: bool = False
 
 
-def parse_either(body: str) -> ChatRequest | TextRequest:
+def parse_chat(body: bytes | str) -> ChatRequest:
+    return _chat_request(read_json(body), len(body))
+
+
+def parse_text(body: bytes | str) -> TextRequest:
+    return validate(TextRequest, read_json(body))
+
+
+def parse_either(body: bytes | str) -> ChatRequest | TextRequest:
     """Parse a text request if the body has a `prompt`, and else a chat request."""
-    if parse(AnyRequest, body).prompt is None:
-        return parse(ChatRequest, body)
-    return parse(TextRequest, body)
+    data = read_json(body)
+    if validate(AnyRequest, data).prompt is None:
+        return _chat_request(data, len(body))
+    return validate(TextRequest, data)
+
+
+def _chat_request(data: Any, size: int) -> ChatRequest:
+    request = validate(ChatRequest, data)
+    check_inner_json(data["messages"], request.tools, size)
+    return request
 
 
 class Exchange:

@@ -4,15 +4,15 @@ import asyncio
 from collections import Counter
 from contextlib import ExitStack
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 from tercet import run_folder
-from tercet.chat.renderer import Chat
 from tercet.config import Config
 from tercet.net.service import SerialThread, until_first_ends
 from tercet.v1.common_pb2 import Snapshot
 from tercet.weights.roads import Versions
 from tercet_explorer.engine.base import Engine
+from tercet_explorer.engine.bounded_chat import BoundedChat
 from tercet_explorer.engine.idle import IdleEngine, finds_model
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ class Engines:
         else:
             self.all = [make_engine(config, index, buffer) for index in range(config.rollout.engine_count)]
         self.tokenizer_thread, self._file_thread = SerialThread("tokenizer"), SerialThread("versions")
-        self.chat: Chat | None = None  # the trainer saves the tokenizer with version 0
+        self.chat: BoundedChat | None = None  # the trainer saves the tokenizer with version 0
         self._times_chosen: Counter[int] = Counter()
         self._open: dict[Engine, _OpenVersion] = {}  # what vLLM servers have loaded
 
@@ -74,6 +74,7 @@ class Engines:
                     await engine.load(folder, weights.step, end_tokens)
         assert self.chat
         self.chat.format.also_ends_at(engines[0].end_tokens)
+        self.chat.context = engines[0].context
 
     def choose(self, preferred: int | None = None) -> int:
         """The index of the engine for a request: the preferred one if it has weights, or else the least busy."""
@@ -106,9 +107,9 @@ class Engines:
         """Load the run's tokenizer, if that has not been done. Returns the tokens that end a turn."""
         if self.chat is None:
             if weights.folder.startswith(run_folder.VERSIONS):
-                self.chat = Chat(self._config, self._versions.tokenizer(weights))
+                self.chat = BoundedChat(self._config, self._versions.tokenizer(weights))
             else:
-                self.chat = Chat.of_run(self._config)
+                self.chat = cast(BoundedChat, BoundedChat.of_run(self._config))
         return sorted(self.chat.format.end_tokens)
 
 

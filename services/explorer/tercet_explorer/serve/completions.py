@@ -68,7 +68,7 @@ class Completer:
         except LengthLimitError as error:
             param = "messages" if query.prompt is None else "prompt"
             raise RefusedError(grpc.StatusCode.OUT_OF_RANGE, f"The prompt is too long: {error}.", param) from None
-        except (ValueError, TercetError) as error:
+        except (ValueError, RecursionError, TercetError) as error:
             raise RefusedError(grpc.StatusCode.INVALID_ARGUMENT, str(error)[:MAX_DETAIL_CHARS]) from None
 
     async def _complete(
@@ -108,18 +108,10 @@ class Completer:
         if isinstance(query.prompt, list):
             return _Prompt(query.prompt)
         if isinstance(query.prompt, str):
-            self._check_length(query.prompt)
             return _Prompt(await on_thread(self._chat.encode_raw, query.prompt))
         conversation = await on_thread(Conversation, self._chat, query)
-        self._check_length(conversation.text)
         earlier = await records.find_turn(conversation.turn_keys) if conversation.turn_keys else None
         return _Prompt(await on_thread(conversation.prompt_tokens, earlier), conversation, earlier)
-
-    def _check_length(self, text: str) -> None:
-        """Refuse a text that cannot fit. Tokenizing megabytes takes seconds, for which every other query would wait."""
-        context = self._engines.context
-        if len(text) > context and len(text) > context * self._chat.longest_token:
-            raise LengthLimitError(f"it has {len(text):,} characters; the model's context is {context:,} tokens")
 
     def _settings(self, query: Query) -> Completion:
         """A new completion with the sampling settings: the query's, and the run's where it has none."""

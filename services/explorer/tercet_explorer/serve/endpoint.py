@@ -5,23 +5,22 @@ import uuid
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import grpc
+from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from tercet.config import Config
 from tercet.net import rpc
 from tercet.net.service import wait
 from tercet.v1 import episodes_pb2 as pb
-from tercet.v1.buffer_pb2 import ClaimRequest, GetStatusRequest
+from tercet.v1.buffer_pb2 import ClaimRequest
+from tercet.v1.buffer_pb2_grpc import BufferServiceStub
+from tercet.v1.episodes_pb2_grpc import EpisodeServiceStub
 from tercet_explorer.engine.pool import Engines, version_number
 from tercet_explorer.loader import POLL_S, Loader
 from tercet_explorer.serve.completions import Completer, model_name
 from tercet_explorer.serve.queries import Answer, Piece, Query
-
-if TYPE_CHECKING:
-    from tercet.v1.buffer_pb2_grpc import BufferServiceAsyncStub
-    from tercet.v1.episodes_pb2_grpc import EpisodeServiceAsyncStub
 
 _HEALTH_TIMEOUT_S = 2
 _UNHEALTHY_POLL_S = 0.1
@@ -38,11 +37,12 @@ class Endpoint:
         config: Config,
         engines: Engines,
         loader: Loader,
-        buffer: "BufferServiceAsyncStub",
-        episodes: "EpisodeServiceAsyncStub",
+        buffer: grpc.aio.Channel,
         address: str,
     ) -> None:
-        self._config, self._engines, self._buffer, self._episodes = config, engines, buffer, episodes
+        self._config, self._engines = config, engines
+        self._buffer, self._episodes = BufferServiceStub(buffer), EpisodeServiceStub(buffer)
+        self._buffer_health: Any = health_pb2_grpc.HealthStub(buffer)
         self._address, self.model = address, model_name(config)
         self._completer = Completer(config, engines)
         self._pending = 0  # replies of the queries that are being answered
@@ -65,7 +65,8 @@ class Endpoint:
         if any(engine.version is None for engine in self._engines.all):
             return "The model is still loading."
         try:
-            await self._buffer.GetStatus(GetStatusRequest(), timeout=_HEALTH_TIMEOUT_S)
+            # Not a call to the ledger, which would wait behind a large write.
+            await self._buffer_health.Check(health_pb2.HealthCheckRequest(), timeout=_HEALTH_TIMEOUT_S)
         except grpc.aio.AioRpcError:
             return "The buffer is not answering, so nothing can be recorded."
         return None

@@ -12,11 +12,12 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from tercet.errors import TercetError
-from tercet.net import http_server
+from tercet.net import browsers, http_server
+from tercet.net.rpc import RefusedError
 from tercet.workflows.episodes import Episode, PromptTooLongError
 from tercet_explorer.apis import openai
+from tercet_explorer.apis.bodies import BODY, read_json, without_blocking
 
-_MAX_BODY_BYTES = 64 << 20
 _ROUTES = {("GET", "models"), ("POST", "chat/completions"), ("POST", "completions")}
 
 
@@ -24,6 +25,8 @@ def start_server(listener: socket.socket, episodes: Mapping[str, Episode]) -> No
     """Serve each episode under /NAME/v1, for as long as it is in `episodes`."""
 
     async def answer(request: Request) -> Response:
+        if objection := browsers.objection(request.method, request.headers):
+            return _refusal(403, objection, "forbidden")
         name, _, route = request.path_params["path"].strip("/").partition("/v1/")
         episode = episodes.get(name)
         if episode is None or (request.method, route) not in _ROUTES:
@@ -43,7 +46,7 @@ async def _complete(episode: Episode, request: Request) -> Response:
         *chunks, whole = episode._take(body, completion, texts)
     except PromptTooLongError as error:
         return _refusal(400, str(error), "context_length_exceeded")
-    except (ValueError, RecursionError, TercetError) as error:
+    except (ValueError, RecursionError, RefusedError, TercetError) as error:
         return _refusal(400, str(error))
     except ConnectionError as error:
         return _refusal(503, str(error))
@@ -55,12 +58,13 @@ async def _complete(episode: Episode, request: Request) -> Response:
 
 async def _read_body(request: Request) -> dict[str, Any]:
     length = int(request.headers.get("content-length", 0))
-    if not 0 < length <= _MAX_BODY_BYTES or "transfer-encoding" in request.headers:
-        raise ValueError(f"the body needs a length, of up to {_MAX_BODY_BYTES:,} bytes")
+    if not 0 < length <= BODY.size or "transfer-encoding" in request.headers:
+        raise ValueError(f"the body needs a length, of up to {BODY.size:,} bytes")
     try:
-        body = json.loads(await request.body())
+        text = await request.body()
     except ClientDisconnect:
         raise ValueError("the body was cut off") from None
+    body = await without_blocking(lambda: read_json(text), len(text))
     if not isinstance(body, dict):
         raise ValueError("the body should be a JSON object")
     return body

@@ -33,13 +33,14 @@ class ServerError(Exception):
 class Api:
     """A client for one server. Its calls raise ServerError for what a restart may mend."""
 
-    def __init__(self, url: str, timeout_s: float) -> None:
-        """`url` is empty for a server that Tercet starts, until it has a port."""
+    def __init__(self, url: str, timeout_s: float, socket: Path | None = None) -> None:
+        """`url` is empty for a server that Tercet starts, until it has one. A Unix `socket` replaces its host."""
         self.url, self._timeout_s = url, timeout_s
         self._hint = f" {NEEDED}" if url else ""
         key = os.environ.get("VLLM_API_KEY")
+        pool: dict[str, Any] = {"limit": 0, "keepalive_timeout": _KEEP_ALIVE_S}
         self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_S),
+            connector=aiohttp.UnixConnector(str(socket), **pool) if socket else aiohttp.TCPConnector(**pool),
             timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_TIMEOUT_S, sock_read=_SILENCE_S),
             headers={"Authorization": f"Bearer {key}"} if key else None,
             read_bufsize=_MAX_LINE_BYTES,

@@ -4,19 +4,26 @@ import asyncio
 import contextlib
 import os
 import re
+import shutil
 import signal
 import socket
 import sys
+import tempfile
 from collections import deque
+from pathlib import Path
 
 from tercet import vllm_setup
 from tercet.config import Config
 from tercet.errors import TercetError
 from tercet.models.loading import choose_device, choose_dtype
+from tercet.net import security
 from tercet_explorer.engine.vllm.adapters import AdapterNeeds
 
 # A shell beside the server waits on a pipe from the explorer, and kills their process group when it closes.
-_TIED_TO_STDIN = 'exec 3<&0; (read _ <&3; kill -KILL 0) >/dev/null 2>&1 & exec "$@" </dev/null 3<&-'
+# First it removes the server's Unix socket, if $0 names one, and the folder of that.
+_TIED_TO_STDIN = (
+    'exec 3<&0; (read _ <&3; rm -f "$0"; rmdir "${0%/*}"; kill -KILL 0) >/dev/null 2>&1 & exec "$@" </dev/null 3<&-'
+)
 _READ_BYTES = 1 << 16
 _KEPT_READS = 400  # of its output, from which a failure is explained
 _ERRORS_SHOWN, _LINES_SHOWN = 4, 8
@@ -30,16 +37,19 @@ _MEMORY_ADVICE = {
 
 
 def command(
-    config: Config, index: int, model: str, port: int, needs: AdapterNeeds | None = None
+    config: Config, index: int, model: str, port: int | Path, needs: AdapterNeeds | None = None
 ) -> tuple[list[str], dict[str, str]]:
-    """A server's arguments, and what it needs in its environment. `needs` are those of its first adapter."""
+    """A server's arguments, and what it needs in its environment.
+
+    `port` is on loopback, or is the path of a Unix socket. `needs` are those of its first adapter.
+    """
     settings = config.rollout.vllm
     gpus = settings.devices[index] if settings.devices else []
     servers_on_gpu = 1 if gpus else config.rollout.explorers * config.rollout.engines
     flags = {
         "model": model,
         "host": "127.0.0.1",  # the routes that replace weights take no key
-        "port": port,
+        "uds" if isinstance(port, Path) else "port": port,
         "dtype": str(choose_dtype(config)).removeprefix("torch."),
         "logprobs-mode": "processed_logprobs",  # the default ignores the temperature
         "generation-config": "vllm",
@@ -112,6 +122,9 @@ class ServerProcess:
         self._process: asyncio.subprocess.Process | None = None
         self._copying: asyncio.Task[None] | None = None
         self._output: deque[str] = deque(maxlen=_KEPT_READS)
+        # vLLM's own key does not guard the routes that replace weights. So with a token it gets no port, which any user
+        # of the machine could reach, but a Unix socket in a folder that only this user can open.
+        self.socket = Path(tempfile.mkdtemp(prefix="tercet-vllm-"), "socket") if security.token() else None
 
     @property
     def is_alive(self) -> bool:
@@ -121,11 +134,17 @@ class ServerProcess:
         """Start the server, in place of any earlier one. Returns its URL, at which it will not answer for a while."""
         self.kill()
         await asyncio.to_thread(vllm_setup.check_lora, self._config)  # a service started by hand has had no preflight
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            port = probe.getsockname()[1]
+        port: int | Path
+        if self.socket:
+            self.socket.unlink(missing_ok=True)
+            port, url = self.socket, "http://localhost"
+        else:
+            with socket.create_server(("127.0.0.1", 0)) as probe:
+                port = probe.getsockname()[1]
+            url = f"http://127.0.0.1:{port}"
         arguments, environment = command(self._config, self._index, model, port, needs)
         self._process = await asyncio.create_subprocess_exec(
-            *("/bin/sh", "-c", _TIED_TO_STDIN, "sh", *arguments),
+            *("/bin/sh", "-c", _TIED_TO_STDIN, str(self.socket or ""), *arguments),
             stdin=asyncio.subprocess.PIPE,
             stdout=asyncio.subprocess.PIPE,
             stderr=asyncio.subprocess.STDOUT,
@@ -135,7 +154,7 @@ class ServerProcess:
         assert self._process.stdout
         self._output.clear()
         self._copying = asyncio.create_task(self._copy_output(self._process.stdout))
-        return f"http://127.0.0.1:{port}"
+        return url
 
     def kill(self) -> None:
         if self._process:
@@ -148,6 +167,11 @@ class ServerProcess:
         self.kill()
         if process:
             await process.wait()
+
+    def remove_socket(self) -> None:
+        """Delete its Unix socket with the folder, once it will not be started again."""
+        if self.socket:
+            shutil.rmtree(self.socket.parent, ignore_errors=True)
 
     def last_words(self) -> str:
         """The errors in its output, or else its last lines, with advice if they are about memory."""

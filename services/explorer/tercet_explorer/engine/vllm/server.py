@@ -39,7 +39,7 @@ class Server:
         urls = self._settings.urls
         self._process = None if urls else ServerProcess(config, index)
         url = urls[index].rstrip("/").removesuffix("/v1") if urls else ""
-        self._api = Api(url, self._settings.start_timeout_s)
+        self._api = Api(url, self._settings.start_timeout_s, self._process.socket if self._process else None)
         self._prover = Prover(self._api, is_ours=not urls)
         self._base = self._adapter = ""  # the server's names for its model and for our adapter
         self._label = ""  # names the weights that it holds; empty while those are unknown
@@ -57,6 +57,7 @@ class Server:
     async def close(self) -> None:
         if self._process:
             await self._process.close()
+            self._process.remove_socket()
         await self._api.close()
 
     def give_up(self) -> None:
@@ -190,7 +191,7 @@ class Server:
             while True:
                 await self._trainer.wait_until_settled(self._settings.start_timeout_s)
                 self._api.url = await process.start(model, needs)
-                log.info("Starting vLLM at %s", self.url)
+                log.info("Starting vLLM at %s", process.socket or self.url)
                 if await self._starts_undisturbed():
                     return
                 log.info("The trainer's memory changed while vLLM measured its own, so vLLM starts again")
