@@ -1,5 +1,6 @@
 """Import the functions that a config names."""
 
+import asyncio
 import importlib
 import importlib.util
 import sys
@@ -12,6 +13,7 @@ from typing import Any
 import xxhash
 
 from tercet.errors import TercetError, did_you_mean, similar_file
+from tercet.top_level import find_training
 
 # A stray sys.exit() in the user's code is a failure of that code, not a request to stop.
 USER_ERRORS = (Exception, SystemExit)
@@ -21,6 +23,10 @@ _MAX_FAILURE_CHARS = 4000
 _MAX_FAILURE_FRAMES = 5
 
 
+class LaneError(Exception):
+    """The user's code has raised in another process. The message describes that failure."""
+
+
 def load_function(reference: str, key: str) -> Callable[..., Any]:
     """Import `file.py:function` or `package.module:function`. Errors name `key`, its place in the config."""
     where, _, name = reference.rpartition(":")
@@ -28,6 +34,11 @@ def load_function(reference: str, key: str) -> Callable[..., Any]:
         raise TercetError(f"{key} should be file.py:function or package.module:function, not '{reference}'.")
     if where.endswith(".py") and not Path(where).is_file():
         raise TercetError(f"{key}: the file {where} does not exist.{similar_file(Path(where))}")
+    if place := find_training(Path(where if where.endswith(".py") else where.replace(".", "/") + ".py")):
+        raise TercetError(
+            f"{key}: importing {where} would run a training script ({place}). Put the lines that train under "
+            '`if __name__ == "__main__":`, or move the function to a file of its own.'
+        )
     try:
         module = _import_file(Path(where)) if where.endswith(".py") else importlib.import_module(where)
     except USER_ERRORS as error:
@@ -65,8 +76,18 @@ def _module_name(path: Path) -> str:
     return name
 
 
+def is_cancellation(error: BaseException) -> bool:
+    """Whether an error ends the current task from outside. A CancelledError may also be the user's code's own."""
+    if isinstance(error, KeyboardInterrupt | GeneratorExit):
+        return True
+    task = asyncio.current_task()
+    return isinstance(error, asyncio.CancelledError) and bool(task and task.cancelling())
+
+
 def describe_failure(error: BaseException) -> str:
     """A short traceback of the user's code, without Tercet's own frames."""
+    if isinstance(error, LaneError):
+        return str(error)
     frames = [
         frame
         for frame in traceback.extract_tb(error.__traceback__)

@@ -14,15 +14,14 @@ from tercet.errors import TercetError
 from tercet.net import rpc, streams
 from tercet.net.service import SerialThread, until_first_ends, wait
 from tercet.v1.buffer_pb2 import Assignment, ClaimRequest, RenewRequest
-from tercet_explorer.jobs import Dispatcher, Work
+from tercet_explorer.jobs import JOB_SIZE, Dispatcher, Work
 from tercet_explorer.loader import POLL_S, Loader
 
 if TYPE_CHECKING:
     from tercet.v1.buffer_pb2_grpc import BufferServiceAsyncStub
 
-JOB_SIZE = 64  # assignments
-# In async mode, one claim fills one in so many of the free workers. The others are left for the next claims.
-_FREE_WORKERS_A_JOB = 3
+_LEAST_REFILL = JOB_SIZE // 4  # each job costs a fork, so a trickle of small ones would be wasteful
+_LARGE_CLAIM_BYTES = 1 << 20
 _REDIS_RETRY_PAUSE_S = 0.25
 
 
@@ -39,7 +38,6 @@ class Claims:
     ) -> None:
         self._buffer, self._address, self._loader = buffer, address, loader
         self._workers = max(1, config.workers // config.rollout.explorers)
-        self._is_async = config.is_async
         self._dispatcher = Dispatcher(streams.connect_blocking(redis_url))
         self._redis_thread = SerialThread("dispatcher")
         self._held: dict[str, str | None] = {}  # each lease's job, once it has one
@@ -58,40 +56,28 @@ class Claims:
     async def _claim_forever(self) -> None:
         while True:
             self._wake.clear()
-            jobs = self._jobs_to_fill()
-            # Refilling in whole jobs keeps them large; a trickle of small ones would each occupy a worker.
-            empty_jobs = self._workers - math.ceil(len(self._held) / JOB_SIZE)
-            limit = min(jobs, empty_jobs) * JOB_SIZE
+            room = self._workers * JOB_SIZE - len(self._held)
+            limit = room if room >= _LEAST_REFILL else 0
             claimed = await rpc.call_buffer(self._buffer.Claim, ClaimRequest(address=self._address, limit=limit))
             if claimed.assignments:
                 self._held |= dict.fromkeys(assignment.lease for assignment in claimed.assignments)
                 self._holding.set()
                 self.idle.clear()
                 self._undispatched += claimed.assignments
+            if claimed.ByteSize() > _LARGE_CLAIM_BYTES:  # the buffer may have kept some back, to fit a message
+                self._wake.set()
             if claimed.HasField("weights"):
                 is_loaded = await self._loader.load(claimed.weights)
                 if is_loaded:
-                    await self._dispatch(claimed.weights.step, jobs)
+                    await self._dispatch(claimed.weights.step)
             await wait(self._wake, POLL_S)
 
-    def _jobs_to_fill(self) -> int:
-        """How many jobs the next claim is spread over.
-
-        A worker is taken until its job's slowest task ends. In async mode, where work comes all the time, work
-        therefore waits in the ledger and not in the queue.
-        """
-        if not self._is_async:
-            return self._workers
-        busy = len(set(self._held.values()))
-        free = max(0, self._workers + 1 - busy)  # one job may wait in the queue, for the next worker that ends
-        return math.ceil(free / _FREE_WORKERS_A_JOB)
-
-    async def _dispatch(self, version: int, jobs: int) -> None:
+    async def _dispatch(self, version: int) -> None:
         """Queue the assignments that were waiting for this version."""
         # Leases may have run out meanwhile, if the weights came over a link that broke.
         assignments = [assignment for assignment in self._undispatched if assignment.lease in self._held]
         self._undispatched = []
-        for job in split_into_jobs(assignments, max(1, jobs)):
+        for job in split_into_jobs(assignments, self._workers):
             job_id = await self._enqueue(Work(self._address, version, job))
             for assignment in job:
                 if assignment.lease in self._held:

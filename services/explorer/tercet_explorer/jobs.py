@@ -16,6 +16,7 @@ from tercet.net import streams
 from tercet.v1.buffer_pb2 import Assignment
 
 FUNCTION = "tercet.rollouts"
+JOB_SIZE = 64  # assignments, and about as many as a worker has under way
 MAX_ASSIGNMENTS = 1 << 16  # in one job
 GRACE_S = 1.5  # covers the moment between leaving the queue and the first heartbeat
 RUNNING, ENDED = b"running", b"ended"

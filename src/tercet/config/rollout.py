@@ -55,7 +55,15 @@ class RolloutConfig(Section):
     timeout_s: float = Field(
         600.0,
         gt=0,
-        description="Seconds that your code (map, workflow, rewards) may take for one task. Sampling does not count.",
+        description="Seconds that your code (map, workflow, rewards) may take for one task. "
+        "Waiting for the model or for a turn does not count.",
+    )
+    max_concurrent_calls: int = Field(
+        256,
+        ge=1,
+        le=4096,
+        description="The most calls of plain rewards, tools and environments that a worker [runs at "
+        "once](rewards.md#where-it-runs), each in a process of its own. 1 makes them all in the job's process.",
     )
     max_sequences: Size = Field(
         "auto",

@@ -6,14 +6,16 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from tercet import plain_code
 from tercet.config.data import FunctionConfig
 from tercet.data.rows import lookup
 from tercet.errors import TercetError, did_you_mean
-from tercet.usercode import USER_ERRORS, describe_failure, load_function
+from tercet.usercode import USER_ERRORS, describe_failure, is_cancellation, load_function
 
 # Parameters that mark a function which is called once for a group, and one which is called for each reply.
 _BY_GROUP = {"completions", "completion_ids", "prompts", "rewards", "finish_reasons", "solution_strs"}
 _BY_REPLY = {"solution_str", "response"}
+_LOGGERS = ("log_metric", "log_extra")
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,7 @@ class GroupFunction:
             self.function = self._call_factory(key)
             self._args = {}
             self._names, self._takes_all = _parameters(self.function)
+        plain_code.inherited(self)
 
     async def __call__(self, group: GroupArguments) -> Any:
         """What the function returns for the group. For a function of one reply, a list of what it returns for each."""
@@ -116,8 +119,29 @@ class GroupFunction:
     async def _call(self, keywords: dict[str, Any]) -> Any:
         """Call the function with those of the keywords that it takes."""
         accepted = {name: value for name, value in keywords.items() if self._takes_all or name in self._names}
-        result = self.function(**accepted | self._args)
-        return await result if inspect.isawaitable(result) else result
+        is_quick = self.is_built_in and not getattr(self.function, "blocks", False)
+        host = plain_code.IN_PLACE if is_quick else plain_code.host_for(self.function)
+        if host is plain_code.IN_PLACE:
+            return await plain_code.call(self.function, **accepted | self._args)
+        loggers = {name: accepted.pop(name) for name in _LOGGERS if name in accepted}
+        result, logged = await host.run(GroupFunction._call_in_lane, self, accepted, list(loggers))
+        for name, arguments in logged:
+            loggers[name](*arguments)
+        return result
+
+    async def _call_in_lane(self, keywords: dict[str, Any], loggers: list[str]) -> tuple[Any, list[tuple[str, Any]]]:
+        """Call the function. Returns its result and what it has logged, both in a form that can be pickled."""
+        logged: list[tuple[str, Any]] = []
+
+        def log_metric(name: str, value: float) -> None:
+            logged.append(("log_metric", (str(name), float(value))))
+
+        def log_extra(column: str, values: Iterable[Any]) -> None:
+            logged.append(("log_extra", (str(column), [_portable(value) for value in values])))
+
+        stand_ins = {"log_metric": log_metric, "log_extra": log_extra}
+        keywords |= {name: stand_ins[name] for name in loggers}
+        return _portable(await plain_code.call(self.function, **keywords | self._args)), logged
 
     async def _call_together(self, calls: list[dict[str, Any]]) -> list[Any]:
         """Make several calls concurrently. Once all have ended, raise the first failure if there is one."""
@@ -131,8 +155,26 @@ class GroupFunction:
         """Call the function, and return any error. Raised in a task of its own, a SystemExit would stop the loop."""
         try:
             return await self._call(keywords)
-        except USER_ERRORS as error:
+        except BaseException as error:
+            if is_cancellation(error):
+                raise
             return error
+
+
+def _portable(value: Any) -> Any:
+    """A result in plain data, where it has tensors, generators or objects of the user's own."""
+    if hasattr(value, "tolist"):  # from NumPy or torch
+        value = value.tolist()
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    if isinstance(value, Mapping):
+        return {_portable(key): _portable(item) for key, item in value.items()}
+    if isinstance(value, Iterable) and not isinstance(value, str | bytes):
+        return [_portable(item) for item in value]
+    try:
+        return float(value) if hasattr(value, "__float__") else str(value)
+    except (TypeError, ValueError):  # such as an expression of SymPy's with a variable in it
+        return str(value)
 
 
 def _with_summed_score(result: Any) -> Any:

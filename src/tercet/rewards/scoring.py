@@ -15,12 +15,13 @@ from tercet.data.rows import Row, gold_answer
 from tercet.data.tasks import Messages, Prompt
 from tercet.rewards import text
 from tercet.rewards.forms import GroupArguments, GroupFunction
-from tercet.usercode import USER_ERRORS, describe_failure
+from tercet.usercode import describe_failure, is_cancellation
 
 # The built-ins, by reference, so that only those which a config names are imported.
 REWARDS = {
     "math": "tercet.rewards.math:math_reward",
     "exact_match": "tercet.rewards.text:exact_match",
+    "code": "tercet.rewards.code:CodeReward",
     "regex": "tercet.rewards.text:regex",
     "countdown": "tercet.rewards.text:countdown",
     "length_penalty": "tercet.rewards.text:length_penalty",
@@ -83,6 +84,12 @@ class Scorer:
         self._filters = [GroupFunction(function, "filters", FILTERS) for function in config.filters]
         self._shaping = [GroupFunction(function, "shaping", SHAPING) for function in config.shaping]
 
+    @property
+    def own_functions(self) -> list[Callable[..., Any]]:
+        """The rewards, filters and shaping functions that are not built in."""
+        functions = [*(function for function, _ in self._rewards), *self._filters, *self._shaping]
+        return [function.function for function in functions if not function.is_built_in]
+
     def only(self, reward: RewardConfig) -> "Scorer":
         """A scorer with just one of the config's rewards, which is not set up again."""
         scorer = copy.copy(self)
@@ -118,7 +125,9 @@ class Scorer:
                 self._apply_algorithm(scores, outputs)
                 for function in self._shaping:
                     await group.apply_shaping(function)
-        except USER_ERRORS as error:
+        except BaseException as error:
+            if is_cancellation(error):
+                raise
             scores.error = f"The {group.last_called} failed:\n{describe_failure(error)}"
             scores.totals = [None] * len(outputs)
             scores.filtered = None

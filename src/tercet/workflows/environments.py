@@ -1,11 +1,14 @@
 """The `environment` and `gymnasium` workflows: the model acts in turns on something that answers with rewards."""
 
-import inspect
 import re
-from collections.abc import Callable, Sequence
+import uuid
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
+from tercet import plain_code
+from tercet.data.messages import text_of
 from tercet.data.tasks import Messages
 from tercet.errors import TercetError
 from tercet.usercode import load_function
@@ -14,6 +17,8 @@ from tercet.workflows.episodes import Episode, Model, PromptTooLongError, Task
 # Terminal escape codes: any style, and text on a coloured background, which is how Gymnasium marks the agent's place.
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
 _HIGHLIGHTED = re.compile(r"\x1b\[4\dm(.*?)\x1b\[0m")
+
+_Step = Callable[[str], Awaitable[tuple[str, float, bool]]]
 
 
 class Environment:
@@ -27,33 +32,52 @@ class Environment:
             environment = load_function(environment, "rollout.workflow_args.environment")
         self._make = environment
         self._max_turns = max_turns
+        self.own_code: list[Any] = [environment]
+        self._open: dict[str, Any] = {}  # the environments in this process, by their keys
+        plain_code.inherited(self)
 
     async def __call__(self, task: Task, model: Model) -> list[Episode]:
         async def play(episode: Episode) -> None:
-            environment = await _resolved(self._make(task))
-            try:
-                await self._play(episode, environment, list(task.messages))
-            finally:
-                if hasattr(environment, "close"):
-                    await _resolved(environment.close())
+            key = uuid.uuid4().hex
+            async with plain_code.host_for(self._make, getattr(self._make, "step", None)).pinned() as host:
+                try:
+                    first = await host.run(Environment._begin, self, key, task)
+                    step = partial(host.run, Environment._step, self, key)
+                    await self._play(episode, first, step, list(task.messages))
+                finally:
+                    await host.run(Environment._close, self, key)
 
         return await model.play(play)
 
-    async def _play(self, episode: Episode, environment: Any, messages: Messages) -> None:
-        observation = str(await _resolved(environment.reset()))
+    async def _play(self, episode: Episode, observation: str, step: _Step, messages: Messages) -> None:
         if messages and messages[-1]["role"] == "user":  # many templates want the roles to alternate
-            observation = f"{messages.pop()['content']}\n\n{observation}".strip()
+            observation = f"{text_of(messages.pop()['content'])}\n\n{observation}".strip()
         messages.append({"role": "user", "content": observation})
         messages.append(await episode.chat(messages))
         with suppress(PromptTooLongError):  # the episode ends where the context does
             for turn in range(1, self._max_turns + 1):
-                observation, reward, done = await _resolved(environment.step(episode.text))
-                episode.reward = (episode.reward or 0.0) + float(reward)
+                observation, reward, done = await step(episode.text)
+                episode.reward = (episode.reward or 0.0) + reward
                 episode.info["turns"] = turn
                 if done or turn == self._max_turns:
                     return
-                messages.append({"role": "user", "content": str(observation)})
+                messages.append({"role": "user", "content": observation})
                 messages.append(await episode.chat(messages))
+
+    # These three run where the episode's environment is, which may be another process.
+
+    async def _begin(self, key: str, task: Task) -> str:
+        self._open[key] = await plain_code.call(self._make, task)
+        return str(await plain_code.call(self._open[key].reset))
+
+    async def _step(self, key: str, reply: str) -> tuple[str, float, bool]:
+        observation, reward, done = await plain_code.call(self._open[key].step, reply)
+        return str(observation), float(reward), bool(done)
+
+    async def _close(self, key: str) -> None:
+        environment = self._open.pop(key, None)
+        if hasattr(environment, "close"):
+            await plain_code.call(environment.close)
 
 
 class GymEnvironment:
@@ -140,8 +164,3 @@ def _describe(env: Any, observation: Any) -> str:
         return str(observation)
     with_brackets = _HIGHLIGHTED.sub(r"[\1]", env.render())
     return _COLOUR.sub("", with_brackets).strip()
-
-
-async def _resolved(value: Any) -> Any:
-    """The result of a call to a function that may or may not be `async`."""
-    return await value if inspect.isawaitable(value) else value

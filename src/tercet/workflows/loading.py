@@ -9,6 +9,7 @@ from tercet.config import Config
 from tercet.data.tasks import Tools
 from tercet.errors import TercetError, did_you_mean
 from tercet.usercode import USER_ERRORS, describe_failure, load_function
+from tercet.workflows.environments import Environment
 from tercet.workflows.episodes import Episode, Model, Task
 from tercet.workflows.tools import ToolLoop
 
@@ -53,5 +54,17 @@ def load_workflow(config: Config) -> Workflow:
 
 def tools_of(workflow: Workflow) -> Tools:
     """The schemas that the built-in `tools` workflow offers. Empty for any other."""
-    made = workflow.func if isinstance(workflow, partial) else workflow
+    made = _unbound(workflow)
     return made.schemas if isinstance(made, ToolLoop) else []
+
+
+def code_of(workflow: Workflow) -> list[Any]:
+    """The user's functions and classes that a workflow is, or calls."""
+    made = _unbound(workflow)
+    if isinstance(made, ToolLoop | Environment):
+        return made.own_code
+    return [] if made is single_turn else [made]
+
+
+def _unbound(workflow: Workflow) -> Any:
+    return workflow.func if isinstance(workflow, partial) else workflow

@@ -8,9 +8,10 @@ from typing import Any, cast
 
 from pydantic import PydanticUserError, TypeAdapter, validate_call
 
+from tercet import plain_code
 from tercet.data.tasks import Messages
 from tercet.errors import TercetError, first_line
-from tercet.usercode import USER_ERRORS, load_function
+from tercet.usercode import is_cancellation, load_function
 from tercet.workflows.episodes import Episode, Model, PromptTooLongError, Task
 
 
@@ -22,11 +23,18 @@ class ToolLoop:
         self.schemas = [_schema(function) for function in functions]
         self._functions = {function.__name__: validate_call(function) for function in functions}
         self._max_turns, self._max_result_chars = max_turns, max_result_chars
+        self.own_code = functions
+        plain_code.inherited(self)
 
     async def __call__(self, task: Task, model: Model) -> list[Episode]:
-        return await model.play(lambda episode: self._play(episode, list(task.messages)))
+        async def play(episode: Episode) -> None:
+            # An episode's calls are made in one process, so that a tool can keep something for the next.
+            async with plain_code.current_host.get().pinned() as host:
+                await self._play(episode, list(task.messages), host)
 
-    async def _play(self, episode: Episode, messages: Messages) -> None:
+        return await model.play(play)
+
+    async def _play(self, episode: Episode, messages: Messages, host: plain_code.Host) -> None:
         messages.append(await episode.chat(messages, tools=self.schemas))
         with suppress(PromptTooLongError):  # the episode ends where the context does
             for _ in range(self._max_turns - 1):
@@ -34,21 +42,28 @@ class ToolLoop:
                 if not calls:
                     return
                 for call in calls:
-                    result = await self._call(**call["function"])
-                    content = result[: self._max_result_chars]
+                    name, arguments = call["function"]["name"], call["function"]["arguments"]
+                    is_plain = name in self._functions and not plain_code.is_async(self._functions[name])
+                    its_host = host if is_plain else plain_code.IN_PLACE
+                    content = await its_host.run(ToolLoop._result, self, name, arguments)
                     messages.append({"role": "tool", "tool_call_id": call["id"], "content": content})
                 messages.append(await episode.chat(messages, tools=self.schemas))
+
+    async def _result(self, name: str, arguments: str) -> str:
+        """What the model gets for a call: at most `max_result_chars`, and valid Unicode."""
+        text = await self._call(name, arguments)
+        return text[: self._max_result_chars].encode(errors="replace").decode()
 
     async def _call(self, name: str, arguments: str) -> str:
         """Run a tool, and return its result as text. A failure is returned too, for the model to learn from."""
         if name not in self._functions:
             return f"Error: there is no tool '{name}'. The tools are: {', '.join(self._functions)}."
         try:
-            result = self._functions[name](**json.loads(arguments))
-            if inspect.isawaitable(result):
-                result = await result
+            result = await plain_code.call(self._functions[name], **json.loads(arguments))
             return result if isinstance(result, str) else json.dumps(result, default=str, ensure_ascii=False)
-        except USER_ERRORS as error:
+        except BaseException as error:
+            if is_cancellation(error):
+                raise
             # pydantic's errors end with a link, which is of no use to a model.
             lines = (line.strip() for line in str(error).splitlines() if "For further information" not in line)
             return f"{type(error).__name__}: {' '.join(lines)}"

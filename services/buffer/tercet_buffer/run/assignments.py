@@ -15,6 +15,7 @@ from tercet_buffer.tables import stored
 
 MAX_FAILURES = 2  # once in its job, once alone
 MAX_LOSSES = 25
+_SUSPECT_LOSSES = 3  # after which a task may itself be what kills its job
 OPEN = ("pending", "leased")  # the states that can still change
 FILTERED = ("filtered", "no_signal")  # the reasons for a drop that a refill can make up for
 
@@ -122,11 +123,15 @@ def fair_share(db: sa.Connection, explorer: str, explorers: int, version: int, t
     return max(0, math.ceil(len(holders) / explorers) - holders.count(explorer))
 
 
-def lease(db: sa.Connection, holder: str, version: int, table: str | None, limit: int) -> list[tuple[Row, str]]:
-    """Lease up to `limit` of a version's pending assignments, from one table or both. Returns each with its lease."""
+def pending(db: sa.Connection, version: int, table: str | None, limit: int) -> Sequence[Row]:
+    """The first of a version's pending assignments, from one table or both."""
     query = assignments.select().filter_by(state="pending", **_matching(version, table))
-    query = query.order_by(_column.table_name, _column.step, _column.slot).limit(limit)
-    leased = [(row, secrets.token_hex(8)) for row in db.execute(query).all()]
+    return db.execute(query.order_by(_column.table_name, _column.step, _column.slot).limit(limit)).all()
+
+
+def lease(db: sa.Connection, holder: str, rows: Sequence[Row]) -> list[tuple[Row, str]]:
+    """Lease pending assignments. Returns each with its lease."""
+    leased = [(row, secrets.token_hex(8)) for row in rows]
     shared = {"state": "leased", "explorer": holder}
     changes = [(row, shared | {"lease": token, "leased_at": row.leased_at or time.time()}) for row, token in leased]
     _update_all(db, changes)
@@ -191,7 +196,7 @@ def set_back(db: sa.Connection, row: Row, setback: Setback) -> bool:
         outcome = _as_dropped(setback.reason, setback.detail)
     else:
         # If user code may be to blame, it next runs in a job of its own, where it harms no neighbour.
-        outcome = {"state": "pending", "alone": row.alone or setback.kind != "lost"}
+        outcome = {"state": "pending", "alone": row.alone or setback.kind != "lost" or losses >= _SUSPECT_LOSSES}
     _update(db, row, lease=None, explorer=None, failures=failures, losses=losses, **outcome)
     return is_dropped
 

@@ -23,6 +23,7 @@ from tercet_buffer.tables import stored
 from tercet_buffer.tables.admission import Admission
 
 LEASE_S = 6.0
+_CLAIM_BYTES = 16 << 20  # a claim ends with the row that passes this
 _BUFFER = "buffer"  # in place of an explorer's address, on the assignments that the buffer does itself
 
 
@@ -208,12 +209,17 @@ class Ledger:
     def _lease(
         self, db: sa.Connection, holder: str, version: int, table: str | None, limit: int
     ) -> list[buffer_pb2.Assignment]:
-        leased = []
-        for row, lease in assignments.lease(db, holder, version, table, limit):
-            assignment = self._tasks.assignment(row.table_name, row.step, row.slot, row.task_index)
+        """Lease up to `limit` pending assignments, and no more than fit in a message."""
+        rows = assignments.pending(db, version, table, limit)
+        leased, size = [], 0
+        for row in rows:
+            leased.append(self._tasks.assignment(row.table_name, row.step, row.slot, row.task_index))
+            size += leased[-1].ByteSize()
+            if size > _CLAIM_BYTES:
+                break
+        for assignment, (row, lease) in zip(leased, assignments.lease(db, holder, rows[: len(leased)]), strict=True):
             assignment.lease = lease
             assignment.alone = row.alone
-            leased.append(assignment)
         return leased
 
     def _needed_folders(self) -> list[str]:

@@ -10,8 +10,6 @@ import msgpack
 from tercet.net.streams import Fields
 from tercet.records import wire
 
-# Outcomes that come this close together are passed on together, and so cost the buffer one transaction.
-_GATHER_S = 0.05
 _READ_BYTES = 1 << 18
 
 
@@ -36,17 +34,17 @@ class OutcomeReader:
     """The worker's end of the socket. It never waits for the rest of a message, since the fork may be stuck."""
 
     def __init__(self, connection: socket.socket) -> None:
-        self._connection = connection
+        self.connection = connection
         self._messages = msgpack.Unpacker(max_buffer_size=2 * wire.MAX_GROUP_BYTES)
         self.awaited: set[int] = set()  # the places in the job of the assignments that have no outcome yet
         self.unsent: list[Fields] = []
         self.has_ended = False
 
     def read(self, patience_s: float) -> None:
-        """Add the next outcomes to `unsent`. It returns at once after the job's last, or when the fork exits."""
+        """Add the next outcomes to `unsent`. It waits this long for any to come, and takes all that have."""
         deadline = time.monotonic() + patience_s
-        while multiprocessing.connection.wait([self._connection], deadline - time.monotonic()):
-            data = self._connection.recv(_READ_BYTES)
+        while multiprocessing.connection.wait([self.connection], deadline - time.monotonic()):
+            data = self.connection.recv(_READ_BYTES)
             self._messages.feed(data)
             for index, outcome in self._messages:
                 self.awaited.remove(index)
@@ -54,9 +52,9 @@ class OutcomeReader:
             self.has_ended = not data
             if self.has_ended or not self.awaited:
                 return
-            deadline = min(deadline, time.monotonic() + _GATHER_S)
+            deadline = 0
 
     def close(self) -> None:
         """Read what a dead fork has left, and close the socket."""
         self.read(0)
-        self._connection.close()
+        self.connection.close()

@@ -1,23 +1,21 @@
-"""Inside a job's fork: turn each assignment into a group, all of them concurrently."""
+"""Inside a job's fork: turn an assignment into a group."""
 
 import asyncio
 import itertools
 import json
 import math
-from collections.abc import AsyncIterator, Callable
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
-
-import grpc
 
 from tercet.config import Config
 from tercet.data.rows import gold_answer
 from tercet.data.tasks import Message, TaskReader, as_messages
 from tercet.errors import TercetError
-from tercet.net import rpc, streams
+from tercet.net import streams
 from tercet.net.streams import Setback
+from tercet.plain_code import is_async
 from tercet.records import wire
 from tercet.records.experience import EVAL_TABLE, TRAIN_TABLE, Experience, Group, join_turns
 from tercet.rewards.scoring import EpisodeOutput, Scorer, TrainerState, as_plain_data, as_score
@@ -25,14 +23,10 @@ from tercet.usercode import USER_ERRORS, describe_failure
 from tercet.v1.buffer_pb2 import Assignment
 from tercet.v1.explorer_pb2_grpc import ExplorerServiceStub
 from tercet.workflows.episodes import Episode, Model, PromptTooLongError, Task, marked_text
-from tercet.workflows.loading import load_workflow
-from tercet_explorer.jobs import Work
-from tercet_explorer.worker.board import Board
+from tercet.workflows.loading import code_of, load_workflow
 from tercet_explorer.worker.episode_urls import EpisodeUrls, import_server
 from tercet_explorer.worker.explorer_client import BadPromptError, ExplorerClient
-from tercet_explorer.worker.outcomes import OutcomeWriter
 
-_CONNECT_TIMEOUT_S = 0.5
 _LOST_PAUSE_S = 1  # without it, an explorer that cannot be reached would use up a task's chances at once
 _REFUSALS: dict[type, str] = {PromptTooLongError: "prompt_too_long", BadPromptError: "bad_prompt"}
 
@@ -41,19 +35,21 @@ class _WorkflowError(Exception):
     """The user's workflow raised, or returned what cannot be trained on."""
 
 
+UserCode = Callable[[], AbstractAsyncContextManager[None]]  # runs an assignment's clock
+
+
 @dataclass(frozen=True)
-class _Rollout:
+class Rollout:
     """One assignment, and what running it takes."""
 
     assignment: Assignment
     task: dict[str, Any]
     reader: TaskReader
     client: ExplorerClient
-    user_code: Callable[[], AbstractAsyncContextManager[None]]  # runs the assignment's clock
 
 
-class JobRunner:
-    """Runs a job's assignments. It is created before any fork, so that the user's code is imported once."""
+class Rollouts:
+    """Runs assignments. Creating one imports the user's code."""
 
     def __init__(self, config: Config) -> None:
         self._config = config
@@ -62,41 +58,30 @@ class JobRunner:
             EVAL_TABLE: [TaskReader(config, source) for source in config.eval_sources],
         }
         self._scorer, self._workflow = Scorer(config), load_workflow(config)
+        self.playing_code, self.scoring_code = code_of(self._workflow), self._scorer.own_functions
         if ":" in config.rollout.workflow:  # only a user's own can ask for a URL
             import_server()
 
-    async def run(
-        self, receive: Callable[[], Work], outcomes: OutcomeWriter, board: Board, likely_explorer: str | None
-    ) -> None:
-        """Connect, wait for a job, and run it. A connection does not survive a fork, so it is opened here."""
-        channel = _connected(likely_explorer) if likely_explorer else None
-        work = receive()
-        if not channel or work.explorer != likely_explorer:
-            channel = rpc.blocking_channel(work.explorer)
-        explorer, urls = ExplorerServiceStub(channel), EpisodeUrls()
+    @property
+    def has_plain_code(self) -> bool:
+        """Whether any of the user's functions is not `async`."""
+        return not all(map(is_async, [*self.playing_code, *self.scoring_code]))
 
-        @asynccontextmanager
-        async def user_code(index: int, client: ExplorerClient) -> AsyncIterator[None]:
-            await outcomes.flush()  # this code may never yield, and would take finished groups down with it
-            with board.user_code(index, paused=lambda: client.waiting):
-                yield
+    def begin(self, assignment: Assignment, version: int, explorer: ExplorerServiceStub, urls: EpisodeUrls) -> Rollout:
+        task = json.loads(assignment.task_json)
+        reader = self._readers[assignment.table][task["set"]]
+        wanted = None if assignment.any_version else version
+        limit = self._config.tasks.max_prompt_tokens
+        client = ExplorerClient(explorer, urls, assignment.sampling, wanted, reader.source.system, limit)
+        return Rollout(assignment, task, reader, client)
 
-        async def deliver(index: int, assignment: Assignment) -> None:
-            task = json.loads(assignment.task_json)
-            reader = self._readers[assignment.table][task["set"]]
-            version = None if assignment.any_version else work.version
-            limit = self._config.tasks.max_prompt_tokens
-            client = ExplorerClient(explorer, urls, assignment.sampling, version, reader.source.system, limit)
-            rollout = _Rollout(assignment, task, reader, client, partial(user_code, index, client))
-            await outcomes.write(index, await self._outcome(rollout))
-
-        await asyncio.gather(*(deliver(index, assignment) for index, assignment in enumerate(work.assignments)))
-
-    async def _outcome(self, rollout: _Rollout) -> streams.Fields:
+    async def outcome(self, rollout: Rollout, user_code: UserCode) -> streams.Fields:
         """Run an assignment. Returns its entry for the experience stream: a group, or a setback."""
         lease, setback, payload = rollout.assignment.lease, None, b""
         try:
-            group = await (self._demonstrate if rollout.reader.source.demonstrations else self._sample)(rollout)
+            group = await (self._demonstrate if rollout.reader.source.demonstrations else self._sample)(
+                rollout, user_code
+            )
             group.id, group.table, group.task_id = rollout.assignment.id, rollout.assignment.table, rollout.task["id"]
             payload = wire.encode_group(group)
         except TercetError as error:
@@ -110,24 +95,23 @@ class JobRunner:
             setback = Setback(lease, "refused", "too_large", f"the group has {len(payload):,} bytes")
         return setback.fields() if setback else {b"group": payload, b"lease": lease.encode()}
 
-    async def _demonstrate(self, rollout: _Rollout) -> Group:
-        async with rollout.user_code():
+    async def _demonstrate(self, rollout: Rollout, user_code: UserCode) -> Group:
+        async with user_code():
             given = rollout.reader.demonstrations(rollout.task["row"])._asdict()
         return wire.decode_group(await asyncio.wrap_future(rollout.client.tokenize(given)))
 
-    async def _sample(self, rollout: _Rollout) -> Group:
+    async def _sample(self, rollout: Rollout, user_code: UserCode) -> Group:
         """Play a task's episodes, score them, and make a group of them."""
         assignment, source = rollout.assignment, rollout.reader.source
-        async with rollout.user_code():
+        async with user_code():
             prompt, row = rollout.reader.prepare(rollout.task["row"])
         messages = as_messages(prompt or [], source.system)
         held_out, seed = assignment.table == EVAL_TABLE, assignment.sampling.seed
         gold, tools = gold_answer(row, source.answer), rollout.reader.tools(row)
         task = Task(rollout.task["id"], prompt, messages, row, gold, seed, held_out, tools)
-        episodes, samples = await self._play(rollout, task)
+        episodes, samples = await self._play(rollout, task, user_code)
 
-        # Synchronous rewards run right here, on the main thread, where their own signal-based time-outs work.
-        async with rollout.user_code():
+        async with user_code():
             state = _trainer_state(assignment)
             scores = await self._scorer.score(
                 prompt, row, samples, state, answer_column=source.answer, training=not held_out
@@ -144,10 +128,12 @@ class JobRunner:
         wire.count_prompt_tokens(group, completions.values())
         return group
 
-    async def _play(self, rollout: _Rollout, task: Task) -> tuple[list[Episode], list[EpisodeOutput]]:
+    async def _play(
+        self, rollout: Rollout, task: Task, user_code: UserCode
+    ) -> tuple[list[Episode], list[EpisodeOutput]]:
         """Run the workflow. Returns its episodes, and what the rewards see of each."""
         is_ours = self._config.rollout.workflow == "single_turn"
-        async with nullcontext() if is_ours else rollout.user_code():
+        async with nullcontext() if is_ours else user_code():
             try:
                 returned = await self._workflow(task, Model(rollout.client, task.seed))
                 episodes = _episodes_to_train_on(returned)
@@ -167,15 +153,6 @@ def _episodes_to_train_on(returned: object) -> list[Episode]:
     if not episodes:
         raise ValueError("it returned no episode in which the model said anything")
     return episodes
-
-
-def _connected(address: str) -> grpc.Channel | None:
-    """A channel that has made its connection, or None if the explorer does not answer at once."""
-    channel = rpc.blocking_channel(address)
-    if rpc.answers(channel, _CONNECT_TIMEOUT_S):
-        return channel
-    channel.close()
-    return None
 
 
 def output_of(episode: Episode, task: Task) -> EpisodeOutput:

@@ -1,12 +1,11 @@
-"""The rq worker: runs each job in a fork, and kills the fork when user code passes its deadline."""
+"""The rq worker: runs each job in a fork, passes its outcomes on, and kills a fork that is stuck."""
 
 import contextlib
 import gc
 import logging
-import os
-import signal
+import multiprocessing.connection
 import time
-from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import redis
@@ -18,22 +17,32 @@ from rq.job import Job
 from rq.serializers import JSONSerializer
 
 from tercet.config import Config
+from tercet.config.rollout import RolloutConfig
 from tercet.errors import TercetError
 from tercet.net import rpc, streams
-from tercet.net.streams import Setback
 from tercet_explorer import jobs
-from tercet_explorer.jobs import RolloutJob, Work
+from tercet_explorer.jobs import RolloutJob
 from tercet_explorer.worker.fork import Fork
+from tercet_explorer.worker.job import JobRunner
 from tercet_explorer.worker.outcomes import OutcomeReader
-from tercet_explorer.worker.rollouts import JobRunner
 
 log = logging.getLogger(__name__)
 
 _WATCH_INTERVAL_S = 0.5
-_FULL_STREAM_PAUSE_S = 0.05
+# Outcomes that come this close together are passed on together, and so cost the buffer one transaction.
+_GATHER_S = 0.05
+_MAX_JOBS = 16  # at once, in one worker
 _REDIS_RETRY_PAUSE_S = 0.2
 _ALIVE_TTL_S = 10
 _ASSIGNMENTS = Counter("tercet_worker_assignments", "Assignments that were run, by outcome", ["outcome"])
+
+
+@dataclass(eq=False)
+class _RunningJob:
+    id: str
+    fork: Fork
+    size: int  # in assignments
+    ended_at: float | None = None  # of its fork; its outcomes may still wait for room in the stream
 
 
 class RolloutWorker(rq.Worker):
@@ -42,12 +51,15 @@ class RolloutWorker(rq.Worker):
     max_connection_wait_time = 1.0
     dequeue_timeout = 1  # how soon an idle worker notices the end of the run
 
-    def __init__(self, client: redis.Redis, runner: JobRunner, timeout_s: float) -> None:
+    def __init__(self, client: redis.Redis, runner: JobRunner, rollout: RolloutConfig) -> None:
         super().__init__([jobs.open_queue(client)], connection=client, job_class=RolloutJob, serializer=JSONSerializer)
-        self._runner, self._timeout_s = runner, timeout_s
+        self._runner, self._rollout = runner, rollout
         self._last_contact = time.monotonic()
         self._last_heartbeat = -_WATCH_INTERVAL_S
+        self._last_watch = self._last_sent = self._last_taken = 0.0
+        self._jobs: list[_RunningJob] = []
         self._spare: Fork | None = None
+        self._last_explorer: str | None = None
 
     def subscribe(self) -> None:
         """Take no commands over pub/sub: its thread would be forked with every job, and can hang a shutdown."""
@@ -72,68 +84,112 @@ class RolloutWorker(rq.Worker):
         super().teardown()  # type: ignore[no-untyped-call]
 
     def execute_job(self, job: Job, queue: rq.Queue) -> None:
-        """Run a job in a fork, send an outcome for each of its assignments, and make the next job's fork."""
+        """Run a job. While it has tasks under way, run others beside it, so that a slow task holds up none."""
+        self._start(job, queue)
+        try:
+            while self._jobs:
+                self._listen()
+                try:
+                    self._report()
+                    self._take_another(queue)
+                except redis.RedisError:
+                    if time.monotonic() - self._last_contact > rpc.RECONNECT_TIMEOUT_S:
+                        raise
+                    time.sleep(_REDIS_RETRY_PAUSE_S)
+        finally:
+            self._end_all()
+        self._spare = self._spare or Fork(self._runner, self._rollout.timeout_s, self._last_explorer)
+
+    def _start(self, job: Job, queue: rq.Queue) -> None:
         assert isinstance(job, RolloutJob)
         try:
             work = job.work()
         except (ValueError, TypeError, ParseError, DeserializationError) as error:
             log.warning("Refused a job that is not rollouts: %s", error)
-            self._forget(job, queue)
-            return
-        fork = self._take_fork()
-        try:
+        else:
+            fork = self._take_fork()
             fork.give(work)
-            self._beat(job, jobs.RUNNING)
+            self._jobs.append(_RunningJob(job.id, fork, len(work.assignments)))
+            self._last_explorer, self._last_taken = work.explorer, time.monotonic()
+        with contextlib.suppress(redis.RedisError):  # the next report tries again
+            self._beat()
             self._forget(job, queue)
-            overdue = self._watch(job, fork)
-        finally:
-            status = fork.end()
-        self._last_contact = time.monotonic()
-        _ASSIGNMENTS.labels("sent").inc(len(work.assignments) - len(fork.outcomes.awaited))
-        for setback in _setbacks(work, fork, overdue, status, self._timeout_s):
-            _ASSIGNMENTS.labels(setback.reason).inc()
-            fork.outcomes.unsent.append(setback.fields())
-        self._send_the_rest(job, fork.outcomes)
-        self._beat(job, jobs.ENDED)
-        self._spare = Fork(self._runner, self._timeout_s, likely_explorer=work.explorer)
 
     def _take_fork(self) -> Fork:
         """The fork that is waiting, or a new one if that has been killed."""
         spare, self._spare = self._spare, None
-        if spare and not spare.has_exited():
+        if spare and spare.is_ready():
             return spare
         if spare:
             spare.end()
-        return Fork(self._runner, self._timeout_s, likely_explorer=None)
+        return Fork(self._runner, self._rollout.timeout_s, likely_explorer=None)
 
-    def _watch(self, job: Job, fork: Fork) -> list[int]:
-        """Pass outcomes on until the fork exits, or has to be killed. Returns the assignments past their deadline."""
-        while True:
-            fork.outcomes.read(_WATCH_INTERVAL_S)
-            if fork.has_exited() or fork.board.overdue():
-                break
-            with contextlib.suppress(redis.RedisError):
-                self._send(fork.outcomes)
-                run_goes_on = self._beat(job, jobs.RUNNING)
-                if not run_goes_on:
-                    break
-        return fork.board.overdue()
+    def _take_another(self, queue: rq.Queue) -> None:
+        """Start a queued job if there is room for it. An idle worker, which waits for it, gets it first."""
+        under_way = sum(len(job.fork.outcomes.awaited) for job in self._jobs if not job.ended_at)
+        has_room = self._runner.uses_lanes and under_way < jobs.JOB_SIZE and 0 < len(self._jobs) < _MAX_JOBS
+        if has_room and time.monotonic() - self._last_taken >= _GATHER_S:
+            self._last_taken = time.monotonic()
+            options: dict[str, Any] = {"job_class": RolloutJob, "serializer": JSONSerializer}
+            if found := queue.dequeue_any([queue], None, connection=self.connection, **options):
+                self._start(*found)
+
+    def _listen(self) -> None:
+        """Take outcomes and orders for lanes from the forks for a moment, and end the forks that are done."""
+        live = [job for job in self._jobs if not job.ended_at]
+        connections = [end for job in live for end in (job.fork.outcomes.connection, job.fork.lanes.connection)]
+        ready = multiprocessing.connection.wait(connections, _GATHER_S)
+        now = time.monotonic()
+        is_time_to_watch = now - self._last_watch >= _WATCH_INTERVAL_S
+        self._last_watch = now if is_time_to_watch else self._last_watch
+        for job in live:
+            fork = job.fork
+            if fork.lanes.connection in ready:
+                lanes = sum(len(other.fork.lanes) for other in live)
+                fork.lanes.fill_order(has_room=lanes < self._rollout.max_concurrent_calls)
+            if fork.outcomes.connection in ready:
+                fork.outcomes.read(0)
+            if not fork.outcomes.awaited or fork.outcomes.has_ended or (is_time_to_watch and fork.must_end()):
+                self._end(job)
+
+    def _end(self, job: _RunningJob) -> None:
+        """Kill a job's fork, and give each of its assignments an outcome."""
+        outcomes = job.fork.outcomes
+        with contextlib.suppress(redis.RedisError):  # first, since a step may be waiting for these
+            self._send(outcomes)
+        setbacks = job.fork.end()
+        _ASSIGNMENTS.labels("sent").inc(job.size - len(setbacks))
+        for setback in setbacks:
+            _ASSIGNMENTS.labels(setback.reason).inc()
+            outcomes.unsent.append(setback.fields())
+        job.ended_at = time.monotonic()
+
+    def _end_all(self) -> None:
+        for job in self._jobs:
+            if not job.ended_at:
+                job.fork.end()
+        self._jobs = []
+
+    def _report(self) -> None:
+        """Pass outcomes on, forget the jobs that have none left, and say that the others are alive."""
+        now = time.monotonic()
+        if now - self._last_sent >= _GATHER_S or any(job.ended_at for job in self._jobs):
+            self._last_sent = now
+            for job in self._jobs:
+                self._send(job.fork.outcomes)
+        for job in list(self._jobs):
+            if job.ended_at and (not job.fork.outcomes.unsent or now - job.ended_at > streams.FULL_STREAM_TIMEOUT_S):
+                key = jobs.heartbeat_key(job.id)
+                self.connection.set(key, jobs.ENDED, ex=jobs.HEARTBEAT_TTL_S[jobs.ENDED])
+                self._jobs.remove(job)
+        if now - self._last_contact >= _WATCH_INTERVAL_S and not self._beat():
+            self._end_all()
 
     def _send(self, outcomes: OutcomeReader) -> None:
         """Add as many outcomes to the experience stream as it has room for."""
-        stream, window = streams.EXPERIENCES, streams.EXPERIENCE_WINDOW
-        outcomes.unsent = streams.add_what_fits(self.connection, stream, outcomes.unsent, window)
-
-    def _send_the_rest(self, job: Job, outcomes: OutcomeReader) -> None:
-        """Send what is left of an ended job, waiting while the stream is full."""
-        deadline = time.monotonic() + streams.FULL_STREAM_TIMEOUT_S
-        self._send(outcomes)
-        while outcomes.unsent:
-            run_goes_on = self._beat(job, jobs.RUNNING)
-            if not run_goes_on or time.monotonic() >= deadline:
-                return
-            time.sleep(_FULL_STREAM_PAUSE_S)
-            self._send(outcomes)
+        if outcomes.unsent:
+            stream, window = streams.EXPERIENCES, streams.EXPERIENCE_WINDOW
+            outcomes.unsent = streams.add_what_fits(self.connection, stream, outcomes.unsent, window)
 
     def _forget(self, job: Job, queue: rq.Queue) -> None:
         """Remove a job from rq's records."""
@@ -142,39 +198,16 @@ class RolloutWorker(rq.Worker):
         pipeline.delete(job.key)
         pipeline.execute()
 
-    def _beat(self, job: Job, state: bytes) -> bool:
-        """Tell the explorer how the job stands. Returns whether the run goes on."""
+    def _beat(self) -> bool:
+        """Tell the explorers that their jobs are running. Returns whether the run goes on."""
         pipeline = self.connection.pipeline(transaction=False)
-        pipeline.set(jobs.heartbeat_key(job.id), state, ex=jobs.HEARTBEAT_TTL_S[state])
+        for job in self._jobs:
+            pipeline.set(jobs.heartbeat_key(job.id), jobs.RUNNING, ex=jobs.HEARTBEAT_TTL_S[jobs.RUNNING])
         pipeline.set(jobs.worker_alive_key(), 1, ex=_ALIVE_TTL_S)
         pipeline.exists(streams.RUN_ENDED)
         *_, has_ended = pipeline.execute()
+        self._last_contact = time.monotonic()
         return not has_ended
-
-
-def _setbacks(work: Work, fork: Fork, overdue: list[int], status: int, timeout_s: float) -> Iterator[Setback]:
-    """Account for each assignment that the fork did not deliver. Only one that is surely to blame pays for it."""
-    running = fork.board.in_user_code()
-    for index in sorted(fork.outcomes.awaited):
-        lease = work.assignments[index].lease
-        was_alone_in_user_code = running == [index]
-        is_another_overdue = any(other != index for other in overdue)
-        is_to_blame = was_alone_in_user_code and not is_another_overdue
-        if not running:
-            yield Setback(lease, kind="lost", reason="lost", detail=_describe_exit(status))
-        elif not is_to_blame:
-            yield Setback(lease, kind="bystander", reason="bystander")
-        elif overdue:
-            yield Setback(lease, "failed", "timeout", f"your code ran past rollout.timeout_s ({timeout_s:g} s)")
-        else:
-            yield Setback(lease, "failed", "crash", f"{_describe_exit(status)} while it ran your code")
-
-
-def _describe_exit(status: int) -> str:
-    code = os.waitstatus_to_exitcode(status)
-    if code < 0:
-        return f"the worker's process died of {signal.Signals(-code).name}"
-    return f"the worker's process exited with {code}"
 
 
 def run_worker(config: Config, redis_url: str) -> None:
@@ -191,7 +224,7 @@ def run_worker(config: Config, redis_url: str) -> None:
             deadline = time.monotonic() + rpc.RECONNECT_TIMEOUT_S
             runner = runner or JobRunner(config)
             gc.freeze()  # or a fork's collections would touch, and so copy, every page that the imports filled
-            RolloutWorker(client, runner, config.rollout.timeout_s).work(logging_level="WARNING")
+            RolloutWorker(client, runner, config.rollout).work(logging_level="WARNING")
         except redis.RedisError as error:
             if time.monotonic() > deadline:
                 raise TercetError(f"Waited {rpc.RECONNECT_TIMEOUT_S} s for Redis: {error}") from None

@@ -1,0 +1,65 @@
+"""Decide how many plain calls a job runs at once: many while they wait, and one while they compute.
+
+Calls that compute gain little from running together. They lose much if each loads a model, or gives its subprocess a
+limit in wall time.
+"""
+
+import time
+from collections.abc import Mapping
+
+import psutil
+
+_YOUNGEST_S = 0.005  # a younger call may not have been read yet
+_COMPUTING_STATES = (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP)
+_SLEEPERS_A_COMPUTER = 4  # with at least so many waiting calls for each that computes, their number may double
+# A call that computes for ten times as long as is usual, and a second at least, holds up no other any longer.
+_STUCK_FACTOR, _STUCK_AT_LEAST_S = 10, 1.0
+_USUAL_AT_FIRST_S = 3.0
+
+
+class Pacer:
+    """Sets `allowed` from what the processes of the running calls are doing."""
+
+    def __init__(self) -> None:
+        self.allowed = 1
+        self.has_seen_waiting = False
+        self._ended = 0
+        self._ended_s = 0.0
+        self._cpu_s: dict[int, float] = {}  # each process's, at the last look
+
+    def note_end(self, seconds: float) -> None:
+        self._ended += 1
+        self._ended_s += seconds
+
+    def look(self, starts: Mapping[int, float]) -> None:
+        """Take a look at the running calls. `starts` has when each began, by the pid of its lane."""
+        now = time.monotonic()
+        ages = {pid: now - start for pid, start in starts.items() if now - start > _YOUNGEST_S}
+        if not ages:
+            return
+        usual_s = self._ended_s / self._ended if self._ended else _USUAL_AT_FIRST_S
+        stuck_s = max(_STUCK_AT_LEAST_S, _STUCK_FACTOR * usual_s)
+        active = self._computing_trees() & ages.keys()
+        computing = sum(ages[pid] < stuck_s for pid in active)
+        waiting = len(ages) - len(active)
+        self.has_seen_waiting |= waiting > 0
+        may_double = computing * _SLEEPERS_A_COMPUTER <= waiting
+        self.allowed = len(ages) - computing + (max(1, waiting) if may_double else 1)
+
+    def _computing_trees(self) -> set[int]:
+        """The processes that compute, and all their ancestors."""
+        parents, computing, cpu_s = {}, [], {}
+        for process in psutil.process_iter(["ppid", "status", "cpu_times"]):
+            pid, about = process.pid, process.info
+            parents[pid] = about["ppid"]
+            # The state is only its main thread's.
+            cpu_s[pid] = about["cpu_times"].user + about["cpu_times"].system if about["cpu_times"] else 0
+            if about["status"] in _COMPUTING_STATES or cpu_s[pid] > self._cpu_s.get(pid, cpu_s[pid]):
+                computing.append(pid)
+        self._cpu_s = cpu_s
+        found: set[int] = set()
+        for pid in computing:
+            while pid in parents and pid not in found:
+                found.add(pid)
+                pid = parents[pid]
+        return found
