@@ -6,7 +6,7 @@ PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 export PATH := $(CURDIR)/$(BIN):$(PATH):$(CURDIR)/.tools/bin
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: setup demo test test-full test-gpu lint generate contract benchmark chaos constraints
+.PHONY: setup demo test test-full test-gpu test-image lint generate contract benchmark chaos constraints
 
 setup: .venv/.runtime
 	@scripts/install-programs.sh redis jemalloc
@@ -31,6 +31,13 @@ test-gpu: setup .venv/.dev
 	TERCET_TEST_DEVICE=cuda TORCH_COMPILE_DISABLE=1 OMP_NUM_THREADS=1 \
 		$(BIN)/pytest --numprocesses auto --maxprocesses 10 -m 'not slow' $(GPU_TESTS)
 	$(BIN)/python benchmarks/step.py --gpu
+
+# Builds the Dockerfile and trains in the image: with Docker if an engine answers, and otherwise with buildah.
+ENGINE ?= $(shell docker info >/dev/null 2>&1 && echo docker || echo buildah)
+test-image: setup .venv/.dev
+	@scripts/install-programs.sh compose $(filter buildah,$(ENGINE))
+	scripts/build-image.sh $(ENGINE)
+	TERCET_TEST_ENGINE=$(ENGINE) $(BIN)/pytest -m image tests/image
 
 lint: .venv/.dev
 	$(BIN)/ruff check

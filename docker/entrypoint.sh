@@ -1,25 +1,12 @@
 #!/bin/sh
-# Install the project's requirements.txt, once for all services and for every later start, then run the command.
+# Become the owner of the project folder, so that the output is theirs, and hand over to Python.
 set -eu
 
-if [ ! -w . ]; then
-  echo "error: user $(id -u) cannot write to the project folder. Set HOST_UID and HOST_GID to its owner's." >&2
-  exit 2
-fi
+# -P: a file in the project, such as random.py, must not replace a module.
+set -- python -P -m tercet.cli.container "$@"
 
-if [ -f requirements.txt ]; then
-  packages="$TERCET_PACKAGES/$( (cat requirements.txt; python --version) | sha256sum | cut -c1-16)"
-  mkdir -p "$packages"
-  (
-    flock 9
-    if [ ! -e "$packages/installed" ]; then
-      python -m pip install --quiet --no-cache-dir --no-warn-script-location --prefix "$packages" -r requirements.txt
-      touch "$packages/installed"
-    fi
-  ) 9>"$packages/lock"
-  for site in "$packages"/lib/python*/site-packages; do
-    export PYTHONPATH="$site${PYTHONPATH:+:$PYTHONPATH}"
-  done
+if [ "$(id -u)" = 0 ] && [ "$(stat -c %u .)" != 0 ]; then
+  set -- setpriv --reuid "$(stat -c %u .)" --regid "$(stat -c %g .)" --clear-groups --no-new-privs "$@"
 fi
 
 exec "$@"

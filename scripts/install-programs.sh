@@ -13,7 +13,8 @@ from_debian() {
     sudo="sudo -n"
   fi
   echo "Installing $* from Debian's packages"
-  $sudo apt-get update -qq && $sudo env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq "$@" >/dev/null
+  $sudo apt-get update -qq &&
+    $sudo env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq -o DPkg::Lock::Timeout=300 "$@" >/dev/null
 }
 
 from_homebrew() { has brew && brew install "$1"; }
@@ -63,6 +64,8 @@ chromium() { [ -x "$(which chromium)" ] || from_debian chromium; }
 
 # The sandbox of the `code` reward. It exists only for Linux.
 bubblewrap() { [ "$(uname)" != Linux ] || has bwrap || from_debian bubblewrap || from_conda_forge bubblewrap; }
+
+buildah() { { [ -x "$(which buildah)" ] && has debootstrap; } || from_debian buildah debootstrap; }
 
 iproute() { has ip || from_debian iproute2; }
 

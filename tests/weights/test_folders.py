@@ -1,3 +1,6 @@
+import os
+import stat
+
 import pytest
 
 from tercet import run_folder
@@ -13,6 +16,17 @@ def test_a_folder_appears_whole_or_not_at_all(tmp_path):
     with folders.writing(tmp_path / "a") as folder:
         (folder / "weights").write_text("whole")
     assert list(tmp_path.iterdir()) == [tmp_path / "a"] and (tmp_path / "a" / "weights").read_text() == "whole"
+
+
+@pytest.mark.parametrize(("umask", "mode"), [(0o022, 0o644), (0o027, 0o640)])
+def test_files_get_the_mode_that_the_umask_gives(tmp_path, umask, mode):
+    before = os.umask(umask)
+    try:
+        with folders.writing(tmp_path / "a") as folder:
+            (folder / "weights").touch(mode=0o600)
+    finally:
+        os.umask(before)
+    assert stat.S_IMODE((tmp_path / "a" / "weights").stat().st_mode) == mode
 
 
 @pytest.mark.parametrize("damage", [lambda file: file.write_text("wrong"), lambda file: file.unlink()])

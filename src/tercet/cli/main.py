@@ -292,13 +292,18 @@ def worker(config: ConfigFile, overrides: Overrides = None, redis: RedisUrl = DE
     services.worker(config, overrides or (), services.Addresses(redis))
 
 
-def main() -> None:
+def prepare_process() -> None:
+    """Set the environment and the output up, before any library that reads them is imported."""
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     spin_briefly()
     if isinstance(sys.stdout, io.TextIOWrapper):
         # Any text can be shown in any locale, and a pipe gets each line at once.
         sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
+
+
+def main() -> None:
+    prepare_process()
     try:
         app(prog_name="tercet")
     except TercetError as error:

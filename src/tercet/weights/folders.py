@@ -4,6 +4,7 @@ import errno
 import json
 import os
 import shutil
+import stat
 import uuid
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -43,6 +44,7 @@ def begin(folder: Path) -> Path:
 def finish(temporary: Path, folder: Path, *, durable: bool = True) -> None:
     """Add the manifest, sync if `durable`, and rename the temporary folder. This is the second half of `writing`."""
     (temporary / MANIFEST).write_text(manifest_for(temporary))
+    _give_ordinary_modes(temporary)
     if durable:
         for path in (*temporary.rglob("*"), temporary):
             _sync(path)
@@ -125,6 +127,14 @@ def prune(run_dir: Path, kind: str, keep: Collection[str], epoch: int) -> None:
         is_ours_to_delete = its_epoch.isdigit() and int(its_epoch) <= epoch
         if is_ours_to_delete and f"{kind}/{folder.name}" not in keep:
             shutil.rmtree(folder, ignore_errors=True)
+
+
+def _give_ordinary_modes(folder: Path) -> None:
+    """Give every file the manifest's mode, which follows the umask. safetensors lets only the owner read its files."""
+    mode = stat.S_IMODE((folder / MANIFEST).stat().st_mode)
+    for path in folder.rglob("*"):
+        if path.is_file() and not path.is_symlink() and stat.S_IMODE(path.stat().st_mode) != mode:
+            path.chmod(mode)
 
 
 def _checksum(path: Path) -> str:
