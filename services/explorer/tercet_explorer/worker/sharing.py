@@ -14,11 +14,11 @@ from pathlib import Path
 from types import CodeType
 from typing import Any
 
-import tercet
+from tercet import plain_code
 from tercet_explorer.worker.rollouts import Rollouts
 
 _CONTAINERS = (list, dict, set, deque)
-_LIBRARIES = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), str(Path(tercet.__file__).parent))
+_LIBRARIES = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), str(Path(plain_code.__file__).parent))
 
 _Global = tuple[int, str]  # the id of a namespace, and a name in it
 
