@@ -16,6 +16,7 @@ MAX_MESSAGE_BYTES = 128 << 20
 # A packed list of numbers is one value, since it costs little more in memory than on the wire.
 REQUEST = Limits(size=16 << 20, values=1 << 18, objects=1 << 16)
 BULK_REQUEST = Limits(size=MAX_MESSAGE_BYTES, values=REQUEST.values, objects=REQUEST.objects)
+MAX_MSG_IDS = 1024  # in one piece of feedback
 _BULK_CALLS = {"Write", "RecordCompletion", "Generate", "Converse", "Tokenize", "Complete", "CompleteStream"}
 
 _OUR_CALLS = "/tercet.v1."

@@ -7,12 +7,12 @@ import grpc
 import sqlalchemy as sa
 
 from tercet.net.rpc import RefusedError
+from tercet.net.rpc_limits import MAX_MSG_IDS
 from tercet.rewards.scoring import MAX_REWARD
 from tercet.v1.episodes_pb2 import FeedbackRequest, FeedbackResponse
 from tercet_buffer.db import counters
 from tercet_buffer.db.schema import choices, completions, episodes
 
-MAX_IDS = 1024
 MAX_NAME = 200
 _MAX_WARNINGS = 10
 
@@ -58,8 +58,8 @@ def add(
 def _check(request: FeedbackRequest) -> None:
     if not request.HasField("reward") or not abs(request.reward) <= MAX_REWARD:  # false for NaN too
         raise ValueError(f"reward should be a finite number between -{MAX_REWARD:g} and {MAX_REWARD:g}.")
-    if not 1 <= len(request.msg_ids) <= MAX_IDS:
-        raise ValueError(f"msg_ids should list 1 to {MAX_IDS:,} completion ids.")
+    if not 1 <= len(request.msg_ids) <= MAX_MSG_IDS:
+        raise ValueError(f"msg_ids should list 1 to {MAX_MSG_IDS:,} completion ids.")
     check_name(request.task_id, "task_id")
     check_name(request.run_id, "run_id")
     for msg_id in request.msg_ids:

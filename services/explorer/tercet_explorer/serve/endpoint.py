@@ -12,6 +12,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from tercet.config import Config
 from tercet.net import rpc
+from tercet.net.rpc_limits import MAX_MSG_IDS
 from tercet.net.service import wait
 from tercet.v1 import episodes_pb2 as pb
 from tercet.v1.buffer_pb2 import ClaimRequest
@@ -104,6 +105,9 @@ class Endpoint:
         await _ask_buffer(self._episodes.RecordCompletion, pb.RecordCompletionRequest(completion=completion))
 
     async def feedback(self, request: pb.FeedbackRequest) -> pb.FeedbackResponse:
+        if len(request.msg_ids) > MAX_MSG_IDS:  # the buffer checks the rest, and is spared reading so many
+            problem = f"msg_ids should list 1 to {MAX_MSG_IDS:,} completion ids."
+            raise rpc.RefusedError(grpc.StatusCode.INVALID_ARGUMENT, problem)
         return await _ask_buffer(self._episodes.Feedback, request)
 
     async def commit(self, commit_id: str) -> pb.CommitResponse:
