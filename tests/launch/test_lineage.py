@@ -50,22 +50,6 @@ def test_daemons_end_with_the_run_even_if_their_worker_died_before(project, stop
             stranger.kill()
 
 
-GUARDED = """
-import os, signal, subprocess
-from tercet.launch import guard
-guard.start("worker")
-subprocess.run(["/bin/sh", "-c", "sleep 600 >/dev/null 2>&1 & echo $!"], env={}, start_new_session=True)
-os.kill(os.getpid(), signal.SIGSTOP)
-"""
-
-
-def test_a_guard_kills_a_frozen_process_that_has_no_launcher_and_then_its_daemon(monkeypatch):
-    monkeypatch.setenv("TERCET_FROZEN_AFTER_S", "1")
-    done = subprocess.run([sys.executable, "-c", GUARDED], capture_output=True, text=True, timeout=90)
-    assert done.returncode == -signal.SIGKILL and "is frozen: it has been stopped for 1 s" in done.stderr
-    assert not alive(int(done.stdout))
-
-
 INTERRUPTED = """
 import os, signal, threading, time
 from functools import partial

@@ -87,7 +87,7 @@ class TrainPlan(Plan):
 
     def _copy_group(self, db: sa.Connection, payload: bytes, source: Path) -> None:
         try:
-            self._admission.add(db, [(self._admission.decode(payload), payload)])
+            self._admission.add(db, [(self._admission.decode_stored(payload), payload)])
         except wire.MalformedError as error:
             raise TercetError(f"buffer.source: a group in {source} does not fit this model: {error}.") from None
 
@@ -112,7 +112,7 @@ class TrainPlan(Plan):
                 continue
             payload = stored.load_payload(db, serial)
             try:
-                self._admission.decode(payload)
+                self._admission.decode_stored(payload)
             except wire.MalformedError as error:
                 stored.add_dead_letter(db, f"group-{serial}", str(error), payload)
                 unfit.append(serial)
