@@ -326,3 +326,18 @@ def test_when_the_services_take_turns_an_evaluation_comes_before_the_next_step(p
     bench = started(project, "eval.path=test.jsonl", f"sync.offset={offset}")
     assert {assignment.table for assignment in bench.claim().assignments} == tables_at_once
     assert not bench.claim().assignments
+
+
+def test_large_rows_are_claimed_a_few_at_a_time(project):
+    project.write_tasks("train.jsonl", [{"question": "q", "page": "x" * (6 << 20)}] * 5)
+    bench = started(project, "tasks.per_step=5")
+    assert [len(bench.claim().assignments) for _ in range(3)] == [3, 2, 0]
+
+
+def test_a_task_that_is_lost_again_and_again_is_run_alone(project):
+    bench, alone = started(project, "tasks.per_step=1"), []
+    for _ in range(4):
+        (assignment,) = bench.claim().assignments
+        alone.append(assignment.alone)
+        bench.ledger.give_back([assignment.lease])
+    assert alone == [False, False, False, True]

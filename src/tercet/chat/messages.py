@@ -172,23 +172,25 @@ class _Parts:
     """A message's content, sorted by the kinds of its parts."""
 
     def __init__(self, content: Any, *, is_result: bool = False) -> None:
-        self.text, self.reasoning = "", ""
+        self._texts: list[str] = []
+        self._thoughts: list[str] = []
         self.calls: list[Call] = []
         self.results: list[ChatMessage] = []
         if is_result and not _looks_like_parts(content):  # a tool may return any JSON value
             content = json.dumps(content, ensure_ascii=False)
         for part in content if isinstance(content, list) else [content]:
             self._add(part)
+        self.text, self.reasoning = "".join(self._texts), "".join(self._thoughts)
 
     def _add(self, part: Any) -> None:
         if isinstance(part, str | int | float):
-            self.text += str(part)
+            self._texts.append(str(part))
             return
         kind = part.get("type") or "text" if isinstance(part, dict) else None
         if kind in _TEXT_PARTS and isinstance(text := part.get("text", part.get("refusal")), str):
-            self.text += text
+            self._texts.append(text)
         elif kind in ("thinking", "reasoning"):
-            self.reasoning += _Parts(part.get("thinking") or part.get("text") or "").text
+            self._thoughts.append(_Parts(part.get("thinking") or part.get("text") or "").text)
         elif kind == "tool_use":
             self.calls.append(_read_call(part))
         elif kind == "tool_result":

@@ -33,8 +33,6 @@ class Fork:
             self._process = Child(main)
         self.outcomes = OutcomeReader(our_socket)
         self.lanes = LaneSupply(our_orders)
-        if runner.needs_a_lane:
-            self.lanes.prepare()
         self._leases: list[str] = []
 
     def is_ready(self) -> bool:

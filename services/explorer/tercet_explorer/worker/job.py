@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import mmap
 import resource
 import weakref
@@ -20,7 +21,7 @@ from tercet.net import rpc, streams
 from tercet.net.streams import Setback
 from tercet.usercode import describe_failure
 from tercet.v1.explorer_pb2_grpc import ExplorerServiceStub
-from tercet_explorer.jobs import Work
+from tercet_explorer.jobs import JOB_SIZE, Work
 from tercet_explorer.worker import sharing
 from tercet_explorer.worker.board import Board
 from tercet_explorer.worker.episode_urls import EpisodeUrls
@@ -61,8 +62,19 @@ class JobRunner:
             self.uses_lanes = False
             if self.rollouts.has_plain_code:
                 log.warning("Each worker calls your plain functions one at a time, since %s", reason)
-        self.needs_a_lane = self.uses_lanes and self.rollouts.has_plain_code
+        self._config = config
         self.habit = mmap.mmap(-1, 1)  # shared with every fork
+
+    def lanes_to_prepare(self, last_needed: int | None) -> int:
+        """How many lanes the next job is likely to ask for. `last_needed` is the last job's number, if any."""
+        if not (self.uses_lanes and self.rollouts.has_plain_code):
+            return 0
+        if self.habit[0] == _NEVER_WAIT or not self.rollouts.playing_code:
+            return 1
+        config = self._config
+        episodes = math.ceil(min(JOB_SIZE, config.tasks.per_step / config.workers)) * config.rollout.samples
+        first_guess = 1 if ":" in config.rollout.workflow else episodes
+        return min(last_needed or first_guess, config.rollout.max_concurrent_calls)
 
     def run(self, links: Links, likely_explorer: str | None) -> None:
         """Connect, wait for a job, and run it. A connection does not survive a fork, so it is opened here."""

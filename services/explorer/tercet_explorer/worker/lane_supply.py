@@ -3,7 +3,9 @@
 import asyncio
 import contextlib
 import multiprocessing
+import resource
 import sys
+import time
 from multiprocessing import reduction
 from multiprocessing.connection import Connection
 
@@ -39,14 +41,15 @@ class LaneSupply:
     def __init__(self, connection: Connection) -> None:
         self.connection = connection
         self._lanes: dict[int, Child] = {}
-        self._ready: tuple[Child, Connection] | None = None
+        self.ready: list[tuple[Child, Connection]] = []
+        self.most = 0  # that the job has had at once
 
     def __len__(self) -> int:
         return len(self._lanes)
 
     def prepare(self) -> None:
-        """Fork the job's first lane now, so that no step waits for it."""
-        self._ready = _fork_lane()
+        """Fork a lane before the job asks for it, so that no step waits for that."""
+        self.ready.append(_fork_lane())
 
     def fill_order(self, *, has_room: bool) -> None:
         """Answer the job's next order. Its first lane needs no room."""
@@ -54,7 +57,7 @@ class LaneSupply:
             pid = self.connection.recv()
             if pid:
                 self.connection.send(self._lanes.pop(pid).end())
-            elif self._lanes and not (has_room and psutil.virtual_memory().available > _MEMORY_TO_LEAVE):
+            elif self._lanes and not (has_room and (self.ready or has_memory())):
                 self.connection.send(None)
             else:
                 self._hand_over(*self._take_lane())
@@ -65,28 +68,34 @@ class LaneSupply:
             lane.has_exited()
 
     def close(self) -> None:
-        if self._ready:
-            self._ready[0].end()
-            self._ready[1].close()
+        for lane, connection in self.ready:
+            lane.end()
+            connection.close()
         for lane in self._lanes.values():
             lane.end()
-        self._lanes, self._ready = {}, None
+        self._lanes, self.ready = {}, []
         self.connection.close()
 
     def _take_lane(self) -> tuple[Child, Connection]:
-        ready, self._ready = self._ready, None
-        if ready and not (ready[0].has_exited() or ready[0].is_stopped):
-            return ready
-        if ready:
-            ready[0].end()
-            ready[1].close()
+        while self.ready:
+            lane, connection = self.ready.pop()
+            if not (lane.has_exited() or lane.is_stopped):
+                return lane, connection
+            lane.end()
+            connection.close()
         return _fork_lane()
 
     def _hand_over(self, lane: Child, connection: Connection) -> None:
         self._lanes[lane.pid] = lane
+        self.most = max(self.most, len(self._lanes))
         with connection:
             self.connection.send(lane.pid)
             reduction.send_handle(self.connection, connection.fileno(), lane.pid)
+
+
+def has_memory() -> bool:
+    """Whether the machine has room for another lane."""
+    return bool(psutil.virtual_memory().available > _MEMORY_TO_LEAVE)
 
 
 def _fork_lane() -> tuple[Child, Connection]:
@@ -97,10 +106,17 @@ def _fork_lane() -> tuple[Child, Connection]:
 
 
 def _serve(connection: Connection) -> None:
-    """A lane's life: answer one call after another."""
+    """A lane's life: answer one call after another, each with the CPU time that it took."""
     loop = asyncio.new_event_loop()
     while True:
-        answer = loop.run_until_complete(plain_code.answer(connection.recv_bytes()))
+        request, cpu_s = connection.recv_bytes(), _cpu_s()
+        answer = loop.run_until_complete(plain_code.answer(request))
         with contextlib.suppress(OSError, ValueError):  # a lane ends by being killed, with no time to flush
             sys.stdout.flush()
-        connection.send_bytes(answer)
+        connection.send((answer, _cpu_s() - cpu_s))
+
+
+def _cpu_s() -> float:
+    """Of this process, and of the subprocesses that it has waited for."""
+    children = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return time.process_time() + children.ru_utime + children.ru_stime

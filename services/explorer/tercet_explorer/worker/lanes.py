@@ -152,7 +152,7 @@ class Lanes:
         if not lane.connection.poll():  # a loop that a SystemExit has interrupted reports an event twice
             return
         try:
-            answer = lane.connection.recv_bytes()
+            answer, cpu_s = lane.connection.recv()
         except (EOFError, OSError):
             self._lose(lane)
         else:
@@ -160,7 +160,7 @@ class Lanes:
             assert call
             lane.call, lane.since = None, time.monotonic()
             self.running[call.task] -= 1
-            self.pacer.note_end(lane.since - started)
+            self.pacer.note_end(lane.since - started, cpu_s)
             if not call.answer.cancelled():
                 call.answer.set_result(answer)
         self._dispatch()

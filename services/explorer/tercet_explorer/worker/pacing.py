@@ -4,6 +4,7 @@ Calls that compute gain little from running together. They lose much if each loa
 limit in wall time.
 """
 
+import sys
 import time
 from collections.abc import Mapping
 
@@ -15,6 +16,8 @@ _SLEEPERS_A_COMPUTER = 4  # with at least so many waiting calls for each that co
 # A call that computes for ten times as long as is usual, and a second at least, holds up no other any longer.
 _STUCK_FACTOR, _STUCK_AT_LEAST_S = 10, 1.0
 _USUAL_AT_FIRST_S = 3.0
+# Calls that wait, and of late took less CPU time than this on average, need no limit.
+_CHEAP_S, _CALLS_TO_JUDGE, _NEWEST_WEIGHT = 0.02, 8, 0.1
 
 
 class Pacer:
@@ -25,14 +28,19 @@ class Pacer:
         self.has_seen_waiting = False
         self._ended = 0
         self._ended_s = 0.0
+        self._recent_cpu_s = 0.0  # of a call
         self._cpu_s: dict[int, float] = {}  # each process's, at the last look
 
-    def note_end(self, seconds: float) -> None:
+    def note_end(self, seconds: float, cpu_s: float) -> None:
+        self._recent_cpu_s += _NEWEST_WEIGHT * (cpu_s - self._recent_cpu_s)
         self._ended += 1
         self._ended_s += seconds
 
     def look(self, starts: Mapping[int, float]) -> None:
         """Take a look at the running calls. `starts` has when each began, by the pid of its lane."""
+        if self.has_seen_waiting and self._ended >= _CALLS_TO_JUDGE and self._recent_cpu_s < _CHEAP_S:
+            self.allowed = sys.maxsize  # a look at hundreds of processes would cost more than the calls do
+            return
         now = time.monotonic()
         ages = {pid: now - start for pid, start in starts.items() if now - start > _YOUNGEST_S}
         if not ages:

@@ -79,9 +79,8 @@ class Rollouts:
         """Run an assignment. Returns its entry for the experience stream: a group, or a setback."""
         lease, setback, payload = rollout.assignment.lease, None, b""
         try:
-            group = await (self._demonstrate if rollout.reader.source.demonstrations else self._sample)(
-                rollout, user_code
-            )
+            make_group = self._demonstrate if rollout.reader.source.demonstrations else self._sample
+            group = await make_group(rollout, user_code)
             group.id, group.table, group.task_id = rollout.assignment.id, rollout.assignment.table, rollout.task["id"]
             payload = wire.encode_group(group)
         except TercetError as error:
@@ -91,8 +90,8 @@ class Rollouts:
         if rollout.client.lost:
             await asyncio.sleep(_LOST_PAUSE_S)
             setback = Setback(lease, "lost", "lost", rollout.client.lost)
-        elif len(payload) > wire.MAX_GROUP_BYTES:
-            setback = Setback(lease, "refused", "too_large", f"the group has {len(payload):,} bytes")
+        elif payload and (excess := _excess(payload)):
+            setback = Setback(lease, "refused", "too_large", excess)
         return setback.fields() if setback else {b"group": payload, b"lease": lease.encode()}
 
     async def _demonstrate(self, rollout: Rollout, user_code: UserCode) -> Group:
@@ -142,6 +141,17 @@ class Rollouts:
                 raise
             except USER_ERRORS as error:
                 raise _WorkflowError(f"The workflow failed:\n{describe_failure(error)}") from None
+
+
+def _excess(payload: bytes) -> str | None:
+    """The limit that a group is past, if it is past one."""
+    if len(payload) > wire.MAX_GROUP_BYTES:
+        return f"the group has {len(payload):,} bytes"
+    try:
+        wire.check_limits(payload)
+    except wire.MalformedError as error:
+        return str(error)
+    return None
 
 
 def _episodes_to_train_on(returned: object) -> list[Episode]:

@@ -24,6 +24,7 @@ from tercet_explorer import jobs
 from tercet_explorer.jobs import RolloutJob
 from tercet_explorer.worker.fork import Fork
 from tercet_explorer.worker.job import JobRunner
+from tercet_explorer.worker.lane_supply import has_memory
 from tercet_explorer.worker.outcomes import OutcomeReader
 
 log = logging.getLogger(__name__)
@@ -60,6 +61,7 @@ class RolloutWorker(rq.Worker):
         self._jobs: list[_RunningJob] = []
         self._spare: Fork | None = None
         self._last_explorer: str | None = None
+        self._lanes_needed: int | None = None  # by the last job
 
     def subscribe(self) -> None:
         """Take no commands over pub/sub: its thread would be forked with every job, and can hang a shutdown."""
@@ -78,10 +80,10 @@ class RolloutWorker(rq.Worker):
         self.connection.set(jobs.worker_alive_key(), 1, ex=_ALIVE_TTL_S)
         super().heartbeat(timeout)
 
-    def teardown(self) -> None:
+    def close(self) -> None:
+        """End the fork that waits for the next job."""
         if self._spare:
             self._spare.end()
-        super().teardown()  # type: ignore[no-untyped-call]
 
     def execute_job(self, job: Job, queue: rq.Queue) -> None:
         """Run a job. While it has tasks under way, run others beside it, so that a slow task holds up none."""
@@ -98,7 +100,14 @@ class RolloutWorker(rq.Worker):
                     time.sleep(_REDIS_RETRY_PAUSE_S)
         finally:
             self._end_all()
+        self.prepare()
+
+    def prepare(self) -> None:
+        """Make the next job's fork and its lanes, until they are ready or that job has come."""
         self._spare = self._spare or Fork(self._runner, self._rollout.timeout_s, self._last_explorer)
+        lanes, wanted = self._spare.lanes, self._runner.lanes_to_prepare(self._lanes_needed)
+        while len(lanes.ready) < wanted and not (lanes.ready and (self.queues[0].count or not has_memory())):
+            lanes.prepare()
 
     def _start(self, job: Job, queue: rq.Queue) -> None:
         assert isinstance(job, RolloutJob)
@@ -158,6 +167,7 @@ class RolloutWorker(rq.Worker):
         with contextlib.suppress(redis.RedisError):  # first, since a step may be waiting for these
             self._send(outcomes)
         setbacks = job.fork.end()
+        self._lanes_needed = job.fork.lanes.most
         _ASSIGNMENTS.labels("sent").inc(job.size - len(setbacks))
         for setback in setbacks:
             _ASSIGNMENTS.labels(setback.reason).inc()
@@ -224,7 +234,10 @@ def run_worker(config: Config, redis_url: str) -> None:
             deadline = time.monotonic() + rpc.RECONNECT_TIMEOUT_S
             runner = runner or JobRunner(config)
             gc.freeze()  # or a fork's collections would touch, and so copy, every page that the imports filled
-            RolloutWorker(client, runner, config.rollout).work(logging_level="WARNING")
+            worker = RolloutWorker(client, runner, config.rollout)
+            with contextlib.closing(worker):
+                worker.prepare()
+                worker.work(logging_level="WARNING")
         except redis.RedisError as error:
             if time.monotonic() > deadline:
                 raise TercetError(f"Waited {rpc.RECONNECT_TIMEOUT_S} s for Redis: {error}") from None
