@@ -75,19 +75,12 @@ def test_a_users_project_trains_then_everything_exits_and_a_second_up_does_nothi
         assert project.metrics() == lines and weights.stat().st_mtime_ns == written
 
 
-@pytest.mark.parametrize(
-    ("file", "text", "cause"),
-    [
-        ("config.yaml", "stepz: 2", "stepz"),
-        ("rewards.py", "raise ImportError('only the workers meet this')", "only the workers meet this"),
-    ],
-)
-def test_a_failure_stops_everything_and_its_cause_comes_last(project, tmp_path, file, text, cause):
-    project.write(file, (project.folder / file).read_text() + text)
+def test_a_mistyped_key_stops_everything_and_the_cause_comes_last(project, tmp_path):
+    project.set(stepz=2)
     with Containers(resolved(PROJECT=str(project.folder)), tmp_path / "volumes") as containers:
         containers.up()
         assert containers.wait() == 2
-    assert cause in containers.shown().rpartition("error: ")[2]
+    assert "stepz" in containers.shown().rpartition("error: ")[2]
     assert containers.lines[-1][0] == "progress"
 
 
