@@ -104,6 +104,12 @@ def test_likely_mistakes_are_named(check, row, overrides, named):
     assert named in warning
 
 
+def test_switching_thinking_off_is_named_only_where_the_template_thinks_regardless(check):
+    off = "model.chat_template_kwargs={enable_thinking: false}"
+    assert check(off, template="smollm2")[1] == []
+    assert "has no `enable_thinking`" in check(off, template="deepseek_r1_distill")[1][0]
+
+
 def test_a_malformed_call_is_found_in_any_row(check, monkeypatch):
     monkeypatch.setattr("tercet.tools.check.MEASURED", 2)
     broken = A | {"tool_calls": [{"function": {"name": "add", "arguments": '{"a": '}}]}

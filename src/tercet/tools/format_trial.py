@@ -39,7 +39,10 @@ def _unread_options(config: Config, chat: Chat) -> list[str]:
     if not chat.tokenizer.chat_template:
         return []
     names = set(re.findall(r"\w+", chat.format.template.source)) | {"continue_final_message", "chat_template"}
-    unread = [key for key in config.model.chat_template_kwargs if key not in names]
+    options = config.model.chat_template_kwargs
+    if options.get("enable_thinking") is False and not chat.format.template.abilities.thinking_prefill:
+        names.add("enable_thinking")  # configs carry it from model to model, and here it asks for what is so anyway
+    unread = [key for key in options if key not in names]
     return [f"model.chat_template_kwargs: the template has no `{key}`.{did_you_mean(key, names)}" for key in unread]
 
 
