@@ -102,7 +102,12 @@ def _fork_lane() -> tuple[Child, Connection]:
     ours, its = multiprocessing.Pipe()
     kept_from_children(ours)
     with its:
-        return Child(lambda: _serve(its)), ours
+        return Child(lambda: _serve_until_closed(its)), ours
+
+
+def _serve_until_closed(connection: Connection) -> None:
+    with contextlib.suppress(OSError):  # its job has ended in the middle of a call
+        _serve(connection)
 
 
 def _serve(connection: Connection) -> None:

@@ -35,6 +35,7 @@ _GATHER_S = 0.05
 _MAX_JOBS = 16  # at once, in one worker
 _REDIS_RETRY_PAUSE_S = 0.2
 _ALIVE_TTL_S = 10
+_STARTING_TTL_S = 6  # of a job's first heartbeat
 _ASSIGNMENTS = Counter("tercet_worker_assignments", "Assignments that were run, by outcome", ["outcome"])
 
 
@@ -111,6 +112,9 @@ class RolloutWorker(rq.Worker):
 
     def _start(self, job: Job, queue: rq.Queue) -> None:
         assert isinstance(job, RolloutJob)
+        with contextlib.suppress(redis.RedisError):  # the next report tries again
+            self._beat(starting=job.id)  # first, since a large job takes seconds to decode and to hand to its fork
+            self._forget(job, queue)
         try:
             work = job.work()
         except (ValueError, TypeError, ParseError, DeserializationError) as error:
@@ -120,9 +124,6 @@ class RolloutWorker(rq.Worker):
             fork.give(work)
             self._jobs.append(_RunningJob(job.id, fork, len(work.assignments)))
             self._last_explorer, self._last_taken = work.explorer, time.monotonic()
-        with contextlib.suppress(redis.RedisError):  # the next report tries again
-            self._beat()
-            self._forget(job, queue)
 
     def _take_fork(self) -> Fork:
         """The fork that is waiting, or a new one if that has been killed."""
@@ -208,11 +209,13 @@ class RolloutWorker(rq.Worker):
         pipeline.delete(job.key)
         pipeline.execute()
 
-    def _beat(self) -> bool:
+    def _beat(self, starting: str | None = None) -> bool:
         """Tell the explorers that their jobs are running. Returns whether the run goes on."""
         pipeline = self.connection.pipeline(transaction=False)
         for job in self._jobs:
             pipeline.set(jobs.heartbeat_key(job.id), jobs.RUNNING, ex=jobs.HEARTBEAT_TTL_S[jobs.RUNNING])
+        if starting:
+            pipeline.set(jobs.heartbeat_key(starting), jobs.RUNNING, ex=_STARTING_TTL_S)
         pipeline.set(jobs.worker_alive_key(), 1, ex=_ALIVE_TTL_S)
         pipeline.exists(streams.RUN_ENDED)
         *_, has_ended = pipeline.execute()
