@@ -110,9 +110,9 @@ def _plain(chat: Chat, prompt: str, reply: str, system: str | None) -> Experienc
     """Text that continues text, with no chat template, up to an end token."""
     if system and prompt:
         prompt = f"{system}\n\n{prompt}"
-    text = prompt + _without_end(chat, reply)
-    end = chat.format.end_marks.match(reply.rstrip(), len(text) - len(prompt))
-    whole = chat.encode_raw(text + (end.group() if end else chat.format.tokens.eos))
+    said = _without_end(chat, reply)
+    own_end = reply.removeprefix(said).rstrip()  # the end token that the row has, if it has one
+    whole = chat.encode_raw(prompt + said + (own_end or chat.format.tokens.eos))
     return _experience(whole, _shared_length(chat.encode_raw(prompt), whole))
 
 
@@ -138,6 +138,7 @@ def _conversation(chat: Chat, prompt: Prompt, reply: Prompt, system: str | None)
 
 
 def _without_end(chat: Chat, text: str) -> str:
+    """A text without the end token that it finishes with, if it does."""
     ends = list(chat.format.end_marks.finditer(text))
     return text[: ends[-1].start()] if ends and not text[ends[-1].end() :].strip() else text
 

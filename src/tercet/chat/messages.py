@@ -13,7 +13,7 @@ from tercet.data.schemas import PARAMETER_FIELDS, Tools, without_padding
 from tercet.errors import TercetError
 
 _ROLES = {"developer": "system", "function": "tool"}
-_REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
+REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 _READ_FIELDS = {
     "role",
     "content",
@@ -23,7 +23,7 @@ _READ_FIELDS = {
     "tool_call_id",
     "weight",
     "finish_reason",
-    *_REASONING_FIELDS,
+    *REASONING_FIELDS,
 }
 _ARGUMENT_FIELDS = ("arguments", "parameters", "input", "args")
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
@@ -131,7 +131,7 @@ def _read_message(message: Any) -> list[ChatMessage]:
     if not isinstance(listed_calls, list):
         listed_calls = [listed_calls]
     calls = [*parts.calls, *map(_read_call, listed_calls)]
-    reasoning = next((fields[key] for key in _REASONING_FIELDS if fields.get(key)), parts.reasoning)
+    reasoning = next((fields[key] for key in REASONING_FIELDS if fields.get(key)), parts.reasoning)
     if role == "assistant":
         read = _with_reasoning(read_reply(parts.text, calls), _Parts(reasoning).text)
     elif calls or reasoning:

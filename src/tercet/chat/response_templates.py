@@ -8,10 +8,10 @@ from transformers.utils.chat_parsing import ResponseParser
 
 from tercet.chat.argument_types import typed
 from tercet.chat.call_formats import checked_call
+from tercet.chat.messages import REASONING_FIELDS
 from tercet.chat.parser import MarkerParser, ParsedReply
 from tercet.data.tasks import Tools
 
-_REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 _CALLS_FIELD = "tool_calls"
 _MALFORMED = (ValueError, LookupError, TypeError, RecursionError)  # how a reply that does not fit the template fails
 
@@ -22,7 +22,7 @@ class ResponseTemplate:
     def __init__(self, declared: dict[str, Any]) -> None:
         self.spec = copy.deepcopy(declared)
         fields = self.spec["fields"]
-        for name in fields.keys() & _REASONING_FIELDS:
+        for name in fields.keys() & REASONING_FIELDS:
             if "close_pattern" in fields[name]:  # a format reward may look at the white space after thinking
                 fields[name]["close_pattern"] = fields[name]["close_pattern"].removesuffix(r"\s*")
         # Arguments written as bare text are left as text, for `typed`, which follows a schema's references.
@@ -60,7 +60,7 @@ class TemplateParser:
         self._text = ""
         self.reply: ParsedReply = by_markers().reply
         for event in self._parser.initial_events:
-            if event["field"] in _REASONING_FIELDS:
+            if event["field"] in REASONING_FIELDS:
                 self.reply.is_thinking = event["type"] != "region_close"
                 self.reply.reasoning = "" if self.reply.is_thinking else None
 
@@ -83,7 +83,7 @@ class TemplateParser:
 
     def _finish(self) -> None:
         for event in self._parser.finalize()[1]:
-            closes_thinking = event["type"] == "region_close" and event["field"] in _REASONING_FIELDS
+            closes_thinking = event["type"] == "region_close" and event["field"] in REASONING_FIELDS
             if not closes_thinking:  # the model did not: the reply was cut short
                 self._note(event)
         if not (self.reply.answer or self.reply.calls or self.reply.is_thinking):
@@ -99,7 +99,7 @@ class TemplateParser:
                 self._add_calls(event["value"])
         elif kind == "region_chunk":
             self.reply.add_text(self._visible(event["text"]))
-        elif field in _REASONING_FIELDS:
+        elif field in REASONING_FIELDS:
             self.reply.set_thinking(kind == "region_open")
 
     def _add_calls(self, value: Any) -> None:

@@ -61,6 +61,11 @@ def section_of(field: FieldInfo) -> type[Section] | None:
     return None
 
 
+def as_list(value: Any) -> Any:
+    """A validator that lets one text stand for a list of one."""
+    return [value] if isinstance(value, str) else value
+
+
 def first_repeated(names: Sequence[str]) -> str | None:
     """The first name that occurs more than once, if any does."""
     return next((name for name in names if names.count(name) > 1), None)

@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from tercet.config.base import MAX_SAMPLES, MAX_TEMPERATURE, MIN_TEMPERATURE, Device, Section, Size
+from tercet.config.base import MAX_SAMPLES, MAX_TEMPERATURE, MIN_TEMPERATURE, Device, Section, Size, as_list
 from tercet.config.paths import FunctionReference, WorkflowArgument
 from tercet.config.vllm import VllmConfig
 
@@ -12,11 +12,7 @@ MAX_STOPS = 16
 MAX_STOP_CHARS = 256
 
 
-def _as_list(value: object) -> object:
-    return [value] if isinstance(value, str) else value
-
-
-Stops = Annotated[list[Annotated[str, Field(min_length=1, max_length=MAX_STOP_CHARS)]], BeforeValidator(_as_list)]
+Stops = Annotated[list[Annotated[str, Field(min_length=1, max_length=MAX_STOP_CHARS)]], BeforeValidator(as_list)]
 
 
 class RolloutConfig(Section):

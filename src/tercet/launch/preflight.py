@@ -12,7 +12,7 @@ from tercet.config.algorithm import PARTS
 from tercet.config.paths import chat_template_text
 from tercet.data.rows import Row
 from tercet.data.sets import TaskSet
-from tercet.data.tasks import Prompt, TaskReader
+from tercet.data.tasks import TaskReader
 from tercet.errors import TercetError
 from tercet.launch.processes import Processes
 from tercet.models.source import check_model, check_start
@@ -86,20 +86,13 @@ def preflight(config: Config, tasks: TaskSets, processes: Processes) -> None:
         processes.forget(fork.pid or 0)
 
 
-def read_row(reader: TaskReader, row: Row) -> Prompt:
-    """Read a row as a run would, and return its prompt."""
-    if reader.source.demonstrations:
-        return reader.demonstrations(row).prompt
-    prompt, _ = reader.prepare(row)
-    return prompt
-
-
 def _read_first_rows(config: Config, tasks: TaskSet) -> None:
     reader = TaskReader(config, tasks.source)
+    read = reader.demonstrations if tasks.source.demonstrations else reader.prepare
     is_slow = tasks.source.map or tasks.source.reasoning_gym
     for index, row in rows_of(tasks, SLOW_ROWS_BEFORE_A_RUN if is_slow else ROWS_BEFORE_A_RUN):
         with located(tasks, index):
-            read_row(reader, row)
+            read(row)
 
 
 def _find_problem(config: Config, tasks: TaskSets) -> str | None:

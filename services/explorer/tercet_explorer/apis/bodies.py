@@ -92,8 +92,3 @@ def validate(kind: type[Kind], data: Any) -> Kind:
 async def without_blocking(read: Callable[[], T], size: int) -> T:
     """Call what reads a body of `size` bytes. A large one is read on a thread, while others are answered."""
     return read() if size <= _QUICK_BYTES else await asyncio.to_thread(read)
-
-
-def as_list(value: Any) -> Any:
-    """A validator that lets one text stand for a list of one."""
-    return [value] if isinstance(value, str) else value

@@ -4,8 +4,9 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, ConfigDict, FailFast
 
+from tercet.config.base import as_list
 from tercet.records.counts import Limits
-from tercet_explorer.apis.bodies import BODY, JsonObject, as_list
+from tercet_explorer.apis.bodies import BODY, JsonObject
 
 # Of either body. The buffer takes 1,024 `msg_ids` of 200 characters.
 LIMITS = Limits(size=BODY.size, values=4096, objects=16)

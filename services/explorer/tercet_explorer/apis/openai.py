@@ -14,11 +14,11 @@ import grpc
 from pydantic import BeforeValidator, FailFast, Field, model_validator
 
 from tercet.chat.messages import ChatMessage, read_messages, read_tools
-from tercet.config.base import MAX_TEMPERATURE
+from tercet.config.base import MAX_TEMPERATURE, as_list
 from tercet.data.tasks import Tools
 from tercet.errors import TercetError
 from tercet.net.rpc import MAX_DETAIL_CHARS, RefusedError
-from tercet_explorer.apis.bodies import Json, JsonObject, as_list, check_inner_json, read_json, validate
+from tercet_explorer.apis.bodies import Json, JsonObject, check_inner_json, read_json, validate
 from tercet_explorer.serve.queries import Answer, Logprob, Piece, Query
 
 MAX_CHOICES = 128

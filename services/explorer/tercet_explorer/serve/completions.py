@@ -175,11 +175,13 @@ def _piece(query: Query, request: Request, index: int, reader: ReplyReader, star
     """What has been read of a reply since `start`."""
     positions = range(start.tokens, reader.length)
     reasoning = reader.parsed.reasoning
+    if reasoning is not None:
+        reasoning = reasoning[start.reasoning :]
     return Piece(
         index=index,
         version=request.version,
         text=_text(query, reader)[start.characters :],
-        reasoning=reasoning and reasoning[start.reasoning :],
+        reasoning=reasoning,
         calls=dict(enumerate(reader.parsed.calls[start.calls :], start.calls)),
         tokens=reader.reply.tokens[start.tokens : reader.length],
         logprobs=reader.logprobs(positions, query.alternatives or 0, is_greedy=not request.temperature),

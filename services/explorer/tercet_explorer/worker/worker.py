@@ -107,10 +107,14 @@ class RolloutWorker(rq.Worker):
         """Make the next job's fork and its lanes, until they are ready or that job has come."""
         self._spare = self._spare or Fork(self._runner, self._rollout.timeout_s, self._last_explorer)
         lanes, wanted = self._spare.lanes, self._runner.lanes_to_prepare(self._lanes_needed)
-        while len(lanes.ready) < wanted and not (lanes.ready and (self.queues[0].count or not has_memory())):
+        while len(lanes.ready) < wanted:
+            is_first = not lanes.ready  # which the job needs in any case
+            if not is_first and (self.queues[0].count > 0 or not has_memory()):
+                return
             lanes.prepare()
 
     def _start(self, job: Job, queue: rq.Queue) -> None:
+        """Give a job to a fork."""
         assert isinstance(job, RolloutJob)
         with contextlib.suppress(redis.RedisError):  # the next report tries again
             self._beat(starting=job.id)  # first, since a large job takes seconds to decode and to hand to its fork
@@ -151,7 +155,8 @@ class RolloutWorker(rq.Worker):
         ready = multiprocessing.connection.wait(connections, _GATHER_S)
         now = time.monotonic()
         is_time_to_watch = now - self._last_watch >= _WATCH_INTERVAL_S
-        self._last_watch = now if is_time_to_watch else self._last_watch
+        if is_time_to_watch:
+            self._last_watch = now
         for job in live:
             fork = job.fork
             if fork.lanes.connection in ready:
@@ -159,7 +164,8 @@ class RolloutWorker(rq.Worker):
                 fork.lanes.fill_order(has_room=lanes < self._rollout.max_concurrent_calls)
             if fork.outcomes.connection in ready:
                 fork.outcomes.read(0)
-            if not fork.outcomes.awaited or fork.outcomes.has_ended or (is_time_to_watch and fork.must_end()):
+            is_done = not fork.outcomes.awaited or fork.outcomes.has_ended
+            if is_done or (is_time_to_watch and fork.must_end()):
                 self._end(job)
 
     def _end(self, job: _RunningJob) -> None:
