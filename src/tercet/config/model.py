@@ -52,6 +52,15 @@ class ModelConfig(Section):
         default_factory=dict,
         description="Keyword arguments for the chat template, such as `{enable_thinking: false}` for Qwen3.",
     )
+    processor_kwargs: dict[str, JsonValue] = Field(
+        default_factory=dict,
+        description="Keyword arguments for the model's [image processor](images.md#the-processor), such as "
+        "`{do_image_splitting: false}` for SmolVLM.",
+    )
+    freeze_vision: bool = Field(
+        True,
+        description="Leave the vision tower of a model that [sees images](images.md) as it is. False trains it too.",
+    )
     quantize: Literal["nf4"] | None = Field(
         None,
         description="`nf4` keeps the frozen model [in four bits](lora.md#qlora), as QLoRA does. It needs `model.lora`.",

@@ -1,7 +1,7 @@
 """What is sampled, stored and trained on. docs/api.md describes the same records on the wire."""
 
 import uuid
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,9 +13,29 @@ EVAL_TABLE = "eval"
 DEMONSTRATION = "demonstration"
 
 
+@dataclass(frozen=True)
+class PlacedImage:
+    """An image, and where it is in a token sequence.
+
+    Its placeholders are the first `count` tokens from `start` on that equal the token at `start`, which is the
+    model's image token. Some models have other tokens between them, such as one for each row of tiles.
+    """
+
+    digest: str  # the SHA-256 of the file's bytes, in hex
+    start: int
+    count: int
+    # The file's bytes. They never travel with a group, and are fetched before an engine or a learner needs them.
+    data: bytes | None = field(default=None, compare=False, repr=False)
+
+    def positions(self, tokens: Sequence[int] | NDArray[np.int32]) -> NDArray[np.intp]:
+        """Where its placeholders are in a sequence. There are fewer than `count` if the sequence lacks some."""
+        rest = np.asarray(tokens[self.start :])
+        return self.start + np.flatnonzero(rest == rest[:1])[: self.count]
+
+
 @dataclass(eq=False, init=False)
 class Experience:
-    """One token sequence. Its three arrays have the same length.
+    """One token sequence. Its arrays have the same length.
 
     Arrays may be given as lists, NumPy arrays or tensors. Give `mask` or `prompt_length`. `logprobs` may have one
     value for each token or one for each token with a loss, or be left out.
@@ -33,6 +53,9 @@ class Experience:
     episode: int | None  # None: an episode of its own
     turn: int
     info: dict[str, Any]
+    images: tuple[PlacedImage, ...]  # in order
+    # For a mixture of experts, a code of the experts that the sampler chose, where the mask is 1. 0 is unknown.
+    routes: NDArray[np.uint16] | None
 
     def __init__(
         self,
@@ -50,6 +73,8 @@ class Experience:
         episode: int | None = None,
         turn: int = 0,
         info: dict[str, Any] | None = None,
+        images: Iterable[PlacedImage] = (),
+        routes: Any = None,
     ) -> None:
         self.tokens = _vector(tokens, np.int32, "tokens")
         if (mask is None) == (prompt_length is None):
@@ -63,7 +88,11 @@ class Experience:
             raise ValueError(f"arrays of unequal length: {len(self.tokens)} tokens and a mask of {len(self.mask)}")
         self.logprobs = None
         if logprobs is not None:
-            self.logprobs = _one_per_token(_vector(logprobs, np.float32, "logprobs"), self.mask)
+            self.logprobs = _one_per_token(_vector(logprobs, np.float32, "logprobs"), self.mask, "logprobs")
+        self.routes = None
+        if routes is not None:
+            self.routes = _one_per_token(_vector(routes, np.uint16, "routes"), self.mask, "routes")
+        self.images = tuple(images)
         self.reward = None if reward is None else float(reward)
         self.rewards = rewards or {}
         self.version = version
@@ -145,6 +174,8 @@ def _take_in(later: Experience, earlier: Experience) -> None:
     later.mask[:length] = earlier.mask
     if later.logprobs is not None:
         later.logprobs[:length] = earlier.logprobs
+    if later.routes is not None and earlier.routes is not None:
+        later.routes[:length] = earlier.routes
     if later.version is not None and earlier.version is not None:
         later.version = min(later.version, earlier.version)
     if "msg_ids" in later.info:
@@ -155,7 +186,9 @@ def _continues(later: Experience, earlier: Experience) -> bool:
     """Whether a turn's prompt starts with all of an earlier turn, and both were sampled at one temperature."""
     length = len(earlier.tokens)
     fits = later.temperature == earlier.temperature and length <= later.prompt_length
-    return fits and np.array_equal(later.tokens[:length], earlier.tokens)
+    # Any two images of one size have the same ids.
+    has_same_images = tuple(image for image in later.images if image.start < length) == earlier.images
+    return fits and has_same_images and np.array_equal(later.tokens[:length], earlier.tokens)
 
 
 def _vector(values: Any, dtype: type[np.generic], name: str) -> NDArray[Any]:
@@ -173,13 +206,13 @@ def _vector(values: Any, dtype: type[np.generic], name: str) -> NDArray[Any]:
     return converted
 
 
-def _one_per_token(logprobs: NDArray[np.float32], mask: NDArray[np.uint8]) -> NDArray[np.float32]:
-    """Log-probabilities for every token. If they were given only for those with a loss, the others get 0."""
-    if len(logprobs) == len(mask):
-        return logprobs
+def _one_per_token(values: NDArray[Any], mask: NDArray[np.uint8], name: str) -> NDArray[Any]:
+    """A value for every token. If they were given only for those with a loss, the others get 0."""
+    if len(values) == len(mask):
+        return values
     with_loss = np.count_nonzero(mask)
-    if len(logprobs) != with_loss:
-        raise ValueError(f"there are {len(logprobs)} logprobs for {len(mask)} tokens, of which {with_loss} have a loss")
-    spread = np.zeros(len(mask), np.float32)
-    spread[mask != 0] = logprobs
+    if len(values) != with_loss:
+        raise ValueError(f"there are {len(values)} {name} for {len(mask)} tokens, of which {with_loss} have a loss")
+    spread = np.zeros(len(mask), values.dtype)
+    spread[mask != 0] = values
     return spread

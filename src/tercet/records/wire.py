@@ -11,10 +11,12 @@ from pydantic import BaseModel, ConfigDict, FailFast, Field, ValidationError, fi
 
 from tercet.errors import TercetError, first_line
 from tercet.records import counts
-from tercet.records.experience import Experience, Group
+from tercet.records.experience import Experience, Group, PlacedImage
 from tercet.v1.episodes_pb2 import Completion
 
 FORMAT = 1
+FORMAT_WITH_IMAGES = 2  # so that a reader which would ignore them refuses the group
+MAX_IMAGES = 64  # in one sequence
 MAX_GROUP_BYTES = 64 << 20
 MAX_EXPERIENCES = 4096
 MAX_NUMBER = 1e30  # so that sums and variances stay finite
@@ -22,7 +24,6 @@ MAX_INFO_DEPTH = 256
 MAX_LIST_ITEMS = 1 << 20
 MAX_MAP_ITEMS = 1 << 16
 GROUP = counts.Limits(size=MAX_GROUP_BYTES, values=1 << 22, objects=1 << 19)
-_ITEM_BYTES = 4  # of a token id, and of a log-probability
 
 Identifier = Annotated[str, Field(min_length=1, max_length=200, pattern=r"^[^\x00]*$")]
 Count = Annotated[int, Field(ge=0, lt=1 << 31)]
@@ -44,6 +45,12 @@ class _SamplingRecord(_Record):
     temperature: float = Field(1.0, ge=0, le=MAX_NUMBER)
 
 
+class _ImageRecord(_Record):
+    digest: str = Field(pattern=r"^[0-9a-f]{64}$")
+    start: Count
+    count: int = Field(ge=1, lt=1 << 31)
+
+
 class _ExperienceRecord(_Record):
     tokens: bytes
     mask: bytes
@@ -57,6 +64,8 @@ class _ExperienceRecord(_Record):
     episode: Count | None = None
     turn: Count = 0
     info: Annotated[dict[str, Any], FailFast()] = {}
+    images: list[_ImageRecord] = Field([], max_length=MAX_IMAGES, fail_fast=True)
+    routes: bytes | None = None
 
     @field_validator("info")
     @classmethod
@@ -98,9 +107,9 @@ class _GroupRecord(_Record):
     cached_tokens: int = Field(0, ge=0)
 
 
-def pack(message: dict[str, Any]) -> bytes:
+def pack(message: dict[str, Any], number: int = FORMAT) -> bytes:
     """A map as msgpack, with the format's number added."""
-    return msgpack.packb({"format": FORMAT, **message}, default=_as_plain)
+    return msgpack.packb({"format": number, **message}, default=_as_plain)
 
 
 def _as_plain(value: Any) -> Any:
@@ -124,6 +133,10 @@ def check_limits(payload: bytes, limits: counts.Limits = GROUP) -> counts.Counts
 
 def unpack(payload: bytes) -> dict[str, Any]:
     """The map that `pack` was given. Raises MalformedError for anything else, or for another format."""
+    return _unpack_numbered(payload)[1]
+
+
+def _unpack_numbered(payload: bytes) -> tuple[int, dict[str, Any]]:
     if len(payload) > MAX_GROUP_BYTES:
         raise MalformedError(f"the message has {len(payload):,} bytes; the limit is {MAX_GROUP_BYTES:,}")
     try:
@@ -135,9 +148,9 @@ def unpack(payload: bytes) -> dict[str, Any]:
     number = message.pop("format", None)
     if type(number) is not int:
         raise MalformedError("the message has no format number")
-    if number != FORMAT:
-        raise MalformedError(f"format {number} is not the format {FORMAT} that this release reads")
-    return message
+    if number not in (FORMAT, FORMAT_WITH_IMAGES):
+        raise MalformedError(f"format {number} is not one that this release reads: {FORMAT} or {FORMAT_WITH_IMAGES}")
+    return number, message
 
 
 def encode_group(group: Group) -> bytes:
@@ -150,12 +163,20 @@ def encode_group(group: Group) -> bytes:
         del fields["filtered"]
     if not (group.prefilled_tokens or group.cached_tokens):
         del fields["prefilled_tokens"], fields["cached_tokens"]
-    return pack(fields)
+    has_images = any(experience.images for experience in group.experiences)
+    return pack(fields, FORMAT_WITH_IMAGES if has_images else FORMAT)
 
 
 def _encode_experience(experience: Experience) -> dict[str, Any]:
     fields = dict(vars(experience))
     fields["sampling"] = {"temperature": fields.pop("temperature")}
+    del fields["images"], fields["routes"]
+    if experience.images:
+        fields["images"] = [
+            {"digest": image.digest, "start": image.start, "count": image.count} for image in experience.images
+        ]
+    if experience.routes is not None:
+        fields["routes"] = experience.routes.astype("<u2", copy=False).tobytes()
     return fields | {
         "tokens": experience.tokens.astype("<i4", copy=False).tobytes(),
         "mask": experience.mask.astype("u1", copy=False).tobytes(),
@@ -192,14 +213,17 @@ def decode_group(payload: bytes, vocab_size: int | None = None) -> Group:
 
     Call `check_limits` first on one that comes from outside.
     """
+    number, message = _unpack_numbered(payload)
     try:
-        group = _GroupRecord.model_validate(unpack(payload))
+        group = _GroupRecord.model_validate(message)
     except ValidationError as error:
         problem = error.errors(include_input=False)[0]
         place, reason = ".".join(map(str, problem["loc"])), problem["msg"].removeprefix("Value error, ")
         raise MalformedError(f"{place:.200}: {reason}") from None
     experiences = [_decode_experience(record) for record in group.experiences]
     _check_values(group.experiences, vocab_size)
+    if any(experience.images for experience in experiences) != (number == FORMAT_WITH_IMAGES):
+        raise MalformedError(f"a group has format {FORMAT_WITH_IMAGES} if it has images, and {FORMAT} if not")
     roles = {experience.role for experience in experiences}
     if ("chosen" in roles) != ("rejected" in roles):
         raise MalformedError("a preference group needs both a chosen and a rejected experience")
@@ -229,11 +253,33 @@ def _decode_experience(record: _ExperienceRecord) -> Experience:
         raise MalformedError("the mask should hold 0 and 1, and start with 0: nothing predicts the first token")
     fields: dict[str, Any] = vars(record) | {"tokens": tokens, "mask": mask, "logprobs": logprobs}
     del fields["sampling"]
-    return Experience(temperature=record.sampling.temperature, **fields)
+    if record.routes is not None:
+        fields["routes"] = _array(record.routes, "<u2", "routes", len(mask))
+    fields["images"] = [PlacedImage(image.digest, image.start, image.count) for image in record.images]
+    experience = Experience(temperature=record.sampling.temperature, **fields)
+    _check_places(experience)
+    return experience
+
+
+def _check_places(experience: Experience) -> None:
+    """Raise unless each image has all its placeholders, after those of the image before it, and none has a loss."""
+    end = 0
+    for number, image in enumerate(experience.images, start=1):
+        positions = image.positions(experience.tokens)
+        if image.start < end:
+            raise MalformedError(f"image {number} starts at token {image.start}, before image {number - 1} has ended")
+        if len(positions) != image.count:
+            raise MalformedError(
+                f"image {number} should have {image.count} placeholders from token {image.start} on, "
+                f"and has {len(positions)}"
+            )
+        if experience.mask[positions].any():
+            raise MalformedError(f"the mask should be 0 on the placeholders of image {number}")
+        end = positions[-1] + 1
 
 
 def _array(data: bytes, dtype: str, name: str, length: int) -> NDArray[Any]:
-    if len(data) != _ITEM_BYTES * length:
-        items = len(data) / _ITEM_BYTES
+    items = len(data) / np.dtype(dtype).itemsize
+    if items != length:
         raise MalformedError(f"arrays of unequal length: {name} has {items:g} items and mask has {length}")
     return np.frombuffer(data, dtype)

@@ -25,6 +25,7 @@ def _as_record(chat: Chat, step: int, group: Group, experience: Experience) -> d
     """The long arrays come last, so that a line can be read in a terminal."""
     fields = dict(vars(experience))
     arrays = {name: fields.pop(name) for name in _ARRAYS}
+    del fields["images"], fields["routes"]
     tokens, start = experience.tokens.tolist(), experience.prompt_length
     return {
         "step": step,

@@ -19,7 +19,13 @@ from tercet_buffer.run.tasksets import TaskSets
 Fingerprint = dict[str, Any]
 
 # The values that older ledgers imply by not having recorded a setting.
-_UNRECORDED = {"model.quantize": None, "model.revision": None, "model.chat_template": None}
+_UNRECORDED = {
+    "model.quantize": None,
+    "model.revision": None,
+    "model.chat_template": None,
+    "model.processor_kwargs": None,
+    "model.freeze_vision": True,
+}
 # Two entries that are not settings. Each maps some of the settings to what is known of them.
 _FULL_PATHS = "full paths"
 _CHECKSUMS = "checksums"
@@ -60,7 +66,7 @@ def changed_keys(config: Config, tasks: TaskSets, before: Fingerprint, now: Fing
 
 def is_about_training(key: str) -> bool:
     """Whether a setting matters only to how groups are trained on, and not to how they were sampled."""
-    return key in ("mode", "model.lora", "model.quantize") or key.startswith("algorithm.")
+    return key in ("mode", "model.lora", "model.quantize", "model.freeze_vision") or key.startswith("algorithm.")
 
 
 def check_unchanged(config: Config, changed: list[str], before: Fingerprint, now: Fingerprint) -> None:
@@ -121,6 +127,8 @@ def _of_model(config: Config) -> Fingerprint:
         "model.quantize": model.quantize,
         "model.revision": model.revision,
         "model.chat_template": _describe_template(model.chat_template) if model.chat_template else None,
+        "model.processor_kwargs": model.processor_kwargs or None,
+        "model.freeze_vision": model.freeze_vision,
     }
 
 

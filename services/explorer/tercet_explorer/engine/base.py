@@ -12,6 +12,7 @@ import xxhash
 from prometheus_client import Counter
 
 from tercet.errors import TercetError
+from tercet.records.experience import PlacedImage
 
 _TOKENS = Counter("tercet_explorer_tokens", "Tokens sampled")
 
@@ -48,6 +49,7 @@ class Reply:
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     likeliest: list[list[tuple[int, float]]] = field(default_factory=list)  # at each position: (token, logprob) pairs
+    routes: list[int] = field(default_factory=list)  # empty, or for each token a 16-bit code of the experts chosen
     finish_reason: str | None = None
 
 
@@ -57,6 +59,7 @@ class Request:
     def __init__(self, prompt: Sequence[int], samples: int, max_new_tokens: int, temperature: float, seed: int) -> None:
         self.prompt, self.max_new_tokens, self.temperature = prompt, max_new_tokens, temperature
         self.replies = [Reply(derive_seed(seed, index)) for index in range(samples)]
+        self.images: Sequence[PlacedImage] = ()  # in the prompt, in order, with their data
         self.top_p, self.top_k = 1.0, 0
         self.likeliest = 0  # how many tokens to report at each position
         self.watched = False  # whether its caller wants each token as it comes

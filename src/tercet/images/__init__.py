@@ -1,0 +1,1 @@
+"""Image files, and the model's own processor for them."""
