@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from tercet.config import Config
 from tercet.errors import TercetError
-from tercet.models import CausalLM, lora, lora_targets, memory
+from tercet.models import CausalLM, classes, lora, lora_targets, memory
 from tercet.models.fast_path import use_fast_path
 from tercet.models.loading import choose_device, choose_dtype, layers_of, load_model
 from tercet.models.speedups import compiler_for
@@ -21,7 +21,7 @@ from tercet_trainer.parallel.sharding import Sharded, own_share, shard
 from tercet_trainer.saved_weights import SavedWeights
 from tercet_trainer.step import startup
 from tercet_trainer.step.logprobs import LogProbScorer
-from tercet_trainer.step.optimizer import MasterOptimizer
+from tercet_trainer.step.optimizer import MasterOptimizer, computing_dtype
 from tercet_trainer.step.packing import filler
 from tercet_trainer.step.sizing import first_limit
 
@@ -33,6 +33,8 @@ def load_base(config: Config) -> CausalLM:
 
     One of several ranks loads only its share. The float32 weights of an offloaded run never reach the device.
     """
+    if ranks.rank() == 0:
+        classes.note_rules(config.run_dir)
     offload = config.optimizer.offload
     dtype = choose_dtype(config) if config.model.lora else torch.float32
     share = own_share(_HOST if offload else choose_device(config))
@@ -66,6 +68,8 @@ class Policy:
         value_head = make_value_head(model)
         if is_alone:
             sharded = None
+            if not config.model.lora:
+                _cast_frozen(model, dtype)
             self.optimizer = MasterOptimizer(model, dtype, value_head, offload_from=self.device if offload else None)
         else:
             sharded = shard(model, None if config.model.lora else dtype, value_head, offload=offload)
@@ -120,6 +124,13 @@ def _add_adapter(config: Config, model: CausalLM) -> CausalLM:
     if ranks.rank() == 0:
         lora_targets.note_rules(config.run_dir)
     return lora.adapt(config, model)
+
+
+def _cast_frozen(model: CausalLM, dtype: torch.dtype) -> None:
+    """Have frozen towers compute in the language model's type. The optimiser casts only what it trains."""
+    for name, weight in model.named_parameters():
+        if not weight.requires_grad and weight.is_floating_point():
+            weight.data = weight.data.to(computing_dtype(model, name, dtype))
 
 
 def _use_fast_path_together(sharded: Sharded) -> bool:

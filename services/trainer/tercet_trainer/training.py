@@ -23,7 +23,7 @@ from tercet.records.experience import Batch, Experience
 from tercet.schedule import Schedule
 from tercet.v1 import buffer_pb2, trainer_pb2
 from tercet.v1.common_pb2 import Snapshot
-from tercet.weights import folders
+from tercet.weights import folders, unused
 from tercet.weights.roads import Versions
 from tercet_trainer.batches import BatchReader
 from tercet_trainer.explorers import Explorers
@@ -284,6 +284,7 @@ class Training:
         path = self._config.run_dir / f"{name}.final"
         with folders.writing(path) as folder:
             self._leader.write_weights(folder)
+            unused.carry_over(self._config, folder)
             self._chat.save(folder)
         return path
 

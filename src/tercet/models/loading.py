@@ -11,8 +11,9 @@ import transformers
 
 from tercet.config import Config
 from tercet.errors import TercetError, first_line
-from tercet.models import CausalLM, lora, quantization, shards
+from tercet.models import CausalLM, classes, lora, quantization, shards, towers
 from tercet.models.source import base_and_adapter, base_revision
+from tercet.models.towers import towers_of as towers_of
 
 _ALL_THREADS = torch.get_num_threads()
 
@@ -68,24 +69,53 @@ def share_threads(config: Config, role: Literal["trainer", "explorer"]) -> None:
         torch.set_num_threads(max(1, _ALL_THREADS // sharers))
 
 
-def load_model(config: Config, source: str | Path, dtype: torch.dtype, share: shards.Share | None = None) -> CausalLM:
-    """Load a model, or an adapter on its base model, onto the config's device.
+def load_model(
+    config: Config,
+    source: str | Path,
+    dtype: torch.dtype,
+    share: shards.Share | None = None,
+    *,
+    for_adapter: Path | None = None,
+) -> CausalLM:
+    """Load a model as its own class, or an adapter on its base model, onto the config's device.
 
     `model.quantize` applies if the source is `model.path`. With a `share`, only that part of each weight is kept.
+    `for_adapter` is the folder of an adapter that the caller is going to put on the model.
     """
     base, adapter = base_and_adapter(str(source))
     is_policy = str(source) == config.model.path
     revision = base_revision(config.model, source)
-    model = _load_weights(config, base, revision, dtype, share, quantize=is_policy and bool(config.model.quantize))
+    quantize = is_policy and bool(config.model.quantize)
+    text_only = is_text_only(config, source) or classes.is_for_text_only(for_adapter)
+    model = _load_weights(config, base, revision, dtype, share, quantize=quantize, text_only=text_only)
+    quantizer = getattr(model, "hf_quantizer", None)
+    if is_policy and config.trains and quantizer and not quantizer.is_trainable:
+        raise TercetError(f"The model {base} is quantized in a way that has no gradient. Name a copy that is not.")
     if adapter:
         # Merging rounds small changes away in bfloat16, so it is only for a run that trains the weights themselves.
         lora.start_from(model, adapter, merged=is_policy and config.trains and not config.model.lora)
+    if not classes.predates_towers(config.run_dir):
+        towers.freeze(model, freeze_vision=config.model.freeze_vision)
     # Never in training mode: dropout would make the trainer score under another distribution than the sampler's.
     return model.eval()
 
 
+def is_text_only(config: Config, source: str | Path) -> bool:
+    """Whether a model must be built without its tower, because an adapter or the run's checkpoints were made so."""
+    _, adapter = base_and_adapter(str(source))
+    is_older_policy = str(source) == config.model.path and classes.predates_towers(config.run_dir)
+    return is_older_policy or classes.is_for_text_only(adapter)
+
+
 def _load_weights(
-    config: Config, source: str, revision: str | None, dtype: torch.dtype, share: shards.Share | None, *, quantize: bool
+    config: Config,
+    source: str,
+    revision: str | None,
+    dtype: torch.dtype,
+    share: shards.Share | None,
+    *,
+    quantize: bool,
+    text_only: bool,
 ) -> CausalLM:
     if Path(source).is_absolute() and not Path(source).is_dir():  # transformers would take it for a name on the Hub
         raise TercetError(f"The model {source} cannot be loaded: that folder does not exist.")
@@ -100,14 +130,22 @@ def _load_weights(
         reading = shards.one_weight_at_a_time()
     if quantize and choose_dtype(config) == torch.bfloat16:
         dtype = torch.bfloat16  # an export in float32 must quantize the same numbers that the run did
+    trust = config.model.trust_remote_code
     try:
-        options = quantization.loading_options(device) if quantize else {}
+        settings = transformers.AutoConfig.from_pretrained(source, revision=revision, trust_remote_code=trust)
+        quantization.ask_to_dequantize(settings)
+        auto = classes.auto_class(settings, trust_remote_code=trust, text_only=text_only)
+        options = {}
+        if quantize:
+            blank = classes.on_meta_device(source, revision, trust_remote_code=trust, text_only=text_only)
+            options = quantization.loading_options(blank, device)
         with reading:
-            model: CausalLM = transformers.AutoModelForCausalLM.from_pretrained(
+            model: CausalLM = auto.from_pretrained(
                 source,
+                config=settings,
                 revision=revision,
                 dtype=dtype,
-                trust_remote_code=config.model.trust_remote_code,
+                trust_remote_code=trust,
                 use_kernels=False,  # or transformers would fetch code from the Hub
                 **options,
             )
@@ -120,15 +158,15 @@ def _load_weights(
 
 
 def layers_of(model: CausalLM) -> list[torch.nn.Module]:
-    """A model's decoder layers, as transformers marks them. Empty for a model that marks none."""
+    """The language model's layers, as transformers marks them. Empty for a model that marks none."""
     from transformers.modeling_layers import GradientCheckpointingLayer
 
-    return [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
+    return [module for module in towers.outside_towers(model) if isinstance(module, GradientCheckpointingLayer)]
 
 
 def blocks_of(model: CausalLM) -> list[torch.nn.Module]:
     """The parts that ranks gather one at a time: its layers or, if it marks none, the members of its longest list."""
-    lists = [list(module) for module in model.modules() if isinstance(module, torch.nn.ModuleList)]
+    lists = [list(module) for module in towers.outside_towers(model) if isinstance(module, torch.nn.ModuleList)]
     return layers_of(model) or max(lists, key=len, default=[])
 
 

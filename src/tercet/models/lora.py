@@ -29,13 +29,14 @@ _NEEDLESS_WARNINGS = r".*(tie_word_embeddings|no modules were excluded|fan_in_fa
 def adapt(config: Config, model: CausalLM) -> CausalLM:
     """Give a model the adapter that the config's run trains, as `add_adapter` does."""
     assert config.model.lora
-    wrapper = add_adapter(model, config.model.lora, as_peft_does=lora_targets.follows_peft(config.run_dir))
+    as_peft_does = lora_targets.follows_peft(config.run_dir)
+    wrapper = add_adapter(model, config.model.lora, as_peft_does=as_peft_does, freeze_vision=config.model.freeze_vision)
     # Saved with the adapter, so that whoever loads it gets the base model that it was trained on.
     wrapper.peft_config[_NAME].revision = base_revision(config.model, config.model.path)
     return wrapper
 
 
-def add_adapter(model: CausalLM, settings: LoraConfig, *, as_peft_does: bool = False) -> CausalLM:
+def add_adapter(model: CausalLM, settings: LoraConfig, *, as_peft_does: bool = False, freeze_vision: bool = True) -> CausalLM:
     """Change the model's layers in place, and return peft's wrapper around it. The adapter is float32.
 
     If the model was loaded with an adapter, the new one takes its place, and begins by computing the same.
@@ -44,7 +45,7 @@ def add_adapter(model: CausalLM, settings: LoraConfig, *, as_peft_does: bool = F
     if as_peft_does:
         targets = lora_targets.choose_as_peft_does(settings.targets)
     else:
-        targets = lora_targets.choose(model, settings.targets)
+        targets = lora_targets.choose(model, settings.targets, freeze_vision=freeze_vision)
     wrapper = _inject(model, settings.rank, settings.alpha, targets)
     layers = _layers(model)
     holds_inherited = all(name in layers and layers[name].r[_NAME] >= old.rank for name, old in inherited.items())

@@ -11,17 +11,18 @@ from transformers.pytorch_utils import Conv1D
 from tercet import run_folder
 from tercet.errors import TercetError, did_you_mean
 from tercet.models import CausalLM
+from tercet.models.towers import frozen_towers
 
 _ALL_LINEAR = "all-linear"
 _NOTE = "lora_targets.json"
 _NOTE_FORMAT = 1
 
 
-def choose(model: CausalLM, names: list[str]) -> dict[str, Any]:
-    """peft's settings for `model.lora.targets`: the language model's weights of these names, or all its matrices."""
+def choose(model: CausalLM, names: list[str], *, freeze_vision: bool = True) -> dict[str, Any]:
+    """peft's settings for `model.lora.targets`: the weights of these names, or all matrices, outside frozen towers."""
     modules = dict(model.named_modules())
     in_a_tower = None  # a pattern for the names of their modules
-    if towers := _towers(model):
+    if towers := frozen_towers(model, freeze_vision=freeze_vision):
         in_a_tower = rf"({'|'.join(map(re.escape, towers))})(\..*)?"
         modules = {name: module for name, module in modules.items() if not re.fullmatch(in_a_tower, name)}
     bare = _bare_weights(modules)
@@ -57,19 +58,6 @@ def follows_peft(run_dir: Path) -> bool:
         *run_dir.glob(f"{run_folder.VERSIONS}/*/adapter_config.json"),
     ]
     return bool(stored) and not (run_dir / _NOTE).exists()
-
-
-def _towers(model: CausalLM) -> list[str]:
-    """The names of the modules beside a multimodal model's language model, such as its vision tower."""
-    if model.config.get_text_config() is model.config:
-        return []
-    language = {*model.get_decoder().modules(), model.get_input_embeddings(), model.get_output_embeddings()}
-    towers: list[str] = []
-    for name, module in model.named_modules():
-        is_in_tower = name.startswith(tuple(f"{tower}." for tower in towers))
-        if not is_in_tower and language.isdisjoint(module.modules()) and list(module.parameters()):
-            towers.append(name)
-    return towers
 
 
 def _bare_weights(modules: dict[str, Any]) -> dict[str, bool]:

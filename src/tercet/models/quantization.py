@@ -1,4 +1,4 @@
-"""A frozen model whose linear layers take four bits a weight, through bitsandbytes."""
+"""Four bits a weight for a frozen model, through bitsandbytes, and the way back from checkpoints stored quantized."""
 
 import importlib
 import importlib.util
@@ -11,7 +11,8 @@ import transformers
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from tercet.models import CausalLM
+from tercet.models import CausalLM, source
+from tercet.models.towers import outside_towers, towers_of
 
 BYTES_A_WEIGHT = 0.5 + 4 / 64  # four bits, and a float32 scale for each block of 64
 
@@ -30,11 +31,28 @@ def import_bitsandbytes() -> None:
         sys.modules["kernels"] = kernels
 
 
-def loading_options(device: torch.device) -> dict[str, Any]:
-    """What `from_pretrained` needs to quantize each layer as it arrives on the device."""
+def loading_options(blank: CausalLM, device: torch.device) -> dict[str, Any]:
+    """What `from_pretrained` needs to quantize each layer as it arrives on the device.
+
+    `blank` is the model without weights. Its towers are left out, so that a merged export has them as they were.
+    """
     import_bitsandbytes()
-    settings = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    skipped = None  # transformers then skips the output layer
+    if towers := towers_of(blank):
+        head = blank.get_output_embeddings()
+        skipped = [*towers, *(name for name, module in blank.named_modules() if module is head)]
+    settings = transformers.BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_quant_type="nf4", llm_int8_skip_modules=skipped
+    )
     return {"quantization_config": settings, "device_map": {"": device}}
+
+
+def ask_to_dequantize(settings: Any) -> None:
+    """Change a checkpoint's config so that MXFP4 or FP8 weights load as plain ones. Their kernels have no gradient."""
+    if source.quantization_method(settings.to_dict()) in source.DEQUANTIZED:
+        of_text = vars(settings.get_text_config()).pop("quantization_config", None)  # or it would be saved again
+        stored = getattr(settings, "quantization_config", None) or of_text
+        settings.quantization_config = {**stored, "dequantize": True}
 
 
 def make_trainable(model: CausalLM, dtype: torch.dtype) -> None:
@@ -55,10 +73,10 @@ def weight_count(weight: Any) -> int:
 
 
 def quantizable_count(model: CausalLM) -> int:
-    """How many of a model's weights would be quantized: those of its linear layers, but for the output layer."""
+    """How many of a model's weights would be quantized: those of its language model's linear layers, but the last."""
     head = model.get_output_embeddings()
-    layers = [layer for layer in model.modules() if isinstance(layer, nn.Linear | Conv1D) and layer is not head]
-    return sum(layer.weight.numel() for layer in layers)
+    layers = [layer for layer in outside_towers(model) if isinstance(layer, nn.Linear | Conv1D)]
+    return sum(layer.weight.numel() for layer in layers if layer is not head)
 
 
 def dequantize(model: CausalLM) -> None:

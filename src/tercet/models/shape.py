@@ -5,14 +5,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import transformers
 
 from tercet.config import Config
 from tercet.errors import TercetError, first_line
-from tercet.models import lora, quantization
+from tercet.models import classes, lora, quantization, towers
 from tercet.models.attention import attention_layers
 from tercet.models.fast_path import foresees_plain_path
-from tercet.models.loading import blocks_of, layer_configs
+from tercet.models.loading import blocks_of, is_text_only, layer_configs
 from tercet.models.source import base_and_adapter, base_revision
 
 
@@ -65,12 +64,12 @@ def without_weights(config: Config, path: str) -> Any:
     revision = base_revision(config.model, path)
     trust = config.model.trust_remote_code
     try:
-        with torch.device("meta"):
-            settings = transformers.AutoConfig.from_pretrained(base, revision=revision, trust_remote_code=trust)
-            code = {"code_revision": revision} if trust and revision else {}
-            return transformers.AutoModelForCausalLM.from_config(settings, trust_remote_code=trust, **code)
+        model = classes.on_meta_device(base, revision, trust_remote_code=trust, text_only=is_text_only(config, path))
     except (OSError, ValueError, ImportError) as error:
         raise TercetError(f"The model {base} cannot be loaded as a decoder: {first_line(error)}") from None
+    if not classes.predates_towers(config.run_dir):
+        towers.freeze(model, freeze_vision=config.model.freeze_vision)
+    return model
 
 
 def _give_stand_ins(model: Any) -> None:

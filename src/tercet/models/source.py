@@ -19,6 +19,7 @@ _ADAPTER_CONFIG, _ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safete
 _ADAPTER_EXTRAS = ("use_dora", "lora_bias", "modules_to_save", "layer_replication", "alora_invocation_tokens")
 
 _WEIGHT_FILES = ("*.safetensors", "pytorch_model*.bin")  # in order of preference
+DEQUANTIZED = ("mxfp4", "fp8", "mxfp8")  # the methods that a checkpoint is turned back from as it loads
 
 
 def is_adapter(folder: Path) -> bool:
@@ -67,6 +68,19 @@ def pinned_folder(config: ModelConfig) -> str:
     raise TercetError(f"model.revision: '{config.revision}' of {config.path} has no weights.")
 
 
+def local_folder(config: ModelConfig) -> Path:
+    """The folder of the whole model that `model.path` stands for. For one on the Hub, that is in the cache."""
+    base, _ = base_and_adapter(config.path)
+    return _config_file(base, base_revision(config, config.path), "model.path").parent
+
+
+def quantization_method(description: dict[str, Any]) -> str | None:
+    """How a checkpoint is quantized, by its config.json. None if it is not."""
+    text = description.get("text_config") or {}
+    settings = description.get("quantization_config") or text.get("quantization_config")
+    return str(settings.get("quant_method", "bitsandbytes")) if settings else None
+
+
 def adapter_weight_names(folder: Path, key: str = "model.path") -> list[str]:
     try:
         with safe_open(folder / _ADAPTER_WEIGHTS, "numpy") as file:
@@ -95,8 +109,20 @@ def check_start(config: Config) -> None:
         )
     if model.quantize and not importlib.util.find_spec("bitsandbytes"):
         raise TercetError("model.quantize: bitsandbytes is not installed. Install Tercet's `qlora` extra.")
-    if model.quantize and _description(model).get("quantization_config"):
+    if method := quantization_method(_description(model)):
+        _check_quantized(config, method)
+
+
+def _check_quantized(config: Config, method: str) -> None:
+    """Refuse what a run cannot do with a checkpoint that is stored quantized."""
+    model = config.model
+    if model.quantize:
         raise TercetError(f"model.quantize: {model.path} is quantized already. Name a copy that is not.")
+    if config.trains and not model.lora and method not in DEQUANTIZED:
+        raise TercetError(
+            f"model.path: {model.path} is quantized with {method}, so its weights cannot be trained. "
+            "Name a copy that is not quantized."
+        )
 
 
 def check_model(config: ModelConfig, key: str = "model.path") -> None:

@@ -17,7 +17,7 @@ from tercet.launch import machine
 from tercet.net.service import lasting_cause
 from tercet.records.experience import Batch
 from tercet.v1.common_pb2 import Snapshot
-from tercet.weights import folders
+from tercet.weights import folders, unused
 from tercet.weights.roads import VersionGoneError, Versions
 from tercet_buffer.reports import LedgerReader
 
@@ -121,6 +121,7 @@ def leave_final(config: Config, on_replay: Notify) -> int | None:
         try:
             with Versions(config).open(newest) as weights, folders.writing(final) as folder:
                 folders.copy_files(weights, folder)
+                unused.carry_over(config, folder)
                 folders.copy_files(tokenizer, folder)
         except VersionGoneError:
             on_replay(f"Version {newest.step} was lost in a crash. It is being rebuilt by replay.")

@@ -39,7 +39,7 @@ def _load(config: Config, weights: Path | None) -> CausalLM:
     dtype = choose_dtype(config)
     if weights and not lora.is_adapter(weights):
         return load_model(config, weights, dtype)
-    model = load_model(config, config.model.path, dtype)
+    model = load_model(config, config.model.path, dtype, for_adapter=weights)
     if weights:
         lora.load_adapter(model, weights)  # it changes the model's layers in place
     return model

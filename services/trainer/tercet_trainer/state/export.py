@@ -11,7 +11,7 @@ from tercet.config import Config
 from tercet.models import CausalLM, lora
 from tercet.models.loading import load_model
 from tercet.v1.common_pb2 import Snapshot
-from tercet.weights import folders
+from tercet.weights import folders, unused
 from tercet.weights.roads import Versions
 from tercet_trainer.state.checkpoints import read_into
 
@@ -48,6 +48,7 @@ def _save(config: Config, model: CausalLM, target: Target) -> None:
             lora.save(model.to(target.dtype), folder)
         else:
             model.to(target.dtype).save_pretrained(folder)
+            unused.carry_over(config, folder)
         Chat.of_run(config).save(folder)
 
 
@@ -61,5 +62,5 @@ def _from_checkpoint(config: Config, source: Path) -> CausalLM:
 
 def _from_version(config: Config, source: Path) -> CausalLM:
     if config.model.lora:
-        return lora.load_adapter(load_model(config, config.model.path, torch.float32), source)
+        return lora.load_adapter(load_model(config, config.model.path, torch.float32, for_adapter=source), source)
     return load_model(config, source, torch.float32)

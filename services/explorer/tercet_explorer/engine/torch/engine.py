@@ -131,7 +131,7 @@ class TorchEngine(Engine):
             torch.cuda.set_device(device.index or 0)
         adapter = folder if folder and lora.is_adapter(folder) else None
         source = folder if folder and not adapter else config.model.path
-        self._model = load_model(config, source, choose_dtype(config)).requires_grad_(False)
+        self._model = load_model(config, source, choose_dtype(config), for_adapter=adapter).requires_grad_(False)
         if adapter:  # never merged: in bfloat16 that would round small updates away, which the trainer does not
             self._adapter = lora.load_adapter(self._model, adapter)
         elif folder:

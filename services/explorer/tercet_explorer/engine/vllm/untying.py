@@ -6,23 +6,19 @@ There vLLM keeps a packed copy of that layer, which a reload skips if it is tied
 import json
 import shutil
 from pathlib import Path
-from typing import Any
 
 import torch
-import transformers
 from safetensors import safe_open
 from safetensors.torch import save_file
 
 from tercet.config import Config
 from tercet.errors import TercetError
+from tercet.models.classes import on_meta_device
 
 
 def tied_weights(config: Config, folder: Path) -> dict[str, str]:
     """For each weight that the folder leaves out, the one that it equals."""
-    trust = config.model.trust_remote_code
-    settings = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust)
-    with torch.device("meta"):
-        model: Any = transformers.AutoModelForCausalLM.from_config(settings, trust_remote_code=trust)
+    model = on_meta_device(str(folder), None, trust_remote_code=config.model.trust_remote_code)
     return dict(model.all_tied_weights_keys)
 
 
