@@ -36,7 +36,9 @@ def adapt(config: Config, model: CausalLM) -> CausalLM:
     return wrapper
 
 
-def add_adapter(model: CausalLM, settings: LoraConfig, *, as_peft_does: bool = False, freeze_vision: bool = True) -> CausalLM:
+def add_adapter(
+    model: CausalLM, settings: LoraConfig, *, as_peft_does: bool = False, freeze_vision: bool = True
+) -> CausalLM:
     """Change the model's layers in place, and return peft's wrapper around it. The adapter is float32.
 
     If the model was loaded with an adapter, the new one takes its place, and begins by computing the same.
