@@ -25,8 +25,11 @@ def reward():
         {"test": "from solution import add\ndef test_add():\n    assert add(1, 2) == 3"},
         {"test": "import unittest\nclass T(unittest.TestCase):\n def test(self): self.assertEqual(add(1, 2), 3)"},
         {"input_output": json.dumps({"fn_name": "add", "inputs": [[1, 2]], "outputs": [[3]]})},
+        {"test": "class TestAdd:\n def test_it(self): assert add(1, 2) == 3"},
+        {"test": "async def test_add(): assert add(1, 2) == 3"},
+        {"test": "if __name__ == '__main__':\n assert add(1, 2) == 3"},
     ],
-    ids=["asserts", "MBPP", "HumanEval", "pytest", "unittest", "APPS"],
+    ids=["asserts", "MBPP", "HumanEval", "pytest", "unittest", "APPS", "a pytest class", "async", "a script"],
 )
 def test_right_code_passes_and_wrong_code_fails(reward, row):
     replies = [f"<think>```python\n{WRONG}\n```</think>So:\n```python\n{RIGHT}\n```\nIt prints\n```\n3\n```", WRONG, ""]
@@ -80,7 +83,12 @@ def test_without_bubblewrap_it_refuses_unless_told(monkeypatch, tmp_path):
 
 @pytest.mark.parametrize(
     ("row", "problem"),
-    [({}, "no tests"), ({"tests": "42"}, "would pass any code"), ({"test": "def check(f): assert 0"}, "entry_point")],
+    [
+        ({}, "no tests"),
+        ({"tests": "42"}, "would pass any code"),
+        ({"test": "def check(f): assert 0"}, "entry_point"),
+        ({"test": "def test_add(a, b): assert add(a, b) == 3"}, "would pass any code"),
+    ],
 )
 def test_tests_that_test_nothing_are_an_error(reward, row, problem):
     with pytest.raises(ValueError, match=problem):

@@ -1,9 +1,10 @@
 """The built-in `code` reward: run a reply's Python against a row's tests."""
 
+import ast
 import os
 import re
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ _TEST_COLUMNS = ("tests", "test", "test_list", "test_cases", "input_output", "re
 _SETUP_COLUMNS = ("test_imports", "test_setup_code")  # MBPP's
 _BLOCK = re.compile(r"^[ \t]*```[ \t]*(\w*)[^\n`]*\n(.*?)(?:^[ \t]*```|```[ \t]*$)", re.DOTALL | re.MULTILINE)
 _PYTHON = ("python", "python3", "py")
+_DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Import, ast.ImportFrom)
 
 # The reply is not `__main__`, so that a demonstration under its guard does not run. The last line is printed only if
 # the tests ran to their end, which an exit in the reply would otherwise pass for.
@@ -26,14 +28,11 @@ exec({code!r}, vars(module))
 exec({test!r}, vars(module))
 print("\\n" + {token!r}, file=sys.__stdout__)
 """
-# The ways in which tests are written that would otherwise only be defined.
-_RUN_DEFINED_TESTS = """
+_RUN_TEST_CASES = """
 import unittest as _unittest
 for _name, _value in list(globals().items()):
     if isinstance(_value, type) and issubclass(_value, _unittest.TestCase):
         assert _unittest.defaultTestLoader.loadTestsFromTestCase(_value).run(_unittest.TestResult()).wasSuccessful()
-for _name in {functions!r}:
-    globals()[_name]()
 """
 
 
@@ -129,21 +128,36 @@ def _tests_of(row: Mapping[str, Any], columns: Sequence[str]) -> list[_Test]:
 def _as_program(test: str, row: Mapping[str, Any]) -> str:
     """Python that runs a test, which may only define it."""
     setup = "\n".join(_as_text(lookup(row, name) or "") for name in _SETUP_COLUMNS)
-    functions = re.findall(r"^def (test\w*)\(\)", test, re.MULTILINE)
     program = f"{setup}\n{test}\n"
-    if functions or "TestCase" in test:
-        return program + _RUN_DEFINED_TESTS.format(functions=functions)
+    try:
+        statements = ast.parse(test).body
+    except SyntaxError:
+        raise ValueError(f"a test should be Python, not {test!r:.80}") from None
+    calls = "".join(_calls_of_tests(statements))
+    if calls or "TestCase" in test:
+        return program + _RUN_TEST_CASES + calls
     if re.search(r"^def check\(", test, re.MULTILINE) and not re.search(r"^check\(", test, re.MULTILINE):
         if not (entry_point := lookup(row, "entry_point")):
             raise ValueError("its test defines `check` and never calls it, and the row has no `entry_point`")
         return f"{program}check({entry_point})\n"
-    try:
-        compile(program, "the test", "exec")
-    except SyntaxError:
-        raise ValueError(f"a test should be Python, not {test!r:.80}") from None
     if not re.search(r"\bassert|\braise\b", test):
         raise ValueError(f"a test with no `assert` would pass any code: {test!r:.80}")
-    return program
+    if all(isinstance(statement, _DEFINITIONS) for statement in statements):
+        raise ValueError(f"a test that only defines things, or needs fixtures, would pass any code: {test!r:.80}")
+    return f"__name__ = '__main__'\n{program}"  # its asserts may be under that guard
+
+
+def _calls_of_tests(statements: list[ast.stmt], owner: str = "") -> Iterator[str]:
+    """A line that calls each function or method that is a test by pytest's naming, and takes no arguments."""
+    for statement in statements:
+        if isinstance(statement, ast.ClassDef) and statement.name.startswith("Test") and not statement.bases:
+            yield from _calls_of_tests(statement.body, f"{owner}{statement.name}().")
+        elif isinstance(statement, ast.FunctionDef | ast.AsyncFunctionDef):
+            needs_fixtures = any(argument.arg != "self" for argument in statement.args.args)
+            if statement.name.startswith("test") and not needs_fixtures:
+                call = f"{owner}{statement.name}()"
+                is_async = isinstance(statement, ast.AsyncFunctionDef)
+                yield f"import asyncio; asyncio.run({call})\n" if is_async else f"{call}\n"
 
 
 def _as_call(function: str, arguments: Any, expected: Any) -> str:
