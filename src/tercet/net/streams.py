@@ -33,6 +33,23 @@ if redis.call('XLEN', KEYS[1]) >= tonumber(ARGV[1]) then return 0 end
 redis.call('XADD', KEYS[1], '*', unpack(ARGV, 2))
 return 1
 """
+_READ_BYTES = 8 << 20  # a read ends with the entry that passes this
+# XREADGROUP has no limit on bytes, so this takes one entry at a time.
+_READ_WHAT_FITS = """
+local group, consumer, start, count, room = ARGV[1], ARGV[2], ARGV[3], tonumber(ARGV[4]), tonumber(ARGV[5])
+local entries = {}
+while #entries < count and room > 0 do
+    local answer = redis.call('XREADGROUP', 'GROUP', group, consumer, 'COUNT', 1, 'STREAMS', KEYS[1], start)
+    local entry = answer and answer[1][2][1]
+    if not entry then break end
+    local id, fields = entry[1], entry[2] or {}
+    table.insert(entries, {id, fields})
+    for _, text in ipairs(fields) do room = room - #text end
+    if start ~= '>' then start = id end
+end
+return entries
+"""
+_CONSUMER = "reader"
 
 Fields = dict[bytes, bytes]
 # Whose fault a setback is. failed: the user's code. lost: ours. bystander: a neighbour's. refused: the task's.
@@ -133,13 +150,26 @@ async def ensure_group(client: redis.asyncio.Redis, stream: str) -> None:
 
 
 async def read(client: redis.asyncio.Redis, stream: str, count: int, *, pending: bool = False) -> dict[bytes, Fields]:
-    """Read new entries, by id, waiting up to a second. With `pending`, read those that were never acknowledged."""
-    start = "0" if pending else ">"
-    answer: Any = await client.xreadgroup(CONSUMER_GROUP, "reader", {stream: start}, count, _READ_WAIT_MS)
+    """Read new entries, by id, waiting up to a second. With `pending`, read those that were never acknowledged.
+
+    It reads up to `count`, and fewer if they are large.
+    """
+    if pending:
+        return await _read_what_fits(client, stream, "0", count, _READ_BYTES)
+    answer: Any = await client.xreadgroup(CONSUMER_GROUP, _CONSUMER, {stream: ">"}, 1, _READ_WAIT_MS)
     if not answer:
         return {}
-    _, entries = answer[0]
-    return dict(entries)
+    _, [(first_id, fields)] = answer[0]
+    room = _READ_BYTES - sum(len(name) + len(value) for name, value in fields.items())
+    return {first_id: fields} | await _read_what_fits(client, stream, ">", count - 1, room)
+
+
+async def _read_what_fits(
+    client: redis.asyncio.Redis, stream: str, start: str, count: int, room: int
+) -> dict[bytes, Fields]:
+    """Read up to `count` entries without waiting, until they fill `room` bytes."""
+    entries: Any = await client.eval(_READ_WHAT_FITS, 1, stream, CONSUMER_GROUP, _CONSUMER, start, count, room)
+    return {entry_id: dict(zip(texts[::2], texts[1::2], strict=True)) for entry_id, texts in entries}
 
 
 async def acknowledge(client: redis.asyncio.Redis, stream: str, ids: list[bytes]) -> None:
