@@ -85,6 +85,7 @@ def test_a_crash_loop_ends_the_run_with_the_cause(project):
     project.write("rewards.py", f"import os, sys\nif 'worker' in sys.argv: print('no licence'); os._exit(7)\n{DIGITS}")
     output = project.run(code=2)
     assert "The worker exited with code 7, 5 times in a row." in output and "no licence" in output
+    assert "no licence" in project.tercet("status", "run")
 
 
 @pytest.mark.slow

@@ -15,7 +15,7 @@ from tercet.launch.children import Child, LocalRun
 from tercet.launch.preflight import preflight
 from tercet.launch.processes import Processes
 from tercet.net import rpc
-from tercet.net.service import lasting_cause
+from tercet.net.service import lasting_cause, record_failure
 from tercet.v1 import buffer_pb2
 from tercet.v1.buffer_pb2 import GetStatusResponse
 from tercet.v1.buffer_pb2_grpc import BufferServiceStub
@@ -95,8 +95,12 @@ def _launch(config: Config, observer: Observer) -> Result:
         processes.start(children)
         observer.on_start(Start(status.step, tasks.steps, local_run.buffer_address))
         with rpc.blocking_channel(local_run.buffer_address) as channel:
-            buffer = _BufferWatch(BufferServiceStub(channel), _buffer_patience_s(config))
-            status = _supervise(processes, children, buffer, observer)
+            buffer = BufferServiceStub(channel)
+            try:
+                status = _supervise(processes, children, _BufferWatch(buffer, _buffer_patience_s(config)), observer)
+            except TercetError as error:
+                record_failure(buffer, str(error))
+                raise
     if status.state == buffer_pb2.RUN_STATE_FAILED:
         raise TercetError(status.detail)
     return Result(status)

@@ -122,6 +122,13 @@ async def take_part(
             raise TercetError(cause) from error
 
 
+def record_failure(buffer: buffer_pb2_grpc.BufferServiceStub, cause: str) -> None:
+    """Have the ledger say why the run has failed, for `tercet status` and the dashboard, if the buffer answers."""
+    reason = cause.encode(errors="backslashreplace").decode()  # a path in it may not be Unicode
+    with contextlib.suppress(grpc.RpcError):
+        buffer.Fail(buffer_pb2.FailRequest(reason=reason), timeout=_FAIL_TIMEOUT_S)
+
+
 def lasting_cause(error: BaseException) -> str | None:
     """The message for an error that would only come again after a restart, or None for any other."""
     if isinstance(error, TercetError):

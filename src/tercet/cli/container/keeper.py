@@ -31,7 +31,7 @@ from tercet.errors import TercetError
 from tercet.launch.children import Child
 from tercet.launch.processes import Processes
 from tercet.net import rpc, streams
-from tercet.net.service import lasting_cause
+from tercet.net.service import lasting_cause, record_failure
 from tercet.v1 import buffer_pb2
 from tercet.v1.buffer_pb2_grpc import BufferServiceStub
 from tercet.weights import shared_memory
@@ -61,6 +61,8 @@ def keep_service(name: str, arguments: Sequence[str]) -> None:
                 board.post(News("warning", f"One {name} has stopped: {cause}"))
                 say(f"error: {cause}")
                 return
+            if board.ending() is None:
+                _tell_buffer(cause)
             board.end(cause)
         if (ending := board.ending()) is not None:
             time.sleep(LINGER_S)
@@ -87,6 +89,12 @@ def ask_status(buffer: BufferServiceStub) -> buffer_pb2.GetStatusResponse | None
 def stop_redis() -> None:
     with suppress(redis.RedisError, TercetError):  # another container has been quicker, or the token is unusable
         streams.connect_blocking(os.environ.get("TERCET_REDIS", DEFAULT_REDIS)).shutdown(nosave=True)
+
+
+def _tell_buffer(cause: str) -> None:
+    # The token or the certificates may be what is wrong.
+    with suppress(TercetError), rpc.blocking_channel(buffer_address()) as channel:
+        record_failure(BufferServiceStub(channel), cause)
 
 
 def _keep(name: str, arguments: Sequence[str], board: Notices) -> None:
