@@ -5,7 +5,7 @@ A lane is a process, and not a thread, so that its one call has the main thread 
 
 import asyncio
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
@@ -88,22 +88,26 @@ class Lanes:
 
     async def tend(self) -> None:
         """Let more calls run while those under way only wait, and give back idle lanes. Runs until cancelled."""
+        looks_s = deque([0.0], maxlen=2)  # one slow look, as the first is, must not put off the next
         while True:
             started = time.monotonic()
             if self._queue:
                 self.pacer.look({lane.pid: lane.since for lane in self._lanes if lane.call})
-            looked_s = time.monotonic() - started
+            looks_s.append(time.monotonic() - started)
             self._dispatch()
             for lane in self._lanes[1:]:
                 if not (lane.call or lane.pins) and started - lane.since > _IDLE_S:
                     self._end(lane)
-            await asyncio.sleep(max(_TICK_S, looked_s / _LOOKING_SHARE))
+            await asyncio.sleep(max(_TICK_S, min(looks_s) / _LOOKING_SHARE))
 
     def _dispatch(self) -> None:
-        """Start as many of the queued calls as are allowed and have a lane, oldest first."""
+        """Start as many of the queued calls as are allowed and have a lane.
+
+        The oldest go first, but episodes that are under way go on before others begin.
+        """
         room = self.pacer.allowed - self.running.total()
         has_free_lanes = True
-        for call in list(self._queue):
+        for call in sorted(self._queue, key=lambda call: not (call.pin and call.pin.lane)):
             if room <= 0:
                 return
             lane = call.pin.lane if call.pin else None

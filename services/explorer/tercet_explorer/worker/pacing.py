@@ -6,7 +6,9 @@ limit in wall time.
 
 import sys
 import time
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+from contextlib import suppress
 
 import psutil
 
@@ -30,6 +32,7 @@ class Pacer:
         self._ended_s = 0.0
         self._recent_cpu_s = 0.0  # of a call
         self._cpu_s: dict[int, float] = {}  # each process's, at the last look
+        self._parents: dict[int, int] = {}  # kept between looks, since a machine may have thousands of processes
 
     def note_end(self, seconds: float, cpu_s: float) -> None:
         self._recent_cpu_s += _NEWEST_WEIGHT * (cpu_s - self._recent_cpu_s)
@@ -47,27 +50,37 @@ class Pacer:
             return
         usual_s = self._ended_s / self._ended if self._ended else _USUAL_AT_FIRST_S
         stuck_s = max(_STUCK_AT_LEAST_S, _STUCK_FACTOR * usual_s)
-        active = self._computing_trees() & ages.keys()
+        active = self._computing_lanes(ages)
         computing = sum(ages[pid] < stuck_s for pid in active)
         waiting = len(ages) - len(active)
         self.has_seen_waiting |= waiting > 0
         may_double = computing * _SLEEPERS_A_COMPUTER <= waiting
         self.allowed = len(ages) - computing + (max(1, waiting) if may_double else 1)
 
-    def _computing_trees(self) -> set[int]:
-        """The processes that compute, and all their ancestors."""
-        parents, computing, cpu_s = {}, [], {}
-        for process in psutil.process_iter(["ppid", "status", "cpu_times"]):
-            pid, about = process.pid, process.info
-            parents[pid] = about["ppid"]
-            # The state is only its main thread's.
-            cpu_s[pid] = about["cpu_times"].user + about["cpu_times"].system if about["cpu_times"] else 0
-            if about["status"] in _COMPUTING_STATES or cpu_s[pid] > self._cpu_s.get(pid, cpu_s[pid]):
-                computing.append(pid)
+    def _computing_lanes(self, lanes: Collection[int]) -> set[int]:
+        """Those of some lanes that compute, themselves or in a process under them."""
+        self._parents = {pid: self._parents.get(pid) or _parent_of(pid) for pid in psutil.pids()}
+        children = defaultdict(list)
+        for pid, parent in self._parents.items():
+            children[parent].append(pid)
+        computing, cpu_s = set(), {}
+        for lane in lanes:
+            family = [lane]
+            for pid in family:
+                family += children.pop(pid, [])
+                with suppress(psutil.Error):  # it has ended
+                    about = psutil.Process(pid).as_dict(["status", "cpu_times"])
+                    cpu_s[pid] = sum(about["cpu_times"][:2]) if about["cpu_times"] else 0
+                    # The state is only its main thread's.
+                    if about["status"] in _COMPUTING_STATES or cpu_s[pid] > self._cpu_s.get(pid, cpu_s[pid]):
+                        computing.add(lane)
         self._cpu_s = cpu_s
-        found: set[int] = set()
-        for pid in computing:
-            while pid in parents and pid not in found:
-                found.add(pid)
-                pid = parents[pid]
-        return found
+        return computing
+
+
+def _parent_of(pid: int) -> int:
+    """A process's parent, or -1 if that cannot be read."""
+    try:
+        return int(psutil.Process(pid).ppid())
+    except psutil.Error:
+        return -1
