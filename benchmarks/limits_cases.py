@@ -95,6 +95,7 @@ def cases() -> Iterator[Case]:
     yield Case("at: group values", "group", lambda: with_info(1, wire.GROUP.values - SPARE))
     yield Case("at: group objects", "group", lambda: with_info(DENSEST_MSGPACK, wire.GROUP.objects - SPARE))
     yield Case("at: group objects, only the free ones", "group", lambda: with_info({}, free))
+    yield Case("at: group objects, the dearest free ones", "group", lambda: with_info({"": 0}, free))
     yield Case("at: write bytes", WRITE, lambda: write(largest, 2))
     yield Case("at: write groups", WRITE, lambda: write(lambda: group([EXPERIENCE] * 16), 10_000))
     yield Case("at: write objects", WRITE, lambda: write(lambda: with_info({}, free), 32))

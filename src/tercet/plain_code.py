@@ -8,8 +8,11 @@ import inspect
 import io
 import os
 import pickle
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+import signal
+import sys
+import traceback
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, suppress
 from contextvars import ContextVar
 from functools import cache, partial
 from typing import Any, Protocol, TypeVar
@@ -61,19 +64,64 @@ async def call(function: Callable[..., Any], /, *arguments: Any, **keywords: Any
 
     A plain function sees no running event loop, so it can use `asyncio.run`.
     """
-    if is_async(function):
-        return await function(*arguments, **keywords)
+    with ending_forks():
+        if is_async(function):
+            return await function(*arguments, **keywords)
+        with _ending_alarms():
+            result = _call_without_loop(partial(function, *arguments, **keywords))
+    return await result if inspect.isawaitable(result) else result
+
+
+def _call_without_loop(function: Callable[[], Any]) -> Any:
     running, idle = asyncio.get_running_loop(), _idle_loop(os.getpid())
     asyncio._set_running_loop(None)
     asyncio.set_event_loop(idle)
     try:
-        result = function(*arguments, **keywords)
-        if asyncio.isfuture(result):
-            result = idle.run_until_complete(result)
+        result = function()
+        return idle.run_until_complete(result) if asyncio.isfuture(result) else result
     finally:
         asyncio.set_event_loop(running)
         asyncio._set_running_loop(running)
-    return await result if inspect.isawaitable(result) else result
+
+
+@contextmanager
+def ending_forks() -> Iterator[None]:
+    """End a process that the block forks as soon as it leaves the block, as by `sys.exit`.
+
+    It would otherwise go on as a second copy of its parent, and answer the calls of other tasks.
+    """
+    pid, code = os.getpid(), 0
+    try:
+        yield
+    except SystemExit as error:
+        code = error.code if isinstance(error.code, int) else int(error.code is not None)
+        raise
+    except BaseException:
+        code = 1
+        if os.getpid() != pid:
+            traceback.print_exc()
+        raise
+    finally:
+        if os.getpid() != pid:
+            flush_output()
+            os._exit(code)
+
+
+@contextmanager
+def _ending_alarms() -> Iterator[None]:
+    """Cancel an alarm that the block leaves set, which would go off in another task's call."""
+    had_alarm = any(signal.getitimer(signal.ITIMER_REAL))
+    try:
+        yield
+    finally:
+        if not had_alarm:
+            signal.alarm(0)
+
+
+def flush_output() -> None:
+    """Write out what the user's code has printed, whatever it has done to `sys.stdout`."""
+    with suppress(Exception):
+        sys.stdout.flush()
 
 
 def pack_request(function: Callable[..., Awaitable[Any]], arguments: tuple[Any, ...]) -> bytes | None:

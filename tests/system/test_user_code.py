@@ -87,6 +87,34 @@ def test_plain_rewards_overlap_with_their_signals_loops_and_globals_and_odd_ones
     assert calls(project) == Counter([*questions, "half"]) and "Dropped tasks: 1 (workflow_error)." in output
 
 
+def test_what_a_call_leaves_behind_reaches_no_other_task(project):
+    project.write(
+        "rewards.py",
+        """
+        import os, signal, subprocess, sys, time
+
+        def odd(question, completions, **_):
+            kind = question[0]
+            assert signal.alarm(0) == 0
+            if kind == "fork exits":
+                assert os.waitstatus_to_exitcode(os.waitpid(os.fork() or sys.exit(3), 0)[1]) == 3
+            if kind == "fork raises": os.waitpid(os.fork() or 1 / 0, 0)
+            if kind == "a fork returns" and os.fork() == 0: return [-1] * len(completions)
+            if kind == "alarm": signal.alarm(100)
+            if kind == "no output": sys.stdout = None
+            if kind == "interrupts a child":
+                with subprocess.Popen(["sleep", "600"]) as child: child.send_signal(signal.SIGINT)
+            if kind == "dies": os.kill(os.getpid(), signal.SIGRTMIN + 1)
+            return [len(kind)] * len(completions)
+        """,
+    )
+    project.set(rewards=["rewards.py:odd"])
+    questions = ["alarm", "a", "fork exits", "fork raises", "a fork returns", "no output", "interrupts a child", "bb"]
+    output = run_on(project, [*questions, "dies"])
+    assert [row["reward"] for row in project.dump()[::2]] == [len(question) for question in questions]
+    assert "Dropped tasks: 1 (crash)." in output and "started again" not in output
+
+
 def test_plain_environments_overlap_and_one_that_hangs_or_crashes_costs_only_its_task(project):
     project.write(
         "game.py",

@@ -21,8 +21,8 @@ _CELL = np.dtype(np.float64)
 class Board:
     """A clock for each assignment of a job. The fork runs the clocks, and the worker reads their deadlines."""
 
-    def __init__(self, assignments: int, timeout_s: float) -> None:
-        self.timeout_message = f"your code ran past rollout.timeout_s ({timeout_s:g} s)"
+    def __init__(self, assignments: int, timeout_s: float, timeout_hint: str = "") -> None:
+        self.timeout_message = f"your code ran past rollout.timeout_s ({timeout_s:g} s){timeout_hint}"
         self.on_deadline: Callable[[int], object] = lambda index: None  # called on the clocks' thread
         self._cells = np.frombuffer(mmap.mmap(-1, _CELL.itemsize * assignments), _CELL)
         self._time_left: defaultdict[int, float] = defaultdict(lambda: timeout_s)

@@ -16,6 +16,7 @@ import psutil
 log = logging.getLogger(__name__)
 
 FROZEN_S = 20.0  # a process that has been stopped by a signal for this long is killed
+_SIGNAL_NAMES = {member.value: member.name for member in signal.Signals}  # most real-time signals have none
 
 
 class _Closable(Protocol):
@@ -71,7 +72,7 @@ class Child:
         if self.was_frozen:
             return f"the worker's process was frozen for {FROZEN_S:g} s"
         if code < 0:
-            return f"the worker's process died of {signal.Signals(-code).name}"
+            return f"the worker's process died of {_SIGNAL_NAMES.get(-code, f'signal {-code}')}"
         return f"the worker's process exited with {code}"
 
 
@@ -81,7 +82,8 @@ def _live(main: Callable[[], None]) -> NoReturn:
         os.setpgrp()
         for end in list(_workers_ends):
             end.close()
-        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        # As in any Python program. If it were ignored here, it would be in the user's subprocesses too.
+        signal.signal(signal.SIGINT, signal.default_int_handler)
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         _seed_afresh()
         main()

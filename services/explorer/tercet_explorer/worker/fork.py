@@ -18,7 +18,7 @@ class Fork:
     """Forks a process for one job, and is the worker's handle on it and on its lanes."""
 
     def __init__(self, runner: JobRunner, timeout_s: float, likely_explorer: str | None) -> None:
-        self._board = Board(MAX_ASSIGNMENTS, timeout_s)
+        self._board = Board(MAX_ASSIGNMENTS, timeout_s, runner.timeout_hint)
         its_pipe, self._pipe = multiprocessing.Pipe(duplex=False)
         our_orders, its_orders = multiprocessing.Pipe()
         our_socket, its_socket = socket.socketpair()

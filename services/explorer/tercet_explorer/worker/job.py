@@ -5,6 +5,7 @@ import logging
 import math
 import mmap
 import resource
+import threading
 import weakref
 from collections.abc import AsyncIterator, Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
@@ -36,6 +37,10 @@ log = logging.getLogger(__name__)
 MAX_THREADS = 1024  # for `asyncio.to_thread`, in one job
 _OPEN_FILES = 8192  # a job has a connection for each lane, and an agent has some for each episode
 _CONNECT_TIMEOUT_S = 0.5
+_THREAD_HINT = (
+    ". It starts a thread or a pool on import, which a job's fork does not have. If it waits for that, start it at the"
+    " first call."
+)
 # What a worker's jobs have found out about its plain calls.
 _UNKNOWN, _NEVER_WAIT, _WAIT = range(3)
 
@@ -55,8 +60,9 @@ class JobRunner:
     """Runs a job in the fork that calls it. It is created before any fork, so that the user's code is imported once."""
 
     def __init__(self, config: Config) -> None:
-        connections = sharing.open_connections()
+        connections, threads = sharing.open_connections(), set(threading.enumerate())
         self.rollouts = Rollouts(config)
+        self.timeout_hint = _THREAD_HINT if set(threading.enumerate()) - threads else ""
         self.uses_lanes = config.rollout.max_concurrent_calls > 1
         if self.uses_lanes and (reason := sharing.what_lanes_would_break(self.rollouts, connections)):
             self.uses_lanes = False

@@ -3,8 +3,8 @@
 import asyncio
 import contextlib
 import multiprocessing
+import pickle
 import resource
-import sys
 import time
 from multiprocessing import reduction
 from multiprocessing.connection import Connection
@@ -113,11 +113,12 @@ def _serve_until_closed(connection: Connection) -> None:
 def _serve(connection: Connection) -> None:
     """A lane's life: answer one call after another, each with the CPU time that it took."""
     loop = asyncio.new_event_loop()
+    # A fork's first call takes milliseconds, to copy the pages that it touches. So this one is made beforehand.
+    loop.run_until_complete(plain_code.answer(pickle.dumps((plain_code.call, (int,)))))
     while True:
         request, cpu_s = connection.recv_bytes(), _cpu_s()
         answer = loop.run_until_complete(plain_code.answer(request))
-        with contextlib.suppress(OSError, ValueError):  # a lane ends by being killed, with no time to flush
-            sys.stdout.flush()
+        plain_code.flush_output()  # a lane ends by being killed, with no time for that
         connection.send((answer, _cpu_s() - cpu_s))
 
 

@@ -15,8 +15,8 @@ from tercet.data.tasks import Message, TaskReader, as_messages
 from tercet.errors import TercetError
 from tercet.net import streams
 from tercet.net.streams import Setback
-from tercet.plain_code import is_async
-from tercet.records import wire
+from tercet.plain_code import ending_forks, is_async
+from tercet.records import counts, wire
 from tercet.records.experience import EVAL_TABLE, TRAIN_TABLE, Experience, Group, join_turns
 from tercet.rewards.scoring import EpisodeOutput, Scorer, TrainerState, as_plain_data, as_score
 from tercet.usercode import USER_ERRORS, describe_failure
@@ -134,7 +134,8 @@ class Rollouts:
         is_ours = self._config.rollout.workflow == "single_turn"
         async with nullcontext() if is_ours else user_code():
             try:
-                returned = await self._workflow(task, Model(rollout.client, task.seed))
+                with ending_forks():
+                    returned = await self._workflow(task, Model(rollout.client, task.seed))
                 episodes = _episodes_to_train_on(returned)
                 return episodes, [output_of(episode, task) for episode in episodes]
             except (PromptTooLongError, BadPromptError):
@@ -147,6 +148,8 @@ def _excess(payload: bytes) -> str | None:
     """The limit that a group is past, if it is past one."""
     if len(payload) > wire.MAX_GROUP_BYTES:
         return f"the group has {len(payload):,} bytes"
+    if len(payload) <= counts.FREE_OBJECTS:  # too few bytes for too many of anything
+        return None
     try:
         wire.check_limits(payload)
     except wire.MalformedError as error:
