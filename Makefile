@@ -26,8 +26,8 @@ test-full: setup .venv/.dev
 # on for themselves. Once .venv is set up, this needs no network.
 GPU_TESTS := tests/gpu tests/explorer/test_decoding.py tests/explorer/test_engine_contract.py \
 	tests/explorer/test_weight_swaps.py tests/trainer/test_learner.py tests/trainer/test_algorithms.py \
-	tests/trainer/test_step.py tests/trainer/test_checkpoints.py
-test-gpu: setup .venv/.dev
+	tests/trainer/test_step.py tests/trainer/test_checkpoints.py tests/explorer/test_hybrids.py tests/models/test_vision.py
+test-gpu: setup .venv/.dev .venv/.hybrid
 	TERCET_TEST_DEVICE=cuda TORCH_COMPILE_DISABLE=1 OMP_NUM_THREADS=1 \
 		$(BIN)/pytest --numprocesses auto --maxprocesses 10 -m 'not slow' $(GPU_TESTS)
 	$(BIN)/python benchmarks/step.py --gpu
@@ -76,6 +76,10 @@ $(BIN)/pip:
 .venv/.runtime: pyproject.toml constraints.txt | $(BIN)/pip
 	@echo "Installing Tercet and its dependencies in .venv"
 	$(PIP) --editable .
+	@touch $@
+
+.venv/.hybrid: .venv/.runtime
+	$(PIP) --editable '.[hybrid]'
 	@touch $@
 
 .venv/.dev: .venv/.runtime examples/pagepush/pyproject.toml

@@ -91,10 +91,11 @@ def record_on_cpu(work: Callable[[], list[Tensor]]) -> tuple[Callable[[], None],
 
 @torch.library.custom_op("standin::decode", mutates_args=("keys", "values"))
 def _decode(
-    inputs: list[Tensor], keys: Tensor, values: Tensor, places: list[Tensor], scale: float, window: int
+    inputs: list[Tensor], keys: Tensor, values: Tensor, places: list[Tensor], scale: float, window: int, cap: float
 ) -> Tensor:
-    query, key, value = inputs
-    layer = AttentionLayer(0, query.shape[1], key.shape[1], key.shape[2], value.shape[2], scale, window or None)
+    query, key, value, *sinks = inputs
+    sizes = (query.shape[1], key.shape[1], key.shape[2], value.shape[2])
+    layer = AttentionLayer(0, *sizes, scale, window or None, cap or None, *sinks)
     table, rows, positions, slots = places
     return cpu.attend(layer, query, key, value, LayerCache(keys, values), Places(table, rows, positions, slots, None))
 
@@ -104,7 +105,8 @@ def kernel(
 ) -> Tensor:
     """In place of the Triton kernel: the C kernel as one operator, which a recording can hold."""
     tensors = [places.table, places.rows, places.positions, places.slots]
-    output: Tensor = _decode([query, key, value], cache.keys, cache.values, tensors, layer.scale, layer.window or 0)
+    inputs = [query, key, value] if layer.sinks is None else [query, key, value, layer.sinks]
+    output: Tensor = _decode(inputs, cache.keys, cache.values, tensors, layer.scale, layer.window or 0, layer.cap or 0)
     return output
 
 
@@ -118,7 +120,7 @@ def install_flash() -> torch.library.Library:
 
 
 def _sequences(query: Tensor, key: Tensor, bounds: Any, options: Any) -> Iterator[tuple[slice, slice, Tensor]]:
-    """Each sequence's queries and keys, and its attention weights: [heads, queries, keys]."""
+    """Each sequence's queries and keys, and its scores: [heads, queries, keys]."""
     query_starts, key_starts, most_queries, most_keys, dropout, is_causal = bounds[:6]
     assert query_starts.dtype == key_starts.dtype == torch.int32 and is_causal and not dropout
     spans = zip(itertools.pairwise(query_starts.tolist()), itertools.pairwise(key_starts.tolist()), strict=True)
@@ -129,7 +131,7 @@ def _sequences(query: Tensor, key: Tensor, bounds: Any, options: Any) -> Iterato
         scores = torch.einsum("qhd,khd->hqk", query[queries].double(), _for_each_head(key[keys], query))
         behind = torch.arange(key_count - query_count, key_count)[:, None] - torch.arange(key_count)
         is_hidden = (behind < 0) | (behind > options.get("window_size_left", key_count))
-        yield queries, keys, (scores * options["scale"]).masked_fill(is_hidden, -torch.inf).softmax(dim=2)
+        yield queries, keys, (scores * options["scale"]).masked_fill(is_hidden, -torch.inf)
 
 
 def _for_each_head(tensor: Tensor, query: Tensor) -> Tensor:
@@ -138,9 +140,10 @@ def _for_each_head(tensor: Tensor, query: Tensor) -> Tensor:
 
 def _flash_forward(query: Tensor, key: Tensor, value: Tensor, *bounds: Any, **options: Any) -> tuple[Tensor, ...]:
     output = torch.empty_like(query)
-    for queries, keys, weights in _sequences(query, key, bounds, options):
-        output[queries] = torch.einsum("hqk,khd->qhd", weights, _for_each_head(value[keys], query))
-    log_totals = torch.empty(query.shape[1], len(query))  # the backward pass here does not read them
+    log_totals = torch.empty(query.shape[1], len(query))
+    for queries, keys, scores in _sequences(query, key, bounds, options):
+        output[queries] = torch.einsum("hqk,khd->qhd", scores.softmax(dim=2), _for_each_head(value[keys], query))
+        log_totals[:, queries] = scores.logsumexp(dim=2)
     return output, log_totals, *(torch.empty(0) for _ in range(3))
 
 
@@ -151,10 +154,14 @@ def _flash_backward(
         return tensor.reshape(len(tensor), key.shape[1], -1, tensor.shape[2]).sum(dim=2)
 
     for_query, for_key, for_value = torch.empty_like(query), torch.empty_like(key), torch.empty_like(value)
-    for queries, keys, weights in _sequences(query, key, others[2:], options):
+    output, log_totals, *bounds = others
+    for queries, keys, scores in _sequences(query, key, bounds, options):
+        # As the kernel does, it takes the softmax's total and the output from the forward pass.
+        weights = (scores - log_totals[:, queries, None]).exp()
         own = gradient[queries].double()
+        mean_slopes = (own * output[queries]).sum(dim=2).T[:, :, None]
         for_weights = torch.einsum("qhd,khd->hqk", own, _for_each_head(value[keys], query))
-        for_scores = weights * (for_weights - (weights * for_weights).sum(dim=2, keepdim=True)) * options["scale"]
+        for_scores = weights * (for_weights - mean_slopes) * options["scale"]
         for_query[queries] = torch.einsum("hqk,khd->qhd", for_scores, _for_each_head(key[keys], query))
         for_key[keys] = for_key_heads(torch.einsum("hqk,qhd->khd", for_scores, query[queries].double()))
         for_value[keys] = for_key_heads(torch.einsum("hqk,qhd->khd", weights, own))

@@ -30,12 +30,12 @@ class Witness(Runner):
         super().__init__(cold_decoder().runner.model, sizes_of(rows=5, slots=SLOTS, prefill=9))
         self.kernel, self.is_late, self.contents = cold_decoder().runner.kernel, is_late, {}
 
-    def prefill(self, tokens, segments):
+    def prefill(self, tokens, segments, images):
         fed = iter(tokens.tolist())
         for segment in segments:
             for position in range(segment.first_position, len(segment.keys)):
                 self.note(segment.keys, position, next(fed))
-        return super().prefill(tokens, segments)
+        return super().prefill(tokens, segments, images)
 
     def decode(self, work, slots):
         fed = self._last_tokens.tolist()

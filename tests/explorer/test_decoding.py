@@ -38,7 +38,7 @@ def test_greedy_replies_are_those_of_generate(name):
         assert tokens[0] == expected[0, len(request.prompt) :].tolist()
 
 
-@pytest.mark.parametrize("name", ["llama", "some windows", "scaled logits"])
+@pytest.mark.parametrize("name", ["llama", "some windows", "hybrid", "plain"])
 def test_a_reply_depends_on_its_seed_and_not_on_its_neighbours_or_the_engines_sizes(name):
     together = run(decoder_for(name, rows=64), requests())
     assert together == run(decoder_for(name, rows=1), requests())
@@ -104,7 +104,7 @@ def test_when_the_cache_is_full_the_youngest_rows_wait_and_go_on_as_if_they_had_
     assert crowded[0].prefilled_tokens == 20 < crowded[-1].prefilled_tokens and decoder.room == 400
 
 
-@pytest.mark.parametrize("name", ["llama", "scaled logits"])
+@pytest.mark.parametrize("name", ["llama", "plain"])
 def test_what_the_cache_can_never_hold_is_refused_or_cut_short_and_the_others_are_served(name, caplog):
     work = [Request([2] * 300, 2, 5, 1.0, 0), Request([3] * 290, 3, 50, 1.0, 0), Request([4], 2, 5, 1.0, 0)]
     replies = run(decoder_for(name, slots=300), work, ())
@@ -131,12 +131,12 @@ def test_running_out_of_memory_halves_the_passes_and_changes_no_token(caplog):
 
 
 def test_a_request_that_runs_out_of_memory_even_alone_is_refused():
-    decoder = decoder_for("scaled logits")
+    decoder = decoder_for("plain")
     fail_above(decoder._model, 100)
     work = [Request([2] * 10, 2, 9, 1.0, 0), Request([3] * 200, 2, 9, 1.0, 1), Request([4] * 60, 2, 9, 1.0, 2)]
     replies = run(decoder, work, ())
     assert "even alone" in str(work[1].refusal) and [len(group[1]) for group in replies] == [9, 0, 9]
-    assert gaps_to(tiny_model("scaled logits"), work[::2]).max() < 2e-4
+    assert gaps_to(tiny_model("plain"), work[::2]).max() < 2e-4
 
 
 def test_a_cancelled_request_frees_its_rows():
@@ -159,7 +159,7 @@ def test_an_urgent_request_gets_the_next_rows_unless_each_request_is_decoded_alo
     assert finish(scheduler) == [work[index] for index in order]
 
 
-@pytest.mark.parametrize("name", ["llama", "gpt2", "sliding window", "scaled logits"])
+@pytest.mark.parametrize("name", ["llama", "gpt2", "sliding window", "hybrid", "plain"])
 @torch.no_grad()
 def test_replies_go_on_under_new_weights_as_a_cold_engine_would(name):
     scheduler, work = scheduler_for(decoder_for(name, rows=64), ()), requests()

@@ -12,8 +12,9 @@ from support.attention import LAYERS, kernel_error
 from support.decoding import decoder_for, gaps_to, requests, run
 from support.models import tiny_model
 from support.projects import ROOT
+from support.recurrence import RULES, delta_kernel_error
 from tercet_explorer.engine.torch import startup
-from tercet_explorer.engine.torch.kernels import cpu, portable
+from tercet_explorer.engine.torch.kernels import cpu, delta_cpu, delta_portable, portable
 
 LEAST_SHARED_MEMORY = 99 * 1024  # for one block, on sm_86 and sm_89
 needs_triton = pytest.mark.skipif(sys.platform != "linux", reason="Triton exists for Linux only")
@@ -24,6 +25,13 @@ needs_triton = pytest.mark.skipif(sys.platform != "linux", reason="Triton exists
 @pytest.mark.parametrize("kernel", [cpu.attend, portable.attend], ids=["C", "portable"])
 def test_a_kernel_stores_and_attends_as_the_definition_says(kernel, name, dtype, tolerance):
     assert kernel_error(kernel, LAYERS[name], [1, 2, 32, 33, 130, 300], dtype=dtype) < tolerance
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 1e-2)])
+@pytest.mark.parametrize("name", RULES)
+@pytest.mark.parametrize("kernel", [delta_cpu.step, delta_portable.step], ids=["C", "portable"])
+def test_a_kernel_of_the_delta_rule_moves_its_rows_states_and_no_others(kernel, name, dtype, tolerance):
+    assert delta_kernel_error(kernel, RULES[name], dtype=dtype) < tolerance
 
 
 def on_triton(mode, **environment):
@@ -37,13 +45,13 @@ def on_triton(mode, **environment):
 @needs_triton
 def test_the_triton_kernel_is_right_under_the_interpreter():
     errors = on_triton("interpret", TRITON_INTERPRET="1")
-    assert len(errors) == 2 * len(LAYERS) and all(error < 1e-5 for error in errors.values()), errors
+    assert len(errors) == 2 * len(LAYERS) + len(RULES) and all(error < 1e-5 for error in errors.values()), errors
 
 
 @needs_triton
 def test_the_triton_kernel_compiles_for_three_generations_of_gpu_and_fits_them():
     shared = on_triton("compile")
-    assert len(shared) == 18 and max(shared.values()) <= LEAST_SHARED_MEMORY, shared
+    assert len(shared) == 23 and max(shared.values()) <= LEAST_SHARED_MEMORY, shared
 
 
 def test_without_a_c_compiler_the_portable_kernel_samples_the_same(monkeypatch, caplog):

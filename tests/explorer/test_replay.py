@@ -12,6 +12,7 @@ from tercet.models.transfers import Download
 from tercet_explorer.engine.base import Request
 from tercet_explorer.engine.torch import pooled, startup
 from tercet_explorer.engine.torch.graphs import padded_size
+from tercet_explorer.engine.torch.kernels import delta_portable
 from tercet_explorer.engine.torch.prepack import PackedLinear
 from tercet_explorer.engine.torch.scheduler import Weights
 
@@ -28,11 +29,15 @@ def as_on_a_gpu(monkeypatch):
 def replaying(name="llama", recorder=standins.record_on_cpu, **sizes):
     decoder = decoder_for(name, **sizes)
     decoder.runner.kernel, decoder.runner.tree_backend = standins.kernel, FlashAttention
+    if decoder.runner.states:
+        decoder.runner.states.kernel = delta_portable.step
     startup.try_graphs(decoder.runner, recorder)
     return decoder
 
 
-@pytest.mark.parametrize("name", ["llama", "gpt2", "some windows", "shared caches"])
+@pytest.mark.parametrize(
+    "name", ["llama", "gpt2", "some windows", "shared caches", "capped scores", "gpt-oss", "hybrid experts"]
+)
 def test_replayed_passes_give_the_same_replies_through_joins_leaves_cut_offs_and_preemption(name, monkeypatch):
     def work():
         made = [*requests(), Request([7] * 30, 4, 120, 0.7, 9), Request([8], 1, 9, 0.0, 0)]
@@ -108,19 +113,20 @@ def test_a_pass_that_comes_to_wait_for_the_device_switches_replay_off_and_loses_
     assert not decoder.runner.graphs and "needs the host" in caplog.text
 
 
+@pytest.mark.parametrize("name", ["some windows", "gpt-oss", "hybrid"])
 @torch.no_grad()
-def test_compiled_layers_serve_every_size_of_pass_without_compiling_again(caplog):
+def test_compiled_layers_serve_every_size_of_pass_without_compiling_again(name, caplog):
     graphs = []
     torch.compiler.reset()
     decoder, compiler = (
-        decoder_for("some windows"),
+        decoder_for(name),
         Compiler("Compiling", lambda graph, _: graphs.append(graph) or graph),
     )
     decoder.runner.kernel = standins.kernel
     startup.try_compiling(decoder.runner, compiler)
     startup.try_graphs(decoder.runner, startup._run_each_time)
     compiled = len(graphs)
-    assert run(decoder, requests()) == run(decoder_for("some windows"), requests())
+    assert run(decoder, requests()) == run(decoder_for(name), requests())
     assert compiler.is_on and 0 < compiled == len(graphs) and "switched off" not in caplog.text
 
 

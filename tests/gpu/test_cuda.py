@@ -11,8 +11,12 @@ from support.decoding import decoder_for, gaps_to, requests, run
 from support.learning import backward, batch_of, gradients, learner_of, sampled_group
 from support.models import save_tiny, tiny_model
 from support.projects import wait_for
+from support.recurrence import RULES, delta_kernel_error
+from tercet.models.backends.choice import choose_scan
+from tercet.models.backends.delta_rule import FusedScan
 from tercet.models.backends.flash import FlashAttention
 from tercet.models.backends.portable import PortableAttention
+from tercet.models.fast_path import use_fast_path
 from tercet_explorer.engine.base import Request
 from tercet_explorer.engine.torch import pooled
 from tercet_trainer.step.sizing import MicroBatches
@@ -38,6 +42,19 @@ def test_the_triton_kernel_against_float64(name, dtype, tolerance):
         assert kernel_error(cuda.attend, LAYERS[name], lengths, "cuda", dtype) < tolerance
 
 
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 1e-2)])
+@pytest.mark.parametrize("name", RULES)
+def test_the_triton_kernel_of_the_delta_rule_against_float64(name, dtype, tolerance):
+    from tercet_explorer.engine.torch.kernels import delta_cuda
+
+    assert delta_kernel_error(delta_cuda.step, RULES[name], "cuda", dtype) < tolerance
+
+
+def test_flash_linear_attention_passes_its_check():
+    assert use_fast_path(model := tiny_model("hybrid").cuda())
+    assert choose_scan(model, torch.bfloat16) is FusedScan
+
+
 @pytest.mark.parametrize("name", FLASH_LAYERS)
 def test_tree_attention_against_float64(name):
     for seed in range(4):
@@ -45,14 +62,14 @@ def test_tree_attention_against_float64(name):
         assert tree_error(PortableAttention, LAYERS[name], random_tree(seed, 150), "cuda") < 1e-4
 
 
-@pytest.mark.parametrize("name", ["llama", "some windows"])
+@pytest.mark.parametrize("name", ["llama", "some windows", "capped scores", "hybrid"])
 def test_the_engine_has_every_speed_up_and_the_models_logprobs(name, compiling, caplog, monkeypatch):
     monkeypatch.setattr(pooled, "_HEADROOM", 2)
     decoder = decoder_for(name, dtype=torch.bfloat16, slots=400)
     work = [*requests(), Request([7] * 30, 6, 120, 0.7, 9), cut := Request([8], 2, 9, 1.0, 0)]
     cut.top_k, cut.top_p, cut.likeliest = 2, 0.99, 2
     run(decoder, work, ())
-    assert caplog.text.count(" is on: ") == 4 and "switched off" not in caplog.text
+    assert caplog.text.count(" is on: ") == (6 if name == "hybrid" else 4) and "switched off" not in caplog.text
     assert gaps_to(tiny_model(name), work[:-1]).mean() < 0.03 and work[5].prefilled_tokens > 30
     for reply in cut.replies:
         for logprob, likeliest in zip(reply.logprobs, reply.likeliest, strict=True):

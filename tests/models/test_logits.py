@@ -33,7 +33,7 @@ def logit_counts(model):
 @pytest.mark.parametrize("has_option", [True, False])
 @pytest.mark.parametrize("positions", [None, [3, 4, 17]])
 def test_only_the_wanted_logits_are_made_and_they_are_the_models_own(has_option, positions):
-    model = tiny_model("scaled logits")
+    model = tiny_model("plain")
     expected = model(input_ids=TOKENS).logits[:, positions or [-1]]
     counts = logit_counts(model)
     wanted = torch.tensor(positions) if positions else None

@@ -1,5 +1,7 @@
 """Prefix trees, and each way to attend over them, against whole sequences in float64."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 import torch
@@ -14,6 +16,8 @@ from tercet.models.backends.portable import PortableAttention
 from tercet.models.fast_path import use_fast_path
 from tercet.models.trees import lay_out, positions_of
 
+BACKENDS = [PortableAttention, FlashAttention]
+
 
 @pytest.mark.parametrize("seed", range(30))
 def test_a_tree_holds_each_distinct_prefix_once_and_spells_every_sequence(seed):
@@ -27,7 +31,7 @@ def test_a_tree_holds_each_distinct_prefix_once_and_spells_every_sequence(seed):
 
 @pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize("name", FLASH_LAYERS)
-@pytest.mark.parametrize("backend", [PortableAttention, FlashAttention])
+@pytest.mark.parametrize("backend", BACKENDS)
 def test_outputs_and_gradients_are_those_of_whole_sequences(backend, name, seed):
     standins.install_flash()
     assert tree_error(backend, LAYERS[name], random_tree(seed)) < 1e-5
@@ -79,3 +83,21 @@ def test_flash_attention_is_used_only_if_it_passes_its_check(monkeypatch, caplog
     monkeypatch.setattr(flash, "_options", lambda scale, window: options(scale, window // 2))
     assert choice.choose_backend(model, torch.bfloat16) is PortableAttention
     assert "FlashAttention is switched off" in caplog.text and "its result is off by" in caplog.text
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_long_sequences_under_sinks_and_a_cap(backend):
+    standins.install_flash()
+    for name in ("sinks", "a cap that is far off"):
+        assert tree_error(backend, LAYERS[name], random_tree(3, longest=700)[:3]) < 1e-5
+
+
+def test_flash_attention_gives_sinks_their_gradient():
+    standins.install_flash()
+    tree, sinks = lay_out(random_tree(1)), LAYERS["sinks"].sinks.clone().requires_grad_()
+    layer = dataclasses.replace(LAYERS["sinks"], sinks=sinks)
+    inputs = [torch.randn(len(tree.tokens), heads, 64) for heads in (4, 2, 2)]
+    outputs = (backend(tree.segments, torch.device("cpu"))(layer, *inputs) for backend in BACKENDS)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(output.square().sum(), sinks) for output in outputs), atol=0, rtol=1e-4
+    )

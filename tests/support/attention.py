@@ -1,5 +1,7 @@
 """Attention by its definition, in float64, and the cases that back ends are held to."""
 
+import dataclasses
+
 import numpy as np
 import torch
 
@@ -15,6 +17,9 @@ LAYERS = {
     "narrow heads": AttentionLayer(0, 2, 2, 8, 8, 0.3, window=33),
     "narrower values": AttentionLayer(0, 2, 1, 48, 32, 0.2),
     "values that fill no vector": AttentionLayer(0, 2, 1, 32, 18, 0.2),
+    "a cap": AttentionLayer(0, 4, 2, 16, 16, 0.5, window=50, cap=2.0),
+    "a cap that is far off": AttentionLayer(0, 2, 1, 16, 16, 0.25, cap=50.0),
+    "sinks": AttentionLayer(0, 4, 2, 64, 64, 0.125, window=40, sinks=torch.tensor([-2.0, 0.5, 3.0, 9.0])),
 }
 FLASH_LAYERS = [name for name, layer in LAYERS.items() if layer.key_dim == layer.value_dim]
 
@@ -24,8 +29,17 @@ def by_definition(layer, query, keys, values):
     keys, values = (tensor.double().repeat_interleave(layer.heads // layer.kv_heads, 1) for tensor in (keys, values))
     behind = torch.arange(len(keys) - len(query), len(keys))[:, None] - torch.arange(len(keys))
     scores = torch.einsum("qhd,khd->hqk", query.double(), keys) * layer.scale
+    if layer.cap:
+        scores = layer.cap * torch.tanh(scores / layer.cap)
     scores = scores.masked_fill((behind < 0) | (behind >= (layer.window or len(keys))), -torch.inf)
-    return torch.einsum("hqk,khd->qhd", scores.softmax(-1), values)
+    totals = scores.logsumexp(-1, keepdim=True)
+    if layer.sinks is not None:
+        totals = torch.logaddexp(totals, layer.sinks.double()[:, None, None])
+    return torch.einsum("hqk,khd->qhd", (scores - totals).exp(), values)
+
+
+def on_device(layer, device):
+    return layer if layer.sinks is None else dataclasses.replace(layer, sinks=layer.sinks.to(device))
 
 
 def kernel_error(kernel, layer, lengths, device="cpu", dtype=torch.float32):
@@ -47,6 +61,7 @@ def kernel_error(kernel, layer, lengths, device="cpu", dtype=torch.float32):
     is_stored[torch.cat([own[:-1] for own in in_rows])] = True
     cache = LayerCache(*(tensor.where(is_stored, torch.nan).to(device) for tensor in (keys, values)))
     places = Places(*(tensor.to(device) for tensor in (table.int(), rows, positions, slots)), longest)
+    layer = on_device(layer, device)
     found = kernel(layer, query.to(device), keys[slots].to(device), values[slots].to(device), cache, places)
     assert torch.equal(cache.keys.cpu()[slots], keys[slots]) and torch.equal(cache.values.cpu()[slots], values[slots])
     return relative_error(found.cpu()[:, None], expected)
@@ -79,7 +94,7 @@ def tree_error(backend, layer, sequences, device="cpu", dtype=torch.float32, shi
     exact = [tensor.double().requires_grad_() for tensor in inputs]
     expected = [by_definition(layer, *(tensor[places] for tensor in exact)) for places in tree.places]
     ours = [tensor.to(device).requires_grad_() for tensor in inputs]
-    output = backend(tree.segments, torch.device(device))(layer, *ours).float()
+    output = backend(tree.segments, torch.device(device))(on_device(layer, device), *ours).float()
     found = with_gradients([output[places] for places in tree.places], ours)
     wanted = with_gradients(expected, exact)
     if layer.window == 1:  # a token sees only itself, so queries and keys have no gradient to compare with

@@ -11,11 +11,10 @@ from tercet.models.fast_path import use_fast_path
 from tercet.models.memory import EngineSizes
 from tercet_explorer.engine.base import Request
 from tercet_explorer.engine.torch.plain import PlainDecoder
-from tercet_explorer.engine.torch.pooled import PooledDecoder
 from tercet_explorer.engine.torch.prepack import prepack
 from tercet_explorer.engine.torch.runner import Runner
 from tercet_explorer.engine.torch.scheduler import Scheduler, Weights
-from tercet_explorer.engine.torch.startup import speed_up
+from tercet_explorer.engine.torch.startup import decoder_of, speed_up
 
 
 def requests(temperature=1.0):
@@ -27,8 +26,8 @@ def requests(temperature=1.0):
     ]
 
 
-def sizes_of(rows=8, slots=4096, prefill=2048):
-    return EngineSizes(rows, slots, prefill, longest=min(512, slots))
+def sizes_of(rows=8, slots=4096, prefill=2048, spare_states=8):
+    return EngineSizes(rows, slots, prefill, longest=min(512, slots), spare_states=spare_states)
 
 
 @torch.no_grad()
@@ -42,7 +41,7 @@ def decoder_for(name="llama", seed=0, dtype=torch.float32, **sizes):
     if not is_fast:
         return PlainDecoder(model, sizes_of(**sizes))
     speed_up(runner := Runner(model, sizes_of(**sizes)))
-    return PooledDecoder(runner)
+    return decoder_of(runner)
 
 
 def scheduler_for(decoder, end_tokens=(EOS,), **options):

@@ -37,23 +37,7 @@ _SHARED_CACHES = {
     "vocab_size_per_layer_input": VOCABULARY,
     "hidden_size_per_layer_input": 8,
     "initializer_range": 0.1,
-}
-FAST = {
-    "llama": ("llama", _HEADS | {"tie_word_embeddings": True}),
-    "qwen2": ("qwen2", _HEADS),
-    "qwen3": ("qwen3", _HEADS | {"head_dim": 16}),
-    "gpt2": ("gpt2", {"n_head": 4, "n_positions": 512, "scale_attn_by_inverse_layer_idx": True}),
-    "sliding window": ("mistral", _HEADS | {"sliding_window": 20}),
-    "some windows": ("gemma3_text", _WINDOWS | {"layer_types": _KINDS, "query_pre_attn_scalar": 16}),
-    "shared caches": ("gemma4_text", _WINDOWS | _SHARED_CACHES),
-    "experts": ("qwen3_moe", _HEADS | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}),
-}
-# vLLM has no kernel for narrower heads.
-WIDE = {"wide": ("llama", _HEADS | {"tie_word_embeddings": True, "head_dim": 32})}
-PLAIN = {
-    "capped scores": ("gemma2", _HEADS | {"head_dim": 8, "final_logit_softcapping": None}),
-    "recurrent": ("mamba", {"state_size": 4}),
-    "scaled logits": ("granite", _HEADS | {"logits_scaling": 2.0}),
+    "final_logit_softcapping": 2.0,
 }
 _EXPERTS = _HEADS | {"head_dim": 16, "num_experts_per_tok": 2}
 _LINEAR_ATTENTION = {
@@ -63,16 +47,51 @@ _LINEAR_ATTENTION = {
     "linear_num_key_heads": 2,
     "linear_num_value_heads": 2,
 }
+_TWO_LINEAR_LAYERS = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "linear_num_value_heads": 4,
+    "linear_value_head_dim": 12,
+}
+_GPT_OSS = ("gpt_oss", _EXPERTS | {"num_local_experts": 3, "sliding_window": 12})
+_HYBRID_EXPERTS = (
+    "qwen3_5_moe_text",
+    _EXPERTS
+    | _LINEAR_ATTENTION
+    | {"num_experts": 4, "moe_intermediate_size": 16, "shared_expert_intermediate_size": 16},
+)
+# transformers' default attention leaves the cap on the scores out.
+_CAPS = {"attn_logit_softcapping": 1.5, "final_logit_softcapping": 3.0, "attn_implementation": "eager"}
+FAST = {
+    "llama": ("llama", _HEADS | {"tie_word_embeddings": True}),
+    "qwen2": ("qwen2", _HEADS),
+    "qwen3": ("qwen3", _HEADS | {"head_dim": 16}),
+    "gpt2": ("gpt2", {"n_head": 4, "n_positions": 512, "scale_attn_by_inverse_layer_idx": True}),
+    "sliding window": ("mistral", _HEADS | {"sliding_window": 20}),
+    "some windows": ("gemma3_text", _WINDOWS | {"layer_types": _KINDS, "query_pre_attn_scalar": 16}),
+    "shared caches": ("gemma4_text", _WINDOWS | _SHARED_CACHES),
+    "experts": ("qwen3_moe", _HEADS | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}),
+    "capped scores": ("gemma2", _WINDOWS | _CAPS | {"query_pre_attn_scalar": 16}),
+    "scaled logits": ("granite", _HEADS | {"logits_scaling": 2.0}),
+    "gpt-oss": _GPT_OSS,
+    "olmo 3": ("olmo3", _HEADS | {"sliding_window": 12, "layer_types": _KINDS}),
+    "mistral 3": ("ministral3", _HEADS | {"head_dim": 16}),
+    "hybrid": ("qwen3_5_text", _HEADS | {"head_dim": 16} | _LINEAR_ATTENTION | _TWO_LINEAR_LAYERS),
+    "hybrid experts": _HYBRID_EXPERTS,
+    "convolutions": ("lfm2", _HEADS | {"layer_types": ["conv", "full_attention"]}),
+}
+# vLLM has no kernel for narrower heads.
+WIDE = {"wide": ("llama", _HEADS | {"tie_word_embeddings": True, "head_dim": 32})}
+_DYNAMIC_ROPE = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
+PLAIN = {
+    "recurrent": ("mamba", {"state_size": 4}),
+    "plain": ("granite", _HEADS | {"logits_scaling": 2.0, "rope_parameters": _DYNAMIC_ROPE}),
+}
 _TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 # Models with weights that an adapter must reach, or must leave alone.
 MIXED = {
-    "gpt-oss": ("gpt_oss", _EXPERTS | {"num_local_experts": 3, "sliding_window": 12}),
-    "hybrid experts": (
-        "qwen3_5_moe_text",
-        _EXPERTS
-        | _LINEAR_ATTENTION
-        | {"num_experts": 4, "moe_intermediate_size": 16, "shared_expert_intermediate_size": 16},
-    ),
+    "gpt-oss": _GPT_OSS,
+    "hybrid experts": _HYBRID_EXPERTS,
     "vision tower": (
         "gemma3",
         {
@@ -88,7 +107,16 @@ def tiny_model(name="llama", seed=0):
     kind, settings = (FAST | PLAIN | WIDE | MIXED)[name]
     torch.manual_seed(seed)
     config = transformers.AutoConfig.for_model(kind, **settings if "text_config" in settings else _SMALL | settings)
-    return transformers.AutoModelForCausalLM.from_config(config).eval()
+    return with_long_memory(transformers.AutoModelForCausalLM.from_config(config).eval())
+
+
+@torch.no_grad()
+def with_long_memory(model):
+    """As they are initialised, most recurrent heads forget within a token, which would hide a lost state."""
+    for name, weight in model.named_parameters():
+        if name.endswith("linear_attn.A_log"):
+            weight.copy_(torch.linspace(-5, 0, len(weight)))
+    return model
 
 
 def tiny_tokenizer(template=TEMPLATE):

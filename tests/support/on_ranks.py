@@ -31,13 +31,16 @@ CASES = {
     "experts": ["model.path=experts", "algorithm.kl_loss=0.1"],
     "experts lora": ["model.path=experts", "model.lora={rank: 3}"],
     "capped scores": ["model.path=capped"],
+    "hybrid": ["model.path=hybrid", "optimizer.gradient_checkpointing=true"],
+    "hybrid lora": ["model.path=hybrid", "model.lora={rank: 3}"],
+    "sinks": ["model.path=oss"],
     "nf4": ["model.lora={rank: 3}", "model.quantize=nf4"],
     "from an adapter": ["model.path=adapter", "algorithm.kl_loss=0.1"],
     "lora from an adapter": ["model.path=adapter", "model.lora={rank: 3}", "algorithm.kl_loss=0.1"],
     "bfloat16 teacher": ["model.dtype=bfloat16", "algorithm={name: distill, teacher: adapter}"],
 }
 # The models that cases name, by folder.
-MODELS = {"plain": "scaled logits", "experts": "experts", "capped": "capped scores"}
+MODELS = {"plain": "plain", "experts": "experts", "capped": "capped scores", "hybrid": "hybrid", "oss": "gpt-oss"}
 
 
 def batch_for(case, config):

@@ -10,7 +10,8 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from support.attention import LAYERS, kernel_error
-from tercet_explorer.engine.torch.kernels import cuda
+from support.recurrence import RULES, delta_kernel_error
+from tercet_explorer.engine.torch.kernels import cuda, delta_cuda
 
 
 def interpret():
@@ -19,12 +20,13 @@ def interpret():
         for programs in (1, 16):  # whole rows, and split ones
             cuda._BUSY_PROGRAMS = programs
             errors[f"{name}, {programs} programs"] = kernel_error(cuda.attend, layer, [1, 65, 130, 200])
-    return errors
+    return errors | {name: delta_kernel_error(delta_cuda.step, rule) for name, rule in RULES.items()}
 
 
 def build(kernel, element, constants, capability):
     """Returns the shared memory that it needs."""
     types = {"table": "*i32", "rows": "*i64", "positions": "*i64", "parts": "*fp32", "log_totals": "*fp32"}
+    types |= {"states": "*fp32", "log_decays": "*fp32", "numbers": "*i64"}
     types |= {"scale": "fp32", "window": "i32"} | {name: "i32" for name in kernel.arg_names if "stride" in name}
     constants = {name: value for name, value in constants.items() if name in kernel.arg_names}
     signature = {name: "constexpr" if name in constants else types.get(name, element) for name in kernel.arg_names}
@@ -42,6 +44,11 @@ def compile_all():
             constants = cuda.constants(LAYERS[name], dtype, splits=4)
             for kernel in (cuda.attend_part, cuda.join_parts):
                 shared[f"{kernel.__name__}, {name}, sm_{capability}"] = build(kernel, element, constants, capability)
+    for name in ("a cap", "sinks"):
+        shared[name] = build(cuda.attend_part, "*bf16", cuda.constants(LAYERS[name], torch.bfloat16, splits=4), 90)
+    for capability in (80, 89, 90):
+        constants = delta_cuda.constants(RULES["Qwen3.5's heads"])
+        shared[f"the delta rule, sm_{capability}"] = build(delta_cuda.step_columns, "*bf16", constants, capability)
     return shared
 
 

@@ -180,7 +180,7 @@ def test_a_reward_that_always_raises_stops_the_run_with_the_users_error(project)
 
 
 def test_a_terminal_gets_a_live_bar_and_a_plain_path_is_announced(project, tmp_path):
-    model = save_tiny(tmp_path / "scaled", "scaled logits")
+    model = save_tiny(tmp_path / "scaled", "plain")
     terminal, side = pty.openpty()
     command = [TERCET, "run", "config.yaml", f"model.path={model}", "model.dtype=bfloat16"]
     environment = os.environ | {"TERM": "xterm", "COLUMNS": "200"}

@@ -136,7 +136,7 @@ def test_gradients_are_those_of_the_formula(project, tmp_path, name):
     assert_same_gradients(learner.policy.model, model)
 
 
-@pytest.mark.parametrize("kind", ["llama", "scaled logits"])
+@pytest.mark.parametrize("kind", ["llama", "plain"])
 def test_ppo_has_the_formulas_gradient_for_the_policy_and_the_value_head(project, kind):
     config = project.config("algorithm={name: ppo, kl_penalty: 0, gamma: 0.9, gae_lambda: 0.8}")
     learner, model, head = learner_of(config, kind), tiny_model(kind), torch.nn.Linear(32, 1)

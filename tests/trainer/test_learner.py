@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from support.decoding import decoder_for, run
 from support.devices import DEVICE
 from support.groups import experience, group_of
 from support.learning import advantages_of, backward, batch_of, learner_of, sampled_group, weights
@@ -8,12 +9,15 @@ from support.models import FAST, PLAIN, plain_logprobs, tiny_model
 from tercet.models.loading import load_model
 from tercet.records.experience import Group
 from tercet_buffer.run.plans import hyperparameters
+from tercet_explorer.engine.base import Request
 from tercet_trainer.algorithms import losses
 from tercet_trainer.learner import Learner
 from tercet_trainer.policy import load_base
 from tercet_trainer.step import logits
 from tercet_trainer.step.optimizer import MasterOptimizer
 from tercet_trainer.step.packing import Limit, pack
+
+ROUTERS = ("mlp.gate.weight", "mlp.router.weight")
 
 
 def mixed_groups(model):
@@ -215,8 +219,23 @@ def test_an_offloaded_optimiser_is_on_the_host_and_makes_the_same_steps(project,
 
 def test_the_plain_path_makes_logits_only_where_the_loss_applies(project):
     config, rows = project.config(), []
-    learner, groups = learner_of(config, "scaled logits"), mixed_groups(tiny_model("scaled logits"))[:1]
+    learner, groups = learner_of(config, "plain"), mixed_groups(tiny_model("scaled logits"))[:1]
     head = learner.policy.model.get_output_embeddings()
     head.register_forward_pre_hook(lambda _, inputs: rows.append(inputs[0].shape[1]))
     backward(learner, batch_of(config, groups))
     assert sorted(rows) == [1, 3, 40, 200]
+
+
+@pytest.mark.parametrize("name", ["experts", "gpt-oss", "hybrid experts"])
+def test_the_share_of_routing_decisions_that_differ_from_the_samplers_is_reported(project, name):
+    run(decoder_for(name), [request := Request([5, 6, 7], 4, 60, 1.0, 0)], end_tokens=())
+    members = [
+        experience(request.prompt, reply.tokens, reward=number, routes=reply.routes)
+        for number, reply in enumerate(request.replies)
+    ]
+    config = project.config()
+    learner, batch = learner_of(config, name), batch_of(config, [Group(members)])
+    assert backward(learner, batch)["actor/routing_mismatch"] == 0
+    routers = [weight for path, weight in learner.policy.model.named_parameters() if path.endswith(ROUTERS)]
+    routers[-1].data.neg_()  # the last layer now takes the experts that it liked least
+    assert backward(learner, batch)["actor/routing_mismatch"] == pytest.approx(1 / len(routers), abs=0.06)

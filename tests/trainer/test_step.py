@@ -1,5 +1,7 @@
 """Micro-batches: their trees, what they cost, and what happens when one does not fit."""
 
+import re
+
 import numpy as np
 import pytest
 import torch
@@ -78,7 +80,7 @@ def test_a_system_prompt_is_computed_once_in_each_micro_batch(project, limit, mi
 
 def test_on_the_plain_path_a_shared_prompt_counts_once_for_each_reply(project):
     config = project.config("optimizer.micro_batch_tokens=450")
-    metrics = backward(learner_of(config, "scaled logits"), batch_of(config, under_one_system_prompt(1, 8)))
+    metrics = backward(learner_of(config, "plain"), batch_of(config, under_one_system_prompt(1, 8)))
     assert metrics["actor/micro_batches"] == 4 and metrics["actor/computed_tokens"] == 8 * 211
 
 
@@ -164,26 +166,30 @@ def test_a_sequence_that_does_not_fit_alone_is_still_an_error(project):
 
 
 @pytest.mark.parametrize(
-    "overrides",
+    ("name", "overrides"),
     [
-        ["algorithm={name: ppo, kl_penalty: 0}"],
-        ["algorithm.kl_loss=0.1", "model.lora={}", "optimizer.gradient_checkpointing=true"],
+        ("llama", ["algorithm={name: ppo, kl_penalty: 0}"]),
+        ("llama", ["algorithm.kl_loss=0.1", "model.lora={}", "optimizer.gradient_checkpointing=true"]),
+        ("gpt-oss", []),
+        ("hybrid", []),
     ],
-    ids=["ppo", "lora"],
+    ids=["ppo", "lora", "sinks and experts", "hybrid"],
 )
-def test_compiled_layers_and_logprobs_give_the_same_gradients(project, monkeypatch, with_flash, overrides, caplog):
+def test_compiled_layers_and_logprobs_give_the_same_gradients(
+    project, monkeypatch, with_flash, name, overrides, caplog
+):
     config, graphs = project.config("optimizer.micro_batch_tokens=300", *overrides), []
-    batch = batch_of(config, [sampled_group(tiny_model(), [1, 0, 0, 2], seed, 0.7) for seed in range(2)])
-    expected = backward(plain := learner_of(config), batch)
+    batch = batch_of(config, [sampled_group(tiny_model(name), [1, 0, 0, 2], seed, 0.7) for seed in range(2)])
+    expected = backward(plain := learner_of(config, name), batch)
     torch.compiler.reset()
     compiler = Compiler("Compiling", lambda graph, _: graphs.append(graph) or graph)
     monkeypatch.setattr(policy, "compiler_for", lambda *_: compiler)
-    compiled = learner_of(config)
+    compiled = learner_of(config, name)
     assert backward(compiled, batch) == pytest.approx(expected, abs=1e-5)
     torch.testing.assert_close(gradients(compiled.policy.model), gradients(plain.policy.model), atol=2e-5, rtol=1e-3)
     assert compiler.is_on and graphs and "switched off" not in caplog.text
     # The host launches a layer as one graph, with its attention inside.
-    assert any("tree_attention" in graph.code and "silu" in graph.code for graph in graphs)
+    assert any("tree_attention" in graph.code and re.search("silu|sigmoid", graph.code) for graph in graphs)
 
 
 def test_a_compiler_that_spoils_only_the_gradients_is_switched_off(project, monkeypatch, caplog):

@@ -171,6 +171,8 @@ class Learner:
                 loss = scored.zero_loss()
                 if not micro.is_filler:
                     tally.note("actor/entropy", scored.entropies)
+                    if (rerouted := scorer.rerouted(micro)) is not None:
+                        tally.note("actor/routing_mismatch", rerouted)
                     experiences = [by_record[record] for record in micro.experiences]
                     loss = loss + algorithm.loss(experiences, scored, tally)
                     tokens += scorer.computed_tokens(micro)

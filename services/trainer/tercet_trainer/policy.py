@@ -16,6 +16,7 @@ from tercet.models import CausalLM, classes, lora, lora_targets, memory
 from tercet.models.fast_path import use_fast_path
 from tercet.models.loading import choose_device, choose_dtype, layers_of, load_model
 from tercet.models.speedups import compiler_for
+from tercet.models.vision import vision_of
 from tercet_trainer.parallel import ranks
 from tercet_trainer.parallel.sharding import Sharded, own_share, shard
 from tercet_trainer.saved_weights import SavedWeights
@@ -79,7 +80,7 @@ class Policy:
         self._frozen_reference: LogProbScorer | None = None  # loaded on first use
 
         compiler = compiler_for(self.device, "the trainer") if fast else None
-        scorer = LogProbScorer(model, fast, value_head, sharded)
+        scorer = LogProbScorer(model, fast, value_head, sharded, vision=vision_of(config.model, model))
         self.scorer = startup.speed_up(scorer, choose_dtype(config), compiler, self.device)
         if sharded:  # FSDP learns what is trained in its first pass, which must not be one with the adapter off
             with torch.no_grad():
@@ -114,7 +115,8 @@ class Policy:
         sharded = shard(model) if ranks.count() > 1 else None
         fast = _use_fast_path_together(sharded) if sharded else use_fast_path(model)
         compiler = compiler_for(self.device, name) if fast else None
-        scorer = startup.speed_up(LogProbScorer(model, fast, sharded=sharded), dtype, compiler, self.device)
+        scorer = LogProbScorer(model, fast, sharded=sharded, vision=vision_of(self._config.model, model))
+        scorer = startup.speed_up(scorer, dtype, compiler, self.device)
         if compiler:
             startup.check_compiled(scorer, dtype, compiler, self.limit, self.device)
         return scorer

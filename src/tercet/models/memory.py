@@ -44,6 +44,12 @@ _FLOAT32_BYTES = 4
 _TRAINED_BYTES = 16  # a float32 weight, its gradient and Adam's two moments
 UNLIMITED_CONTEXT = 1 << 30
 
+# Recurrent states beyond one for each row, without which a prompt could not be admitted: the one that it goes on from,
+# one where it leaves another prompt, and one at its end.
+SPARE_STATES = 3
+_STATES_SHARE = 0.6  # the most of a hybrid's cache that they take
+_STATES_A_ROW = 1.25  # at least, so that some prefixes stay cached while all rows are in use
+
 
 @dataclass(frozen=True)
 class EngineSizes:
@@ -53,6 +59,11 @@ class EngineSizes:
     slots: int  # tokens that the KV cache holds
     prefill: int  # prompt tokens in one pass
     longest: int  # tokens in one sequence: the model's context, if the KV cache has room for it
+    spare_states: int = SPARE_STATES  # recurrent states that keep prefixes, beside those of the rows
+
+    @property
+    def states(self) -> int:
+        return self.rows + self.spare_states
 
 
 def engine_sizes(config: Config, shape: Shape, device: torch.device) -> EngineSizes:
@@ -77,9 +88,16 @@ def engine_sizes(config: Config, shape: Shape, device: torch.device) -> EngineSi
         prefill = CPU_PREFILL
         cache_bytes = _host_budget_of_engine(config, context * token_bytes)
 
+    spare_states = SPARE_STATES
+    if shape.state_bytes:
+        states = cache_bytes * _STATES_SHARE / shape.state_bytes
+        rows = _between(1, states / _STATES_A_ROW, rows)
+        spare_states += _between(0, states - rows, rows)
+        cache_bytes -= (rows + spare_states) * shape.state_bytes
+
     useful_slots = min(cache_bytes / token_bytes, rows * context)
     slots = _between(_LEAST_SLOTS, useful_slots, _MOST_SLOTS)
-    return EngineSizes(rows, slots, prefill, longest=min(context, slots))
+    return EngineSizes(rows, slots, prefill, longest=min(context, slots), spare_states=spare_states)
 
 
 def _rows(config: Config, auto: int) -> int:

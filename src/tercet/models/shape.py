@@ -1,6 +1,7 @@
 """A model's sizes, worked out from its config. No weights are loaded."""
 
 import dataclasses
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,8 +11,9 @@ from tercet.config import Config
 from tercet.errors import TercetError, first_line
 from tercet.models import classes, lora, quantization, towers
 from tercet.models.attention import attention_layers
-from tercet.models.fast_path import foresees_plain_path
+from tercet.models.fast_path import foreseen_obstacle
 from tercet.models.loading import blocks_of, is_text_only, layer_configs
+from tercet.models.recurrent import recurrent_modules
 from tercet.models.source import base_and_adapter, base_revision
 
 
@@ -26,7 +28,7 @@ class Shape:
     largest_weight: int
     gathered: int  # the most that a rank has whole in a pass: two blocks, and all that is outside the blocks
     stored_width: int  # the bytes of a parameter in the model's files
-    is_plain: bool  # whether it is likely to take the plain path
+    obstacle: str | None  # to the fast path, as far as can be seen without weights
     stored_scores: int  # attention scores that a layer stores for each pair of tokens on that path
     layers: int
     kept_a_layer: int  # numbers that a token leaves for the backward pass
@@ -34,8 +36,14 @@ class Shape:
     adapter_inputs: int  # numbers that a token gives to the adapter in one layer
     hidden: int
     cached: int  # keys and values of one token
+    state_bytes: int  # of one sequence in all recurrent layers
     vocabulary: int
     context: int | None
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is likely to take the plain path."""
+        return self.obstacle is not None
 
 
 def shape_of(config: Config, path: str) -> Shape:
@@ -100,7 +108,7 @@ def measure(model: Any) -> Shape:
         largest_weight=max(map(quantization.weight_count, own)),
         gathered=outside_blocks + two_largest_blocks,
         stored_width=model.dtype.itemsize,
-        is_plain=foresees_plain_path(model),
+        obstacle=foreseen_obstacle(model),
         stored_scores=getattr(layers[0], "num_attention_heads", 0) if is_eager else 0,
         layers=len(layers),
         kept_a_layer=16 * hidden + 4 * inner,
@@ -108,6 +116,7 @@ def measure(model: Any) -> Shape:
         adapter_inputs=adapter_inputs // len(layers),
         hidden=hidden,
         cached=_cached_numbers(model, hidden),
+        state_bytes=_state_bytes(model),
         vocabulary=vocabulary,
         context=getattr(layers[0], "max_position_embeddings", None),
     )
@@ -124,8 +133,19 @@ def _cached_numbers(model: Any, hidden: int) -> int:
     if caches := {layer.cache: layer for layer in attention_layers(model)}:
         return sum(layer.kv_heads * (layer.key_dim + layer.value_dim) for layer in caches.values())
     total = 0
-    for layer in layer_configs(model):
+    layers = layer_configs(model)
+    for layer in layers[len(recurrent_modules(model)) :] or layers:
         heads = getattr(layer, "num_attention_heads", 0)
         head_size = getattr(layer, "head_dim", None) or hidden // max(1, heads)
         total += 2 * (getattr(layer, "num_key_value_heads", None) or heads) * head_size
     return total
+
+
+def _state_bytes(model: Any) -> int:
+    """One sequence's recurrent states, as the config has them, in float32."""
+    config, modules = layer_configs(model)[0], recurrent_modules(model)
+    sizes = ("linear_num_value_heads", "linear_key_head_dim", "linear_value_head_dim")
+    numbers = len(modules) * math.prod(getattr(config, name, None) or 0 for name in sizes)
+    for module in modules:  # a convolution keeps about as many inputs as it has weights
+        numbers += sum(part.weight.numel() for part in module.children() if isinstance(part, torch.nn.Conv1d))
+    return numbers * torch.float32.itemsize

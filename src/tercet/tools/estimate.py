@@ -45,7 +45,10 @@ def peaks_of(config: Config, needs: Needs) -> Peaks:
 def _lines(config: Config, shape: Shape, needs: Needs) -> list[str]:
     peaks = peaks_of(config, needs)
     where = " on its GPU" if choose_device(config).type == "cuda" else ""
-    lines = [f"\n{_count(shape.parameters)} parameters, {_trained_part(config, shape)}. Roughly:"]
+    lines = [
+        f"\n{_path(config, shape)}",
+        f"{_count(shape.parameters)} parameters, {_trained_part(config, shape)}. Roughly:",
+    ]
     if config.trains:
         lines.append(f"  each trainer rank needs {_gb(peaks.rank)}{where}")
     if config.has_engines:
@@ -55,6 +58,17 @@ def _lines(config: Config, shape: Shape, needs: Needs) -> list[str]:
         lines.append(f"    {_gb(peaks.optional)} of that only speeds up versions and checkpoints, and is used if free")
     lines.append(f"  the run folder needs {_gb(needs.disk)}")
     return lines
+
+
+def _path(config: Config, shape: Shape) -> str:
+    """How the model will be run, and what that costs."""
+    if not shape.obstacle:
+        return "The model takes the fast path: replies are batched, and a shared prompt is computed once."
+    repeats = "for each reply" if config.algorithm.is_supervised else f"{config.rollout.samples} times"
+    return (
+        f"The model runs with its own attention, since {shape.obstacle}. That is exact but slower: a prompt is "
+        f"computed {repeats}, not once, and only replies to the same prompt are decoded together."
+    )
 
 
 def _trained_part(config: Config, shape: Shape) -> str:

@@ -167,6 +167,7 @@ def _engine_bytes(config: Config, shape: Shape, group: _GroupSize, device: torch
     rows = _engine_rows(config, group, device)
     cached_tokens = math.ceil(rows / group.samples) * group.size
     sampling = cached_tokens * shape.cached * width
+    sampling += 2 * rows * shape.state_bytes  # each row's, and as many that keep a prefix
     sampling += rows * shape.vocabulary * _SAMPLER_BYTES_A_LOGIT
     prefill = group.samples * group.prompt if shape.is_plain else min(group.prompt, memory.CPU_PREFILL)
     sampling += prefill * shape.kept_a_layer * width

@@ -11,6 +11,7 @@ from tercet.models import CausalLM, lora, memory
 from tercet.models.fast_path import use_fast_path
 from tercet.models.loading import choose_device, choose_dtype, load_model, share_threads
 from tercet.models.shape import measure
+from tercet.models.vision import vision_of
 from tercet.v1.buffer_pb2 import HeldOutRow
 from tercet_trainer.held_out.loss import HeldOutLoss, LogLikelihoods
 from tercet_trainer.held_out.rows import tokenize
@@ -48,7 +49,8 @@ def _load(config: Config, weights: Path | None) -> CausalLM:
 def _likelihoods_under(config: Config, model: CausalLM) -> LogLikelihoods:
     device = choose_device(config)
     fast = use_fast_path(model)
-    scorer = startup.speed_up(LogProbScorer(model, fast), choose_dtype(config), None, device)
+    scorer = LogProbScorer(model, fast, vision=vision_of(config.model, model))
+    scorer = startup.speed_up(scorer, choose_dtype(config), None, device)
     limit = Limit(memory.micro_batch_tokens(config, measure(model), device), shares_prefixes=fast)
     micro_batches = MicroBatches(config, limit, device, whole_groups=False)
     return partial(log_likelihoods, scorer, micro_batches, device=device)

@@ -8,6 +8,9 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from tercet.models import CausalLM
+from tercet.models.head import logits_of
+from tercet.models.loading import vocab_size
 from tercet.models.speedups import Compiler
 
 # Logits dwarf every other activation. They are made a chunk at a time, and those past the budget are not kept
@@ -51,14 +54,14 @@ class LogProbs:
         return _KeepSlopes.apply(logits, targets, temperatures, self._measure)  # type: ignore[no-untyped-call, no-any-return]
 
     def from_hidden(
-        self, head: Any, hidden: Tensor, targets: Tensor, temperatures: Tensor, entropy_gradient: bool
+        self, model: CausalLM, hidden: Tensor, targets: Tensor, temperatures: Tensor, entropy_gradient: bool
     ) -> tuple[Tensor, Tensor]:
-        """Apply the model's output layer to hidden states, [rows, hidden], a chunk of rows at a time."""
+        """Make and score the model's logits for hidden states, [rows, hidden], a chunk of rows at a time."""
 
         def score(own_hidden: Tensor, own_targets: Tensor, own_temperatures: Tensor) -> tuple[Tensor, Tensor]:
-            return self.from_logits(head(own_hidden), own_targets, own_temperatures, entropy_gradient)
+            return self.from_logits(logits_of(model, own_hidden), own_targets, own_temperatures, entropy_gradient)
 
-        rows_a_chunk = max(1, chunk_logits(hidden.device) // head.weight.shape[0])
+        rows_a_chunk = max(1, chunk_logits(hidden.device) // vocab_size(model))
         count = math.ceil(len(hidden) / rows_a_chunk)
         sizes = [(len(hidden) + number) // count for number in range(count)]  # as equal as can be
         chunks = zip(hidden.split(sizes), targets.split(sizes), temperatures.split(sizes), strict=True)

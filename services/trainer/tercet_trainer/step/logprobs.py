@@ -1,20 +1,25 @@
 """A model's log-probabilities of the tokens that have a loss."""
 
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from tercet.models import CausalLM
+from tercet.images.pictures import ImageError
+from tercet.models import CausalLM, routing
 from tercet.models.attention import hidden_states
 from tercet.models.backends.choice import TreeBackend
+from tercet.models.backends.delta_rule import PortableScan, ScanBackend
 from tercet.models.backends.portable import PortableAttention
+from tercet.models.backends.tree_recurrence import TreeRecurrence
 from tercet.models.logits import forward_at
+from tercet.models.recurrent import convolutions, delta_rules
 from tercet.models.transfers import upload
-from tercet.models.trees import positions_of
+from tercet.models.trees import Ints, cut_at_branches, positions_of
+from tercet.models.vision import PLAIN_PATH_IS_BLIND, Inputs, Vision
 from tercet.records.experience import Experience
 from tercet_trainer.parallel import ranks
 from tercet_trainer.step.logits import LogProbs
@@ -46,6 +51,8 @@ class LogProbScorer:
     sharded: torch.nn.Module | None = None  # with several ranks: the root, inside which the weights are whole
     backend: TreeBackend = PortableAttention
     logprobs: LogProbs = field(default_factory=LogProbs)
+    scan_backend: ScanBackend = PortableScan
+    vision: Vision | None = None
 
     def __call__(self, batch: MicroBatch, entropy_gradient: bool = False) -> Scored:
         """Score a micro-batch. On the fast path, this never waits for the device."""
@@ -56,6 +63,24 @@ class LogProbScorer:
     def computed_tokens(self, batch: MicroBatch) -> int:
         """How many tokens go through the model for a micro-batch."""
         return batch.size if self.fast else batch.keys
+
+    def rerouted(self, batch: MicroBatch) -> Tensor | None:
+        """For each token whose experts the sampler noted, whether the pass that has just been made chose others."""
+        noted = [_routes_of(experience) for experience in batch.experiences]
+        if not self._experts or not any(routes.any() for routes in noted):
+            return None
+        device = self.model.device
+        routes = np.concatenate(noted)
+        ours = routing.latest_codes(self._experts, upload(positions_of(batch.tree.segments), device))
+        return ours[upload(batch.predictors[routes > 0], device)] != upload(routes[routes > 0], device)
+
+    @cached_property
+    def _experts(self) -> list[torch.nn.Module]:
+        return routing.experts_of(self.model)
+
+    @cached_property
+    def _is_hybrid(self) -> bool:
+        return bool(convolutions(self.model) or delta_rules(self.model))
 
     def _score(self, batch: MicroBatch, entropy_gradient: bool) -> tuple[Tensor, Tensor, Tensor | None]:
         score = self._fast if self.fast else self._plain
@@ -68,14 +93,27 @@ class LogProbScorer:
         device = self.model.device
         tree = batch.tree
         targets, temperatures = _targets_of(batch.experiences, device)
-        tokens = upload(tree.tokens, device)
-        positions = upload(positions_of(tree.segments), device)
-        attention = self.backend(tree.segments, device)
-        hidden = hidden_states(self.model, tokens, positions, attention)  # [the tree's tokens, hidden]
+        inputs = self._inputs(batch)
+        tokens, positions = upload(inputs.tokens, device), upload(inputs.positions, device)
+        attention = self.backend(inputs.segments, device)
+        recurrence = None
+        if self._is_hybrid:
+            recurrence = TreeRecurrence(cut_at_branches(tree.segments), device, self.scan_backend)
+        hidden = hidden_states(self.model, tokens, positions, attention, recurrence, inputs.images)  # [tokens, hidden]
         hidden = hidden[upload(batch.predictors, device)]  # [loss tokens, hidden]
-        head = self.model.get_output_embeddings()
-        logprobs, entropies = self.logprobs.from_hidden(head, hidden, targets, temperatures, entropy_gradient)
+        if self.sharded and self.vision:  # ranks exchange the gradients of the same weights, with an image or without
+            for weight in self.vision.trained_weights():
+                hidden = hidden + 0 * weight.flatten()[0].to(hidden.dtype)
+        logprobs, entropies = self.logprobs.from_hidden(self.model, hidden, targets, temperatures, entropy_gradient)
         return logprobs, entropies, hidden
+
+    def _inputs(self, batch: MicroBatch) -> Inputs:
+        tree = batch.tree
+        if self.vision:
+            return self.vision.inputs(tree.tokens, tree.segments, batch.images)
+        if any(batch.images):
+            raise ImageError(f"there is an image, and {self.model.name_or_path} has no vision tower")
+        return Inputs(tree.tokens, positions_of(tree.segments), tree.segments, None)
 
     def _plain(self, batch: MicroBatch, entropy_gradient: bool) -> tuple[Tensor, Tensor, Tensor]:
         """Log-probabilities, entropies and, for a value head, hidden states, from a pass over each sequence."""
@@ -89,6 +127,8 @@ class LogProbScorer:
 
     def _plain_sequence(self, experience: Experience, entropy_gradient: bool) -> tuple[Tensor, Tensor, Tensor]:
         """Score one experience with the model's own forward pass."""
+        if experience.images:
+            raise ImageError(PLAIN_PATH_IS_BLIND)
         device = self.model.device
         predictors = upload(np.flatnonzero(experience.mask) - 1, device)
         ids = upload(inputs_of(experience)[None], device)
@@ -99,6 +139,12 @@ class LogProbScorer:
         targets, temperatures = _targets_of([experience], device)
         logprobs, entropies = self.logprobs.from_logits(logits.squeeze(0), targets, temperatures, entropy_gradient)
         return logprobs, entropies, hidden
+
+
+def _routes_of(experience: Experience) -> Ints:
+    """The sampler's code for the experts of each token with a loss, or 0."""
+    routes = np.zeros_like(experience.mask) if experience.routes is None else experience.routes
+    return routes[np.flatnonzero(experience.mask)]
 
 
 def _targets_of(experiences: list[Experience], device: torch.device) -> tuple[Tensor, Tensor]:

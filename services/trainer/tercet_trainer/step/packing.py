@@ -10,6 +10,7 @@ from typing import Self
 import numpy as np
 
 from tercet.models.trees import Ints, common_length, lay_out, sort_key
+from tercet.models.vision import ImageSpan, marked, spans_of
 from tercet.records.experience import Experience
 
 # Attention copies out each sequence's keys, shared ones too. This bounds them, as a multiple of a micro-batch's limit.
@@ -23,6 +24,8 @@ class MicroBatch:
         self.experiences = list(experiences)
         self.is_filler = is_filler
         self.tree = lay_out([inputs_of(experience) for experience in experiences])
+        # For each segment, the images of its sequence.
+        self.images = [images_of(experiences[owner]) for owner in self.tree.owners]
         self.size = len(self.tree.tokens)
         self.keys = sum(len(places) for places in self.tree.places)  # its size if no prefix were shared
         predictors = [
@@ -137,8 +140,21 @@ def filler() -> MicroBatch:
 
 
 def inputs_of(experience: Experience) -> Ints:
-    """The tokens that go through the model. The last with a loss, and whatever follows it, predict nothing."""
-    return experience.tokens[: np.flatnonzero(experience.mask)[-1]]
+    """The tokens that go through the model, marked with their images.
+
+    The last token with a loss, and whatever follows it, predict nothing.
+    """
+    return marked(experience.tokens, images_of(experience))[: _input_length(experience)]
+
+
+def images_of(experience: Experience) -> list[ImageSpan]:
+    """The images among the tokens that go through the model."""
+    images = [image for image in experience.images if image.start < _input_length(experience)]
+    return spans_of(experience.tokens, images)
+
+
+def _input_length(experience: Experience) -> int:
+    return int(np.flatnonzero(experience.mask)[-1])
 
 
 def _split(groups: Iterable[Sequence[Experience]], limit: Limit) -> list[_Piece]:

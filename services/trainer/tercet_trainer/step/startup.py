@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tercet.models.backends.choice import choose_backend
+from tercet.models.backends.choice import choose_backend, choose_scan
 from tercet.models.backends.flash import FlashAttention
 from tercet.models.loading import vocab_size
 from tercet.models.speedups import Compiler, model_tolerance
@@ -31,9 +31,10 @@ def speed_up(
     if not scorer.fast:
         return scorer
     backend = choose_backend(scorer.model, dtype, device)
+    scan_backend = choose_scan(scorer.model, dtype, device)
     if compiler:
         compiler.wrap_layers(scorer.model, with_attention=backend is FlashAttention)
-    return dataclasses.replace(scorer, backend=backend, logprobs=LogProbs(compiler))
+    return dataclasses.replace(scorer, backend=backend, scan_backend=scan_backend, logprobs=LogProbs(compiler))
 
 
 def check_compiled(

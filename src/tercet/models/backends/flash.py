@@ -12,16 +12,20 @@ import torch
 from torch import Tensor
 
 from tercet.models.attention import AttentionLayer
+from tercet.models.backends.portable import PortableAttention
 from tercet.models.transfers import upload
 from tercet.models.trees import Segment
 
-_TENSOR_INPUTS = 5  # the forward operator's arguments are this many tensors, and then numbers
+_TENSOR_INPUTS = 6  # the forward operator's arguments are this many tensors, and then numbers
+_WIDEST_HEAD = 256
+_HEAD_MULTIPLE = 8
 
 
 class FlashAttention:
     """One pass's attention over a prefix tree, with FlashAttention.
 
     It gathers each segment's keys behind its ancestors'. A causal mask aligns to the last key, so one call does all.
+    A layer that the kernel cannot compute gets the portable calls.
     """
 
     def __init__(self, segments: Sequence[Segment], device: torch.device) -> None:
@@ -32,11 +36,29 @@ class FlashAttention:
         # Told of single queries, the kernel takes a short cut that is meant for decoding.
         self.most_queries = max(2, *query_counts)
         self.most_keys = max(self.most_queries, *key_counts)
+        self._portable = PortableAttention(segments, device)
+        blocks = [block for segment in segments for block in segment.blocks]
+        self._has_windowed_blocks = any(block.in_windowed_layers for block in blocks)
+        self._has_other_blocks = any(not block.in_windowed_layers for block in blocks)
 
     def __call__(self, layer: AttentionLayer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        plan = (self.places, self.starts, self.most_queries, self.most_keys)
-        output: Tensor = _forward(query.contiguous(), key, value, *plan, layer.scale, layer.window or 0)[0]
+        has_blocks = self._has_windowed_blocks if layer.window else self._has_other_blocks
+        output: Tensor
+        if has_blocks or not _fits_kernel(layer):
+            output = self._by_portable_calls(layer, query, key, value)
+        else:
+            plan = (self.places, self.starts, self.most_queries, self.most_keys)
+            output, _ = _forward(query.contiguous(), key, value, layer.sinks, *plan, layer.scale, layer.window or 0)
         return output
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _by_portable_calls(self, layer: AttentionLayer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        return self._portable(layer, query, key, value)
+
+
+def _fits_kernel(layer: AttentionLayer) -> bool:
+    has_usual_heads = layer.key_dim == layer.value_dim <= _WIDEST_HEAD and layer.key_dim % _HEAD_MULTIPLE == 0
+    return has_usual_heads and layer.cap is None
 
 
 @torch.library.custom_op("tercet::tree_attention", mutates_args=())
@@ -44,6 +66,7 @@ def _forward(
     query: Tensor,
     key: Tensor,
     value: Tensor,
+    sinks: Tensor | None,
     places: Tensor,
     starts: Tensor,
     most_queries: int,
@@ -60,6 +83,11 @@ def _forward(
     output, log_totals, *_ = torch.ops.aten._flash_attention_forward(
         query, keys, values, *bounds, dropout_p=0.0, is_causal=True, return_debug_mask=False, **_options(scale, window)
     )
+    if sinks is not None:
+        # A sink only adds to the total. Given the new total and output, the kernel's backward pass is right as it is.
+        with_sinks = torch.logaddexp(log_totals, sinks.float()[:, None])
+        output = (output * (log_totals - with_sinks).exp().T[:, :, None]).to(query.dtype)
+        log_totals = with_sinks
     return output.contiguous(), log_totals
 
 
@@ -127,9 +155,14 @@ def _keep_for_backward(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, 
 
 
 def _gradients(ctx: Any, gradient: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-    """A gradient for each argument of the forward operator. Only the first three have one."""
-    for_query, for_key, for_value = _backward(gradient, *ctx.saved_tensors, *ctx.numbers)
-    return for_query, for_key, for_value, None, None, None, None, None, None
+    """A gradient for each argument of the forward operator. Only the first four have one."""
+    output, log_totals, query, key, value, sinks, *plan = ctx.saved_tensors
+    for_query, for_key, for_value = _backward(gradient, output, log_totals, query, key, value, *plan, *ctx.numbers)
+    for_sinks = None
+    if sinks is not None:
+        shares = (sinks.float()[:, None] - log_totals).exp()  # [heads, tokens]: what each sink takes of a softmax
+        for_sinks = -(shares.T * (gradient.float() * output).sum(dim=2)).sum(dim=0).to(sinks.dtype)
+    return for_query, for_key, for_value, for_sinks, None, None, None, None, None, None
 
 
 _forward.register_autograd(_gradients, setup_context=_keep_for_backward)

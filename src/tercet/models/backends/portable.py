@@ -7,13 +7,14 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
+from torch.utils.checkpoint import checkpoint
 
 from tercet.models.attention import AttentionLayer
 from tercet.models.transfers import upload
 from tercet.models.trees import Ints, Segment
 
 _SHORT = 512  # the most positions for which all scores are kept, rather than made again in the backward pass
-_WINDOW_QUERIES = 512  # a windowed layer takes a segment in parts, so that its masks grow only linearly
+_PART_QUERIES = 512  # where masks or scores are stored, a segment goes in parts, so that they grow only linearly
 _PADDING = 1.3  # the most that padding may multiply a call's work by
 _SCORES_A_CALL = 1 << 17  # for each head; few enough to stay in a CPU's cache
 _SCORES_A_GPU_CALL = 1 << 22
@@ -21,19 +22,17 @@ _SCORES_A_GPU_CALL = 1 << 22
 
 @dataclass(frozen=True)
 class _Part:
-    """Queries that lie side by side, and the keys that they see. The queries are the last of the keys' positions."""
+    """Queries that lie side by side, and the keys that they see."""
 
     queries: Ints
     keys: Ints
+    positions: Ints  # where each query is among the keys
+    last_seen: Ints  # the last key that each query sees, which outside a block is its own
 
     @property
-    def has_ancestors(self) -> bool:
-        return len(self.keys) > len(self.queries)
-
-    @property
-    def query_positions(self) -> Ints:
-        """Where the queries are among the keys."""
-        return np.arange(len(self.keys) - len(self.queries), len(self.keys))
+    def is_causal(self) -> bool:
+        """Whether its queries are all of its keys, and each sees those up to its own."""
+        return len(self.keys) == len(self.queries) and np.array_equal(self.positions, self.last_seen)
 
 
 class PortableAttention:
@@ -41,33 +40,56 @@ class PortableAttention:
 
     def __init__(self, segments: Sequence[Segment], device: torch.device) -> None:
         self._segments, self._device = segments, device
-        self._layouts: dict[int | None, _PassLayout] = {}  # by window
+        self._layouts: dict[tuple[int | None, bool], _PassLayout] = {}
 
     def __call__(self, layer: AttentionLayer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        if layer.window not in self._layouts:
-            self._layouts[layer.window] = _PassLayout(self._segments, layer.window, self._device)
-        layout = self._layouts[layer.window]
+        kind = (layer.window, needs_scores(layer))
+        if kind not in self._layouts:
+            self._layouts[kind] = _PassLayout(_parts(self._segments, layer), layer.window, self._device)
+        layout = self._layouts[kind]
         query_counts = [batch.rows * batch.queries for batch in layout.batches]
         key_counts = [batch.rows * batch.keys for batch in layout.batches]
         queries = query.index_select(0, layout.queries).split(query_counts)
         keys = _gather(key, layout.keys).split(key_counts)
         values = _gather(value, layout.keys).split(key_counts)
         outputs = [
-            batch.attend(layer.scale, *tensors)
-            for batch, *tensors in zip(layout.batches, queries, keys, values, strict=True)
+            batch.attend(layer, *tensors) for batch, *tensors in zip(layout.batches, queries, keys, values, strict=True)
         ]
         return torch.cat(outputs).index_select(0, layout.outputs)
+
+
+def needs_scores(layer: AttentionLayer) -> bool:
+    """Whether a layer does something to its scores that torch's fused attention cannot."""
+    return layer.cap is not None or layer.sinks is not None
+
+
+def by_scores(layer: AttentionLayer, query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Tensor:
+    """Attention step by step, with the layer's cap and sinks. `mask` is added to the scores.
+
+    The query is [rows, kv heads, sharing * queries, dim]: the heads that share a key head go in as its queries.
+    The key and the value are [rows, kv heads, keys, dim].
+    """
+    scores = (query.float() * layer.scale) @ key.float().mT
+    if layer.cap:
+        scores = (scores / layer.cap).tanh() * layer.cap
+    scores = scores + mask
+    if layer.sinks is None:
+        return scores.softmax(dim=3).to(value.dtype) @ value
+    queries = query.shape[2] * layer.kv_heads // layer.heads
+    sinks = layer.sinks.float().repeat_interleave(queries).view(1, layer.kv_heads, -1, 1)
+    weights = torch.cat([scores, sinks.expand(len(scores), -1, -1, -1)], dim=3).softmax(dim=3)
+    return weights[..., :-1].to(value.dtype) @ value
 
 
 class _PassLayout:
     """The batches of a pass, and the indices that lead into and out of them."""
 
-    def __init__(self, segments: Sequence[Segment], window: int | None, device: torch.device) -> None:
+    def __init__(self, all_parts: Iterator[_Part], window: int | None, device: torch.device) -> None:
         most_scores = _SCORES_A_CALL if device.type == "cpu" else _SCORES_A_GPU_CALL
         self.batches: list[_PaddedBatch] = []
         queries: list[Ints] = []
         keys: list[Ints] = []
-        for parts in _in_batches(_parts(segments, window), most_scores):
+        for parts in _in_batches(all_parts, most_scores):
             batch = _PaddedBatch(parts, window, device)
             self.batches.append(batch)
             queries += [_padded(part.queries, batch.queries) for part in parts]
@@ -87,52 +109,66 @@ class _PaddedBatch:
         self.queries = max(len(part.queries) for part in parts)
         self.keys = max(len(part.keys) for part in parts)
         self._window = window if window and window < self.keys else None
-        self._is_causal = not self._window and not any(part.has_ancestors for part in parts)
-        positions = [_padded(part.query_positions, self.queries) for part in parts]
-        self._positions = upload(np.stack(positions), device)  # [rows, queries], among the row's keys
+        self._is_causal = not self._window and all(part.is_causal for part in parts)
+        positions = [_padded(part.positions, self.queries) for part in parts]
+        last_seen = [_padded(part.last_seen, self.queries) for part in parts]
+        self._bounds = upload(np.array([positions, last_seen]), device)  # [2, rows, queries], among the row's keys
         self._masks: dict[tuple[int, int], Tensor] = {}
 
-    def attend(self, scale: float, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    def attend(self, layer: AttentionLayer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         """Attend over all parts in one call. Takes and returns [rows * padded tokens, heads, dim]."""
         query, key, value = (tensor.unflatten(0, (self.rows, -1)).transpose(1, 2) for tensor in (query, key, value))
         kv_heads = key.shape[1]  # each tensor is now [rows, heads, padded tokens, dim]
         sharing = query.shape[1] // kv_heads  # query heads for each key head
+        if needs_scores(layer):
+            grouped = query.reshape(self.rows, kv_heads, sharing * self.queries, -1)
+            inputs = (layer, grouped, key, value, self._mask(query.dtype, 1, sharing))
+            is_kept = self.keys <= _SHORT or not query.requires_grad
+            output = by_scores(*inputs) if is_kept else checkpoint(by_scores, *inputs, use_reentrant=False)
+            output = output.view(*query.shape[:3], -1)
         # torch's fused attention does not use a CPU's bfloat16 instructions, as its matrix products do.
-        if query.is_cpu and query.dtype == torch.bfloat16 and self.keys <= _SHORT:
+        elif query.is_cpu and query.dtype == torch.bfloat16 and self.keys <= _SHORT:
             grouped = query.reshape(self.rows * kv_heads, sharing * self.queries, -1)  # as one key head's queries
             mask = self._mask(query.dtype, kv_heads, sharing).flatten(0, 1)
-            output = _by_products(grouped, key.flatten(0, 1).mT, value.flatten(0, 1), mask, scale)
+            output = _by_products(grouped, key.flatten(0, 1).mT, value.flatten(0, 1), mask, layer.scale)
             output = output.view(*query.shape[:3], -1)
         else:
             if query.is_cuda:  # its only fused kernel for float32 needs a key head for each query head
                 key, value = key.repeat_interleave(sharing, dim=1), value.repeat_interleave(sharing, dim=1)
             own_mask = None if self._is_causal else self._mask(query.dtype, 1, 1)
             output = scaled_dot_product_attention(
-                query, key, value, own_mask, is_causal=self._is_causal, scale=scale, enable_gqa=not query.is_cuda
+                query, key, value, own_mask, is_causal=self._is_causal, scale=layer.scale, enable_gqa=not query.is_cuda
             )
         return output.transpose(1, 2).flatten(0, 1)
 
     def _mask(self, dtype: torch.dtype, heads: int, repeats: int) -> Tensor:
         """What to add to the scores: [rows, heads, repeats * queries, keys]. Layers share it."""
         if (heads, repeats) not in self._masks:
-            positions = self._positions[:, None, :, None].repeat(1, heads, repeats, 1)
+            positions, last_seen = self._bounds[:, :, None, :, None].repeat(1, 1, heads, repeats, 1)
             key_positions = torch.arange(self.keys, device=positions.device)
-            is_hidden = key_positions > positions
+            is_hidden = key_positions > last_seen
             if self._window:
                 is_hidden |= key_positions <= positions - self._window
             self._masks[heads, repeats] = torch.zeros_like(is_hidden, dtype=dtype).masked_fill_(is_hidden, -torch.inf)
         return self._masks[heads, repeats]
 
 
-def _parts(segments: Sequence[Segment], window: int | None) -> Iterator[_Part]:
-    """Each segment whole or, under a window, in parts with only the keys that they can see."""
+def _parts(segments: Sequence[Segment], layer: AttentionLayer) -> Iterator[_Part]:
+    """Each segment whole, or in parts with only the keys that they can see."""
     start = 0
     for segment in segments:
-        stride = _WINDOW_QUERIES if window else segment.length
+        positions = np.arange(segment.first_position, len(segment.keys))
+        last_seen = positions.copy()
+        blocks = segment.blocks_in(layer.window)
+        for block in blocks:
+            last_seen[block.first - segment.first_position : block.end - segment.first_position] = block.end - 1
+        stride = _PART_QUERIES if layer.window or needs_scores(layer) or blocks else segment.length
         for first in range(0, segment.length, stride):
-            end = min(first + stride, segment.length)
-            first_key = max(0, segment.first_position + first - window + 1) if window else 0
-            yield _Part(np.arange(start + first, start + end), segment.keys[first_key : segment.first_position + end])
+            own = slice(first, first + stride)
+            first_key = max(0, int(positions[first]) - layer.window + 1) if layer.window else 0
+            keys = segment.keys[first_key : last_seen[own][-1] + 1]
+            queries = start + positions[own] - segment.first_position
+            yield _Part(queries, keys, positions[own] - first_key, last_seen[own] - first_key)
         start += segment.length
 
 
@@ -140,7 +176,7 @@ def _in_batches(parts: Iterator[_Part], most_scores: int) -> Iterator[list[_Part
     """Group parts of about one size."""
     batch: list[_Part] = []
     queries = keys = scores = 0  # the batch's padded sizes, and the scores that it really needs
-    for part in sorted(parts, key=lambda part: (part.has_ancestors, len(part.queries), len(part.keys))):
+    for part in sorted(parts, key=lambda part: (not part.is_causal, len(part.queries), len(part.keys))):
         own_scores = len(part.queries) * len(part.keys)
         padded_scores = (len(batch) + 1) * max(queries, len(part.queries)) * max(keys, len(part.keys))
         if batch and padded_scores > min(most_scores, _PADDING * (scores + own_scores)):

@@ -1,5 +1,6 @@
 """What the scheduler asks of a model: take rows in, draw a token for each, and let them go."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -9,6 +10,7 @@ from numpy.typing import NDArray
 from tercet.models.memory import EngineSizes
 from tercet.models.transfers import Download
 from tercet.models.trees import Ints
+from tercet.models.vision import ImageSpan
 
 
 @dataclass(frozen=True)
@@ -37,15 +39,17 @@ class Decoder(Protocol):
     """A model with its KV cache. A row is a place in its batch, which one reply has at a time."""
 
     sizes: EngineSizes
+    reports_routes: bool  # whether a pass's last result is a code of the experts that each row chose
 
     @property
     def room(self) -> int:
         """How many rows the next pass has memory for."""
 
-    def admit(self, tokens: Ints, rows: Ints, new_tokens: int, prefill: int) -> Seating:
+    def admit(self, tokens: Ints, rows: Ints, new_tokens: int, prefill: int, images: Sequence[ImageSpan]) -> Seating:
         """Start the first few of some free rows on a sequence, each to add up to `new_tokens` to it.
 
         It aims to compute at most `prefill` tokens, so a long sequence may take several calls before any row starts.
+        The tokens are marked with the images. It raises ImageError, and changes nothing, for one that it cannot take.
         """
 
     def prefill(self) -> None:

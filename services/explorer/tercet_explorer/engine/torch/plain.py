@@ -1,5 +1,6 @@
 """The plain path's decoder: the model's own attention and cache, with one forward pass for each prompt."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -7,11 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tercet.images.pictures import ImageError
 from tercet.models import CausalLM
 from tercet.models.logits import forward_at
 from tercet.models.memory import EngineSizes
 from tercet.models.transfers import Download, upload
 from tercet.models.trees import Ints
+from tercet.models.vision import PLAIN_PATH_IS_BLIND, ImageSpan
 from tercet_explorer.engine.torch.decoder import Pass, Seating
 from tercet_explorer.engine.torch.sampler import sample
 
@@ -37,6 +40,8 @@ class PlainDecoder:
     Not every kind of cache can drop a row or be shared. So a cohort reserves all that it may come to need.
     """
 
+    reports_routes = False
+
     def __init__(self, model: CausalLM, sizes: EngineSizes) -> None:
         self._model, self.sizes = model, sizes
         self._last_tokens = torch.zeros(sizes.rows, dtype=torch.int64, device=model.device)
@@ -47,7 +52,9 @@ class PlainDecoder:
     def room(self) -> int:
         return self.sizes.rows
 
-    def admit(self, tokens: Ints, rows: Ints, new_tokens: int, prefill: int) -> Seating:
+    def admit(self, tokens: Ints, rows: Ints, new_tokens: int, prefill: int, images: Sequence[ImageSpan]) -> Seating:
+        if images:
+            raise ImageError(PLAIN_PATH_IS_BLIND)
         length = len(tokens) + new_tokens
         fitting = (self.sizes.slots - self._reserved) // length
         if self._cohort_of and (fitting < len(rows) or prefill <= 0):

@@ -26,7 +26,7 @@ class Seat:
 class Rows:
     """The state of every row. A reply's tokens gather in its row, and reach the reply when they are delivered."""
 
-    def __init__(self, count: int, version: int, end_tokens: Collection[int]) -> None:
+    def __init__(self, count: int, version: int, end_tokens: Collection[int], *, has_routes: bool = False) -> None:
         self._version, self._end_tokens = version, np.array(list(end_tokens), np.int64)
         self.seats: dict[int, Seat] = {}  # by row, oldest first
         self.row_of: dict[Reply, int] = {}
@@ -41,8 +41,9 @@ class Rows:
         self._top_ks = np.zeros(count, np.int64)
         self._likeliest = np.zeros(count, np.int64)
         self._is_watched = np.zeros(count, np.bool_)
-        self._tokens = np.zeros((count, 0), np.int32)  # [rows, positions]
+        self._tokens = np.zeros((count, 0), np.int64)  # [rows, positions]; wide enough for an image's mark
         self._logprobs = np.zeros((count, 0), np.float32)
+        self._routes = np.zeros((count, 0), np.uint16) if has_routes else None
 
     def __len__(self) -> int:
         return len(self.seats)
@@ -99,15 +100,17 @@ class Rows:
         """Take in a pass's results. Returns the finish reason of each row that it ended, and the watched rows."""
         current = np.flatnonzero(self.serials[rows] == serials)  # the other rows' replies have left since it started
         rows = rows[current]
-        tokens, logprobs, *likeliest = (result[current] for result in results)
+        tokens, logprobs, *others = (result[current] for result in results)
         check_finite(float(logprobs.sum()))
         places = self._lengths[rows]
         self._widen(int(places.max(initial=0)) + 1)
         self._tokens[rows, places] = tokens
         self._logprobs[rows, places] = logprobs
+        if self._routes is not None:
+            self._routes[rows, places] = others.pop()
         self._lengths[rows] += 1
-        if likeliest:
-            self._record_likeliest(rows, *likeliest)
+        if others:
+            self._record_likeliest(rows, *others)
         is_full = self._lengths[rows] >= self._limits[rows]
         has_stopped = (tokens[:, None] == self._end_tokens).any(axis=1)
         reasons = dict.fromkeys(rows[is_full].tolist(), "length")
@@ -121,6 +124,8 @@ class Rows:
         if start < end:
             request.versions.add(self._version)
             reply.logprobs += self._logprobs[row, start:end].tolist()
+            if self._routes is not None:
+                reply.routes += self._routes[row, start:end].tolist()
             reply.tokens += self._tokens[row, start:end].tolist()
 
     def _record_likeliest(self, rows: Ints, tokens: Ints, logprobs: NDArray[np.float32]) -> None:
@@ -131,6 +136,8 @@ class Rows:
 
     def _widen(self, width: int) -> None:
         self._tokens, self._logprobs = widened(self._tokens, width), widened(self._logprobs, width)
+        if self._routes is not None:
+            self._routes = widened(self._routes, width)
 
 
 def widened(table: NDArray[Any], width: int) -> NDArray[Any]:

@@ -9,20 +9,25 @@ import torch
 from torch import Tensor
 
 from tercet.errors import first_line, is_out_of_memory
-from tercet.models import CausalLM
+from tercet.images.pictures import ImageError
+from tercet.models import CausalLM, routing
 from tercet.models.attention import AttentionLayer, attention_layers, hidden_states
 from tercet.models.backends.choice import TreeBackend
 from tercet.models.backends.portable import PortableAttention
+from tercet.models.head import logits_of
 from tercet.models.memory import EngineSizes
+from tercet.models.recurrent import convolutions, delta_rules
 from tercet.models.speedups import warn_switched_off
 from tercet.models.transfers import Download, upload
 from tercet.models.trees import Ints, Segment, positions_of
+from tercet.models.vision import ImageSpan, Inputs, Vision
 from tercet_explorer.engine.torch import sampler
 from tercet_explorer.engine.torch.decoder import Pass
 from tercet_explorer.engine.torch.graphs import GRAPH_REPLAY, Graphs, padded_size
 from tercet_explorer.engine.torch.kernels import portable
 from tercet_explorer.engine.torch.kernels.interface import Kernel, LayerCache, Places
 from tercet_explorer.engine.torch.slots import SCRATCH_SLOT
+from tercet_explorer.engine.torch.state_cache import StateCache
 
 
 class Variant(NamedTuple):
@@ -36,8 +41,9 @@ class Variant(NamedTuple):
 class Runner:
     """Runs the model's passes. It starts with portable calls, which `speed_up` replaces with what the device has."""
 
-    def __init__(self, model: CausalLM, sizes: EngineSizes) -> None:
-        self.model, self.sizes = model, sizes
+    def __init__(self, model: CausalLM, sizes: EngineSizes, vision: Vision | None = None) -> None:
+        self.model, self.sizes, self.vision = model, sizes, vision
+        self.experts = routing.experts_of(model)
         self.device: torch.device = model.device
         self.tree_backend: TreeBackend = PortableAttention
         self.kernel: Kernel = portable.attend
@@ -53,28 +59,48 @@ class Runner:
         self._padding_row = sizes.rows
         self._table = torch.empty(sizes.rows + 1, sizes.longest, dtype=torch.int32, device=self.device)
         self._last_tokens = torch.zeros(sizes.rows + 1, dtype=torch.int64, device=self.device)
+        self._shifts = torch.zeros_like(self._last_tokens)  # of each row's positions, by its images
+        self.states = StateCache(model, sizes) if convolutions(model) or delta_rules(model) else None
 
-    def prefill(self, tokens: Ints, segments: Sequence[Segment]) -> Tensor:
-        """Compute the segments' keys and values into their slots. Returns hidden states: [tokens, hidden]."""
+    def look_at(self, images: Sequence[ImageSpan]) -> None:
+        """Run the vision tower on images that are new. Raises ImageError for one that the model cannot take."""
+        for span in images:
+            if not self.vision:
+                raise ImageError("there is an image, and the model has no vision tower")
+            self.vision.features(span.image)
+
+    def prefill(self, tokens: Ints, segments: Sequence[Segment], images: Sequence[Sequence[ImageSpan]] = ()) -> Tensor:
+        """Compute the segments' keys and values into their slots. Returns hidden states: [tokens, hidden].
+
+        `images` has, for each segment, those of its sequence.
+        """
         if len(tokens) == 1:  # compiled layers would be compiled again for this size
             tokens = np.append(tokens, 0)
             segments = [*segments, Segment(1, np.array([SCRATCH_SLOT]))]
+            images = [*images, ()]
+        inputs = Inputs(tokens, positions_of(segments), segments, None)
+        if self.vision:
+            inputs = self.vision.inputs(tokens, segments, images)
         own_slots = np.concatenate([segment.keys[segment.first_position :] for segment in segments])
-        ids, positions, slots = upload(np.stack([tokens, positions_of(segments), own_slots]), self.device)
-        attend_to_cache = self.tree_backend(segments, self.device)
+        ids, slots = upload(np.stack([inputs.tokens, own_slots]), self.device)
+        positions = upload(inputs.positions, self.device)
+        attend_to_cache = self.tree_backend(inputs.segments, self.device)
+        recurrence = self.states.for_prefill(segments) if self.states else None
 
         def attend(layer: AttentionLayer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
             cache = self._caches[layer.cache]
             cache.store(slots, key, value)
             return attend_to_cache(layer, query, cache.keys, cache.values)
 
-        return hidden_states(self.model, ids, positions, attend)
+        return hidden_states(self.model, ids, positions, attend, recurrence, inputs.images)
 
-    def seat(self, rows: Ints, slots: Ints, last_token: int) -> None:
+    def seat(self, rows: Ints, slots: Ints, last_token: int, images: Sequence[ImageSpan] = ()) -> None:
         """Start rows on a sequence that is in the slots, but for its last token."""
         places = upload(rows, self.device)
         self._table[places, : len(slots)] = upload(slots, self.device, np.int32)
         self._last_tokens.index_fill_(0, places, last_token)
+        if self.vision:
+            self._shifts.index_fill_(0, places, self.vision.shift(images))
 
     def decode(self, work: Pass, slots: Ints) -> Download:
         """Start a decoding pass, in which each row stores its token in the slot given for it."""
@@ -116,8 +142,12 @@ class Runner:
         def attend(layer: AttentionLayer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
             return self.kernel(layer, query, key, value, self._caches[layer.cache], places)
 
-        hidden = hidden_states(self.model, self._last_tokens[rows], positions, attend)
-        logits = self.model.get_output_embeddings()(hidden)  # [rows, vocabulary]
+        recurrence = self.states.for_decoding(rows) if self.states else None
+        shifted = positions + self._shifts[rows] if self.vision else positions
+        hidden = hidden_states(self.model, self._last_tokens[rows], shifted, attend, recurrence)
+        logits = logits_of(self.model, hidden)  # [rows, vocabulary]
         results = sampler.sample(logits, top_ks, settings, variant.cut_rows, variant.likeliest, self.block_totals)
         self._last_tokens.index_put_((rows,), results[0])
+        if self.experts:
+            results.append(routing.latest_codes(self.experts, positions))
         return results

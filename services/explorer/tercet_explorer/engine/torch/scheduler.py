@@ -8,9 +8,10 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from tercet.errors import is_out_of_memory
+from tercet.errors import TercetError, is_out_of_memory
 from tercet.models.transfers import Download
 from tercet.models.trees import Ints
+from tercet.models.vision import marked, spans_of
 from tercet_explorer.engine.base import LengthLimitError, Reply, Request
 from tercet_explorer.engine.torch.decoder import Decoder, Seating
 from tercet_explorer.engine.torch.rows import Rows, Seat
@@ -35,7 +36,7 @@ class _Waiting:
 
     request: Request
     replies: list[Reply]
-    tokens: Ints
+    tokens: Ints  # marked with the request's images
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,8 @@ class Scheduler:
     def add(self, request: Request) -> None:
         if self.idle:
             self._restore_limits()
-        waiting = _Waiting(request, list(request.replies), np.array(request.prompt))
+        prompt = np.array(request.prompt)
+        waiting = _Waiting(request, list(request.replies), marked(prompt, spans_of(prompt, request.images)))
         if request.urgent and not self._alone:  # it would split a request that is only partly seated
             self._waiting.appendleft(waiting)
         else:
@@ -97,7 +99,10 @@ class Scheduler:
         self._start_over()
         self._weights = weights
         if weights:
-            self._rows = Rows(weights.decoder.sizes.rows, weights.version, weights.end_tokens)
+            decoder = weights.decoder
+            self._rows = Rows(
+                decoder.sizes.rows, weights.version, weights.end_tokens, has_routes=decoder.reports_routes
+            )
             self._restore_limits()
 
     @torch.no_grad()
@@ -134,9 +139,13 @@ class Scheduler:
                 self._waiting.popleft()
                 self._announce_if_finished(waiting.request)
             elif len(waiting.tokens) >= self._decoder.sizes.longest:
-                self._refuse_first(f"this device has memory for {self._decoder.sizes.longest:,} in a sequence")
+                self._refuse_length(f"this device has memory for {self._decoder.sizes.longest:,} in a sequence")
             else:
-                seating = self._seat(waiting, prefill)
+                try:
+                    seating = self._seat(waiting, prefill)
+                except TercetError as error:  # an image that the model cannot take
+                    self._refuse_first(ValueError(str(error)))
+                    continue
                 prefill -= seating.computed
                 if waiting.replies:
                     break
@@ -154,7 +163,8 @@ class Scheduler:
         limit = min(len(request.prompt) + request.max_new_tokens, self._decoder.sizes.longest)
         wanted = min(len(waiting.replies), self._max_rows - len(self._rows))
         rows = self._rows.free()[:wanted]
-        seating = self._decoder.admit(tokens, rows, limit - len(tokens), prefill)
+        images = spans_of(np.array(request.prompt), request.images) if request.images else []
+        seating = self._decoder.admit(tokens, rows, limit - len(tokens), max(0, prefill), images)
         for row, reply in zip(rows[: seating.rows].tolist(), waiting.replies, strict=False):
             self._rows.seat(row, Seat(request, reply), tokens, limit)
         del waiting.replies[: seating.rows]
@@ -234,7 +244,7 @@ class Scheduler:
         running = len(self._rows)
         self._start_over()
         if running <= 1 and self._max_rows == 1 and self._max_prefill <= _LEAST_PREFILL:
-            self._refuse_first("this device ran out of memory for it, even alone")
+            self._refuse_length("this device ran out of memory for it, even alone")
             self._restore_limits()
             return
         self._max_rows = max(1, (running or self._max_rows) // 2)
@@ -245,9 +255,12 @@ class Scheduler:
             self._max_prefill,
         )
 
-    def _refuse_first(self, cause: str) -> None:
+    def _refuse_length(self, cause: str) -> None:
+        self._refuse_first(LengthLimitError(f"the sequence has {len(self._waiting[0].tokens):,} tokens; {cause}"))
+
+    def _refuse_first(self, error: ValueError) -> None:
         waiting = self._waiting.popleft()
-        waiting.request.refusal = LengthLimitError(f"the sequence has {len(waiting.tokens):,} tokens; {cause}")
+        waiting.request.refusal = error
         self.cancel(waiting.request)
         self._to_announce[waiting.request] = None
 

@@ -1,6 +1,5 @@
 """Make a model's decoder, with each speed-up that the device has and that passes its check."""
 
-import dataclasses
 import logging
 from collections.abc import Callable
 
@@ -11,9 +10,11 @@ from torch import Tensor
 from tercet.config import Config
 from tercet.models import CausalLM, memory
 from tercet.models.attention import AttentionLayer, distinct_layers
-from tercet.models.backends.choice import TRIAL_WINDOW, choose_backend
+from tercet.models.backends.choice import choose_backend, choose_scan, for_trial, trial_inputs
 from tercet.models.fast_path import use_fast_path
+from tercet.models.head import logits_of
 from tercet.models.loading import vocab_size
+from tercet.models.recurrent import DeltaRule, delta_rules
 from tercet.models.shape import measure
 from tercet.models.speedups import (
     Compiler,
@@ -24,12 +25,14 @@ from tercet.models.speedups import (
     relative_error,
 )
 from tercet.models.transfers import upload
-from tercet.models.trees import Segment
+from tercet.models.trees import EMPTY_STATE, FIRST_STATE, Segment
+from tercet.models.vision import vision_of
 from tercet_explorer.engine.torch import sampler
 from tercet_explorer.engine.torch.decoder import Decoder, Pass
 from tercet_explorer.engine.torch.graphs import GRAPH_REPLAY, ONE_AT_A_TIME, CudaRecorder, GraphRecorder, Graphs
-from tercet_explorer.engine.torch.kernels import cpu, portable
-from tercet_explorer.engine.torch.kernels.interface import Kernel, LayerCache, Places
+from tercet_explorer.engine.torch.hybrid import HybridDecoder
+from tercet_explorer.engine.torch.kernels import cpu, delta_cpu, delta_portable, portable
+from tercet_explorer.engine.torch.kernels.interface import DeltaKernel, Kernel, LayerCache, Places
 from tercet_explorer.engine.torch.plain import PlainDecoder
 from tercet_explorer.engine.torch.pooled import PooledDecoder
 from tercet_explorer.engine.torch.prepack import prepack
@@ -51,20 +54,28 @@ def make_decoder(config: Config, model: CausalLM) -> Decoder:
     if not is_fast:
         return PlainDecoder(model, sizes)
     log.info("The engine decodes up to %d replies at once, with a KV cache of %d tokens.", sizes.rows, sizes.slots)
-    runner = Runner(model, sizes)
+    runner = Runner(model, sizes, vision_of(config.model, model))
     with ONE_AT_A_TIME:
         speed_up(runner)
-    return PooledDecoder(runner)
+    return decoder_of(runner)
+
+
+def decoder_of(runner: Runner) -> PooledDecoder:
+    return HybridDecoder(runner) if runner.states else PooledDecoder(runner)
 
 
 def speed_up(runner: Runner) -> None:
     """Give a runner the kernel, compiled layers and graphs that work on its device."""
     model, device = runner.model, runner.device
     runner.tree_backend = choose_backend(model, model.dtype)
+    if runner.states:
+        runner.states.scan_backend = choose_scan(model, model.dtype)
     if device.type == "cpu" and cpu.is_available(distinct_layers(model), model.dtype):
         try_kernel(runner, "The C attention kernel", lambda: cpu.attend)
+        try_delta_kernel(runner, "The C kernel of the delta rule", lambda: delta_cpu.step)
     if device.type == "cuda":
         has_kernel = try_kernel(runner, "The Triton attention kernel", _triton_kernel)
+        try_delta_kernel(runner, "The Triton kernel of the delta rule", _triton_delta_kernel)
         if compiler := compiler_for(device, "the sampler"):
             try_compiling(runner, compiler)
         if has_kernel:
@@ -89,6 +100,23 @@ def try_kernel(runner: Runner, name: str, load: Callable[[], Kernel]) -> bool:
     return has_passed
 
 
+def try_delta_kernel(runner: Runner, name: str, load: Callable[[], DeltaKernel]) -> None:
+    """Decode a model's delta rules, if it has any, with a kernel that agrees with the portable one."""
+    device, dtype = runner.device, runner.model.dtype
+    rules = set(delta_rules(runner.model).values())
+
+    def error_of() -> float:
+        found: list[Tensor] = []
+        expected: list[Tensor] = []
+        for rule in rules:
+            found += _delta_trial(load(), rule, device, dtype)
+            expected += _delta_trial(delta_portable.step, rule, device, torch.float32)
+        return relative_error(found, expected)
+
+    if runner.states and rules and passes_check(name, error_of, kernel_tolerance(dtype)):
+        runner.states.kernel = load()
+
+
 def try_compiling(runner: Runner, compiler: Compiler) -> None:
     """Compile the layers and the draw's pass over the logits, if that changes nothing."""
     compiler.wrap_layers(runner.model)
@@ -96,7 +124,7 @@ def try_compiling(runner: Runner, compiler: Compiler) -> None:
 
     def trial() -> list[Tensor]:
         hidden = _prefill_trial(runner)
-        logits = sampler.in_whole_blocks(runner.model.get_output_embeddings()(hidden))
+        logits = sampler.in_whole_blocks(logits_of(runner.model, hidden))
         temperatures = torch.full((len(logits),), 0.7, dtype=torch.float32, device=runner.device)
         return [hidden, *runner.block_totals(logits, temperatures)]
 
@@ -110,6 +138,8 @@ def try_graphs(runner: Runner, recorder: GraphRecorder) -> None:
         _prefill_trial(runner)
         rows = np.arange(min(4, runner.sizes.rows))
         runner.seat(rows, np.arange(1, _TRIAL_LENGTH + 1), last_token=0)
+        if runner.states:
+            runner.states.seat(rows, FIRST_STATE + rows, EMPTY_STATE)
         settings = np.full((4, len(rows)), 0.5, np.float32)
         settings[2] = np.linspace(0.1, 0.9, len(rows))  # so that the rows part ways
         logprobs = []
@@ -144,6 +174,20 @@ def _triton_kernel() -> Kernel:
     return cuda.attend
 
 
+def _triton_delta_kernel() -> DeltaKernel:
+    from tercet_explorer.engine.torch.kernels import delta_cuda
+
+    return delta_cuda.step
+
+
+def _delta_trial(kernel: DeltaKernel, rule: DeltaRule, device: torch.device, dtype: torch.dtype) -> list[Tensor]:
+    """The output for three fixed rows, and all states afterwards, of which one belongs to no row."""
+    numbers = np.array([3, 0, 2])
+    states = np.random.default_rng(0).standard_normal((4, rule.heads, rule.key_dim, rule.value_dim))
+    on_device = upload(states, device, np.float32)
+    return [kernel(trial_inputs(rule, len(numbers), device, dtype), on_device, upload(numbers, device)), on_device]
+
+
 def _prefill_trial(runner: Runner) -> Tensor:
     """Prefill short, fixed sequences into the first slots. Returns their hidden states."""
     slots = np.arange(1, _TRIAL_SEGMENTS * _TRIAL_LENGTH + 1)
@@ -153,8 +197,7 @@ def _prefill_trial(runner: Runner) -> Tensor:
 
 def _kernel_trial(kernel: Kernel, layer: AttentionLayer, device: torch.device, dtype: torch.dtype) -> list[Tensor]:
     """The output, and what was stored, for three fixed rows of different lengths in shuffled slots."""
-    if layer.window:
-        layer = dataclasses.replace(layer, window=TRIAL_WINDOW)
+    layer = for_trial(layer, device)
     numbers = np.random.default_rng(0)
     rows, positions = np.array([2, 0, 1]), np.array([0, 64, 149])
     longest = int(positions.max()) + 1

@@ -1,4 +1,4 @@
-// Attention for one new token in each row, on a CPU. cpu.py compiles it, with these defined:
+// Attention for one new token in each row, on a CPU. cpu.py has it compiled, with these defined:
 // BFLOAT16 (or float32), KEY_DIM and VALUE_DIM (of a head), KV_HEADS, SHARING (query heads for each key head),
 // and LANES (a power of two that divides both dimensions).
 //
@@ -68,7 +68,7 @@ INLINE void prefetch(const stored *numbers, int count) {
   for (int byte = 0; byte < count * (int)sizeof(stored); byte += 64) __builtin_prefetch((const char *)numbers + byte);
 }
 
-// One head's scores for a block, with -inf past `count`. Each key's products are first summed down to one vector, and
+// One head's scores for a block, of which `count` mean anything. Each key's products are first summed down to one vector, and
 // then neighbours are added for the whole block at once, which is faster than a sum across the lanes for each key.
 INLINE void score(const head_state *head, const stored *keys, const int32_t *slots, int count, block *scores) {
   float sums[2 * BLOCK * LANES];
@@ -83,13 +83,27 @@ INLINE void score(const head_state *head, const stored *keys, const int32_t *slo
 #pragma omp simd
     for (int i = 0; i < size; i++) pairs[2 * size + i] = pairs[2 * i] + pairs[2 * i + 1];
   memcpy(scores, pairs, sizeof *scores);
-  for (int p = count; p < BLOCK; p++) scores->numbers[p] = -INFINITY;
+}
+
+// cap * tanh(scores / cap), from the exponential of a number that is never positive.
+INLINE floats capped(floats scores, float cap) {
+  integers signs = (integers)scores & INT32_MIN;
+  floats x = (floats)((integers)scores ^ signs) / cap;
+  floats faded = decay(-2 * x);
+  floats far = (1 - faded) / (1 + faded);
+  // Near 0 that difference would lose its digits, so a series takes over.
+  floats near = x * (1 - x * x * (1.f / 3 - x * x * (2.f / 15 - x * x * (17.f / 315))));
+  integers is_near = x < 0.2f;
+  return (floats)(((integers)near & is_near) | ((integers)far & ~is_near) | signs) * cap;
 }
 
 // Add the keys and values in `count` slots, at most a block, to one head's softmax.
-INLINE void take_in(head_state *head, const stored *keys, const stored *values, const int32_t *slots, int count) {
+INLINE void take_in(head_state *head, const stored *keys, const stored *values, const int32_t *slots, int count,
+                    float cap) {
   block weights;
   score(head, keys, slots, count, &weights);
+  if (cap) UNROLLED for (int i = 0; i < BLOCK / LANES; i++) weights.vectors[i] = capped(weights.vectors[i], cap);
+  for (int p = count; p < BLOCK; p++) weights.numbers[p] = -INFINITY;
   float top = head->top;
 #pragma omp simd reduction(max : top)
   for (int p = 0; p < BLOCK; p++) top = weights.numbers[p] > top ? weights.numbers[p] : top;
@@ -115,10 +129,11 @@ INLINE void take_in(head_state *head, const stored *keys, const stored *values, 
 
 // The attention of one key head's queries over `length` slots. `keys` and `values` point at that head's part of slot 0.
 INLINE void attend_to_slots(const stored *query, const stored *keys, const stored *values, const int32_t *slots,
-                            int64_t length, float scale, stored *output) {
+                            int64_t length, float scale, float cap, const float *sinks, stored *output) {
   head_state heads[SHARING] = {0};
   for (int h = 0; h < SHARING; h++) {
-    heads[h].top = -INFINITY;
+    heads[h].top = sinks ? sinks[h] : -INFINITY;
+    heads[h].total[0] = sinks ? 1 : 0;
     for (int d = 0; d < KEY_VECTORS; d++) heads[h].query[d] = load(query + h * KEY_DIM + d * LANES) * scale;
   }
   for (int64_t start = 0; start < length; start += BLOCK) {
@@ -127,7 +142,7 @@ INLINE void attend_to_slots(const stored *query, const stored *keys, const store
       prefetch(values + (int64_t)slots[p] * KV_HEADS * VALUE_DIM, VALUE_DIM);
       if (p + BLOCK < length) prefetch(keys + (int64_t)slots[p + BLOCK] * KV_HEADS * KEY_DIM, KEY_DIM);
     }
-    for (int h = 0; h < SHARING; h++) take_in(&heads[h], keys, values, slots + start, count);
+    for (int h = 0; h < SHARING; h++) take_in(&heads[h], keys, values, slots + start, count, cap);
   }
   for (int h = 0; h < SHARING; h++) {
     float total = 0, mixed[VALUE_DIM];
@@ -138,10 +153,10 @@ INLINE void attend_to_slots(const stored *query, const stored *keys, const store
 }
 
 // Each token's key and value go into its slot, and it attends to the last `window` slots of its row in `table`.
-// The arguments are as interface.py describes them, and contiguous.
+// The arguments are as interface.py describes them, and contiguous. Without `sinks` it is NULL, and without a `cap` 0.
 void attend(const stored *query, const stored *key, const stored *value, stored *output, stored *keys, stored *values,
-            const int32_t *table, const int64_t *rows, const int64_t *positions, int64_t table_width, int64_t tokens,
-            int64_t window, float scale, int64_t threads) {
+            const int32_t *table, const int64_t *rows, const int64_t *positions, const float *sinks,
+            int64_t table_width, int64_t tokens, int64_t window, float scale, float cap, int64_t threads) {
 #pragma omp parallel for schedule(dynamic, 2 * KV_HEADS) num_threads(threads)
   for (int64_t place = 0; place < tokens * KV_HEADS; place++) {
     int64_t token = place / KV_HEADS, kv = place % KV_HEADS;
@@ -152,6 +167,7 @@ void attend(const stored *query, const stored *key, const stored *value, stored 
     memcpy(keys + entry * KEY_DIM, key + place * KEY_DIM, KEY_DIM * sizeof(stored));
     memcpy(values + entry * VALUE_DIM, value + place * VALUE_DIM, VALUE_DIM * sizeof(stored));
     attend_to_slots(query + place * SHARING * KEY_DIM, keys + kv * KEY_DIM, values + kv * VALUE_DIM, slots + first,
-                    length - first, scale, output + place * SHARING * VALUE_DIM);
+                    length - first, scale, cap, sinks ? sinks + kv * SHARING : NULL,
+                    output + place * SHARING * VALUE_DIM);
   }
 }

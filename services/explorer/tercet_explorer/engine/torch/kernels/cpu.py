@@ -7,25 +7,20 @@ import ctypes
 import functools
 import logging
 import math
-import os
-import platform
 import subprocess
-import tempfile
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import torch
-import xxhash
 from torch import Tensor
 
-from tercet import scratch
 from tercet.models.attention import AttentionLayer
+from tercet_explorer.engine.torch.kernels import c_library
 from tercet_explorer.engine.torch.kernels.interface import LayerCache, Places
 
 log = logging.getLogger(__name__)
 
 _NO_WINDOW = 1 << 30
-_COMPILE_TIMEOUT_S = 120
 
 
 def is_available(layers: Iterable[AttentionLayer], dtype: torch.dtype) -> bool:
@@ -47,12 +42,15 @@ def attend(
     inputs = [tensor.to(dtype).contiguous() for tensor in (query, key, value)]
     output = inputs[0].new_empty(len(query), layer.heads, layer.value_dim)
     tensors = (*inputs, output, cache.keys, cache.values, places.table, places.rows, places.positions)
+    sinks = None if layer.sinks is None else layer.sinks.float()
     _compiled(*_sizes(layer, dtype))(
         *(tensor.data_ptr() for tensor in tensors),
+        None if sinks is None else sinks.data_ptr(),
         places.table.shape[1],
         len(query),
         layer.window or _NO_WINDOW,
         layer.scale,
+        layer.cap or 0,
         torch.get_num_threads(),
     )
     return output
@@ -74,34 +72,8 @@ def _compiled(bfloat16: bool, key_dim: int, value_dim: int, kv_heads: int, shari
         "SHARING": sharing,
         "LANES": math.gcd(key_dim, value_dim, register),
     }
-    library = _library([f"-D{name}={size}" for name, size in sizes.items()])
+    library = c_library.build(Path(__file__).with_suffix(".c"), sizes)
     function = ctypes.CDLL(str(library)).attend
-    # As cpu.c declares them: nine tensors, three sizes, the scale and the number of threads.
-    function.argtypes = [*[ctypes.c_void_p] * 9, *[ctypes.c_int64] * 3, ctypes.c_float, ctypes.c_int64]
+    # As cpu.c declares them: ten tensors, three sizes, the scale, the cap and the number of threads.
+    function.argtypes = [*[ctypes.c_void_p] * 10, *[ctypes.c_int64] * 3, *[ctypes.c_float] * 2, ctypes.c_int64]
     return function
-
-
-def _library(sizes: list[str]) -> Path:
-    """Build the kernel's shared library, unless the user's cache has one for this source, these flags and this CPU."""
-    compiler, source = os.environ.get("CC", "cc").split(), Path(__file__).with_suffix(".c")
-    flags = [*sizes, "-O3", "-march=native", "-fno-trapping-math", "-fopenmp", "-fPIC"]
-    if platform.machine() == "x86_64":
-        flags.append("-mprefer-vector-width=512")
-    # Where torch is too old to describe the CPU, the host's name stands for it.
-    cpu: object = torch.cpu.get_capabilities() if hasattr(torch.cpu, "get_capabilities") else platform.node()
-    name = xxhash.xxh3_128_hexdigest(repr([source.read_text(), compiler, flags, cpu]).encode())
-    try:
-        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tercet"
-        if (cache / f"{name}.so").is_file():
-            return cache / f"{name}.so"
-        cache.mkdir(parents=True, exist_ok=True)
-        building = tempfile.TemporaryDirectory(dir=cache)
-    except (OSError, RuntimeError):  # no home, or one that cannot be written
-        cache = scratch.folder()
-        building = tempfile.TemporaryDirectory(dir=cache)
-    with building as folder:
-        # Linked without OpenMP's library, so that it finds torch's, and uses the same threads.
-        for arguments in ([*flags, "-c", str(source), "-o", "kernel.o"], ["-shared", "kernel.o", "-o", "kernel.so"]):
-            command = [*compiler, *arguments]
-            subprocess.run(command, cwd=folder, check=True, capture_output=True, timeout=_COMPILE_TIMEOUT_S)
-        return (Path(folder) / "kernel.so").replace(cache / f"{name}.so")

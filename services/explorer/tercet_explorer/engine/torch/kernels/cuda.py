@@ -28,6 +28,7 @@ def attend(
     sizes = constants(layer, query.dtype, splits)
     attend_part[rows, layer.kv_heads, splits](
         *(query, key, value, cache.keys, cache.values, places.table, places.rows, places.positions, parts, log_totals),
+        query if layer.sinks is None else layer.sinks,  # not read without them
         *(*query.stride()[:2], *key.stride()[:2], *value.stride()[:2], places.table.stride(0)),
         layer.scale,
         layer.window or _NO_WINDOW,
@@ -38,7 +39,7 @@ def attend(
     return output
 
 
-def constants(layer: AttentionLayer, dtype: torch.dtype, splits: int) -> dict[str, int]:
+def constants(layer: AttentionLayer, dtype: torch.dtype, splits: int) -> dict[str, float]:
     """The sizes that `attend_part` is compiled for. A tile is a size rounded up to a power of two."""
 
     def tile(size: int) -> int:
@@ -56,7 +57,15 @@ def constants(layer: AttentionLayer, dtype: torch.dtype, splits: int) -> dict[st
         "VALUE_TILE": tile(layer.value_dim),
         "BLOCK": min(64, tile(_TILE_BYTES // (widest * dtype.itemsize))),
         "SPLITS": splits,
+        "CAP": float(layer.cap or 0),
+        "HAS_SINKS": layer.sinks is not None,
     }
+
+
+@triton.jit  # type: ignore[untyped-decorator]
+def capped(scores: tl.tensor, CAP: tl.constexpr) -> tl.tensor:
+    """CAP * tanh(scores / CAP)."""
+    return CAP * (2 * tl.sigmoid(2 * scores / CAP) - 1)
 
 
 @triton.jit  # type: ignore[untyped-decorator]
@@ -71,6 +80,7 @@ def attend_part(
     positions: tl.tensor,
     parts: tl.tensor,
     log_totals: tl.tensor,
+    sinks: tl.tensor,
     query_stride: tl.tensor,
     query_head_stride: tl.tensor,
     key_stride: tl.tensor,
@@ -89,6 +99,8 @@ def attend_part(
     VALUE_TILE: tl.constexpr,
     BLOCK: tl.constexpr,
     SPLITS: tl.constexpr,
+    CAP: tl.constexpr,
+    HAS_SINKS: tl.constexpr,
 ) -> None:
     """One token, one key head with the query heads that share it, and one split of the row's earlier positions."""
     token, kv_head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
@@ -112,9 +124,17 @@ def attend_part(
         tl.store(keys + new_entry * KEY_DIM + key_dims, new_key, mask=is_key)
         tl.store(values + new_entry * VALUE_DIM + value_dims, new_value, mask=is_value)
     own_scores = tl.sum(query.to(tl.float32) * new_key.to(tl.float32)[None, :], 1) * scale
+    if CAP > 0:
+        own_scores = capped(own_scores, CAP)
     top = tl.where(is_first, own_scores, -1e30)  # [heads]: the largest score so far
     total = tl.zeros([HEAD_TILE], tl.float32) + tl.where(is_first, 1.0, 0.0)  # of exp(score - top)
     mixed = total[:, None] * new_value.to(tl.float32)[None, :]  # [heads, value dim]
+    if HAS_SINKS:  # the first split takes them in too
+        own_sinks = tl.load(sinks + heads, mask=is_head, other=0.0).to(tl.float32)
+        with_sinks = tl.where(is_first, tl.maximum(top, own_sinks), top)
+        faded = tl.exp(top - with_sinks)
+        total = total * faded + tl.where(is_first, tl.exp(tl.minimum(own_sinks - with_sinks, 0.0)), 0.0)
+        mixed, top = mixed * faded[:, None], with_sinks
 
     oldest = tl.maximum(position + 1 - window, 0)
     share = tl.cdiv(tl.cdiv(position - oldest, SPLITS), BLOCK) * BLOCK
@@ -126,6 +146,8 @@ def attend_part(
         block_keys = tl.load(keys + entries * KEY_DIM + key_dims[None, :], mask=key_mask, other=0.0)
         block_values = tl.load(values + entries * VALUE_DIM + value_dims[None, :], mask=value_mask, other=0.0)
         scores = tl.dot(query, tl.trans(block_keys), input_precision="ieee") * scale
+        if CAP > 0:
+            scores = capped(scores, CAP)
         scores = tl.where(is_seen[None, :], scores, float("-inf"))
         new_top = tl.maximum(top, tl.max(scores, 1))
         weights, fading = tl.exp(scores - new_top[:, None]), tl.exp(top - new_top)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from tercet.models.attention import AttentionLayer
+from tercet.models.recurrent import DeltaInputs
 
 
 @dataclass(frozen=True)
@@ -40,3 +41,7 @@ class Places:
 
 # (layer, query, key and value as in `Attend`, the layer's cache, the places) -> [tokens, heads, value dim]
 Kernel = Callable[[AttentionLayer, Tensor, Tensor, Tensor, LayerCache, Places], Tensor]
+
+# One token of the delta rule for each row: (inputs, the layer's states [states, heads, key dim, value dim], each row's
+# number among them) -> [rows, heads, value dim]. It changes the rows' states in place.
+DeltaKernel = Callable[[DeltaInputs, Tensor, Tensor], Tensor]

@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from tercet.models.attention import AttentionLayer
+from tercet.models.backends.portable import by_scores, needs_scores
 from tercet_explorer.engine.torch.kernels.interface import LayerCache, Places
 
 _KEYS_A_CALL = 1 << 16  # bounds the copy
@@ -27,5 +28,8 @@ def attend(
         part = slice(start, start + stride)
         keys, values = cache.keys[slots[part]].transpose(1, 2), cache.values[slots[part]].transpose(1, 2)
         is_visible = seen[part, None, None] >= 0
-        outputs.append(scaled_dot_product_attention(grouped[part], keys, values, is_visible, scale=layer.scale))
+        if needs_scores(layer):
+            outputs.append(by_scores(layer, grouped[part], keys, values, torch.where(is_visible, 0, -torch.inf)))
+        else:
+            outputs.append(scaled_dot_product_attention(grouped[part], keys, values, is_visible, scale=layer.scale))
     return torch.cat(outputs).flatten(1, 2)
