@@ -16,9 +16,11 @@ from support.learning import backward, batch_of, gradients, learner_of, sampled_
 from support.models import plain_logprobs, tiny_model
 from tercet.config.algorithm import PRESETS
 from tercet.models.backends import choice
+from tercet.models.backends.delta_rule import PortableScan
 from tercet.models.speedups import Compiler
 from tercet.records.experience import Experience, Group
 from tercet_trainer import policy
+from tercet_trainer.step import startup
 from tercet_trainer.step.packing import Limit, pack, pack_evenly
 
 
@@ -178,6 +180,7 @@ def test_a_sequence_that_does_not_fit_alone_is_still_an_error(project):
 def test_compiled_layers_and_logprobs_give_the_same_gradients(
     project, monkeypatch, with_flash, name, overrides, caplog
 ):
+    monkeypatch.setattr(startup, "choose_scan", lambda *_: PortableScan)  # the fused one needs CUDA
     config, graphs = project.config("optimizer.micro_batch_tokens=300", *overrides), []
     batch = batch_of(config, [sampled_group(tiny_model(name), [1, 0, 0, 2], seed, 0.7) for seed in range(2)])
     expected = backward(plain := learner_of(config, name), batch)
