@@ -82,10 +82,10 @@ FAST = {
 }
 # vLLM has no kernel for narrower heads.
 WIDE = {"wide": ("llama", _HEADS | {"tie_word_embeddings": True, "head_dim": 32})}
-_DYNAMIC_ROPE = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
+DYNAMIC_ROPE = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
 PLAIN = {
     "recurrent": ("mamba", {"state_size": 4}),
-    "plain": ("granite", _HEADS | {"logits_scaling": 2.0, "rope_parameters": _DYNAMIC_ROPE}),
+    "plain": ("granite", _HEADS | {"logits_scaling": 2.0, "rope_parameters": DYNAMIC_ROPE}),
 }
 _TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 # Models with weights that an adapter must reach, or must leave alone.

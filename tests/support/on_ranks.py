@@ -6,9 +6,13 @@ from pathlib import Path
 
 import torch
 
+from support.groups import experience
+from support.image_prompts import Prompt
 from support.learning import batch_of, sampled_group, write_checkpoint
 from support.models import tiny_model
+from support.vision import picture
 from tercet.config import load_config
+from tercet.records.experience import Group
 from tercet_trainer.learner import Learner
 from tercet_trainer.parallel import ranks
 from tercet_trainer.policy import load_base
@@ -34,6 +38,8 @@ CASES = {
     "hybrid": ["model.path=hybrid", "optimizer.gradient_checkpointing=true"],
     "hybrid lora": ["model.path=hybrid", "model.lora={rank: 3}"],
     "sinks": ["model.path=oss"],
+    "images": ["model.path=seeing"],
+    "a trained tower": ["model.path=seeing", "model.freeze_vision=false"],
     "nf4": ["model.lora={rank: 3}", "model.quantize=nf4"],
     "from an adapter": ["model.path=adapter", "algorithm.kl_loss=0.1"],
     "lora from an adapter": ["model.path=adapter", "model.lora={rank: 3}", "algorithm.kl_loss=0.1"],
@@ -49,6 +55,10 @@ def batch_for(case, config):
         group = sampled_group(model, [1, 0], lengths=(1, 1))
         return batch_of(config, [group])
     groups = [sampled_group(model, rewards, seed) for seed, rewards in enumerate([[1, 0, 0, 1], [1] * 4, [0, 2, 1, 0]])]
+    if Path(config.model.path).name == "seeing":  # one group has an image, so that only one rank meets it
+        prompt = Prompt("qwen3_5", picture(), "?")
+        replies = [[40, 41], [42]]
+        groups.append(Group([experience(prompt.tokens, own, reward=len(own), images=prompt.images) for own in replies]))
     if case == "dpo":
         for group in groups:
             group.experiences = group.experiences[1:3]

@@ -7,6 +7,7 @@ import torch
 import transformers
 
 from step_project import QWEN_1_5B
+from support.models import DYNAMIC_ROPE, FAST, PLAIN, save_tiny
 from tercet.models.shape import shape_of
 from tercet.tools import estimate
 from tercet.tools.needs import needs_of
@@ -78,7 +79,9 @@ def test_quantized_layers_count_as_four_and_a_half_bits_a_weight(config_for):
 def test_the_plain_path_counts_the_logits_of_a_whole_reply(config_for, tmp_path):
     def rank(vocabulary):
         sizes = QWEN_1_5B | {"vocab_size": vocabulary, "hidden_size": 48, "logits_scaling": 2.0}
-        transformers.GraniteConfig(**sizes).save_pretrained(folder := tmp_path / str(vocabulary))
+        transformers.GraniteConfig(**sizes, rope_parameters=dict(DYNAMIC_ROPE)).save_pretrained(
+            folder := tmp_path / str(vocabulary)
+        )
         return needs(config_for(f"model.path={folder}", LORA, "rollout.max_new_tokens=2048")).rank
 
     reply_logits = 2048 * 261_000 * 2  # in bfloat16
@@ -111,3 +114,10 @@ def test_a_setting_that_cannot_help_is_warned_of(config_for, model_folder, overr
 def test_the_first_line_says_what_is_trained(config_for, overrides, expected):
     lines = estimate.describe(config_for(*overrides), 100, 2)[0]
     assert lines[0].strip() == f"1,543.7 million parameters, {expected}. Roughly:"
+
+
+@pytest.mark.parametrize("name", FAST | PLAIN)
+def test_the_last_line_says_which_path_the_model_takes_and_what_that_costs(project, tmp_path, name):
+    config = project.config(f"model.path={save_tiny(tmp_path / 'model', name)}", "rollout.samples=6")
+    lines, _ = estimate.describe(config, prompt=10, steps=2)
+    assert ("takes the fast path" if name in FAST else "a prompt is computed 6 times") in lines[-1]

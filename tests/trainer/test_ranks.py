@@ -16,6 +16,7 @@ from support.learning import write_checkpoint
 from support.models import save_tiny
 from support.on_ranks import CASES, MODELS, batch_for, learner_for
 from support.projects import ROOT, Project
+from support.vision import save_seeing
 from tercet.config import load_config
 from tercet.models.shape import shape_of
 from tercet_trainer.state import checkpoints
@@ -45,6 +46,7 @@ def trained(tmp_path_factory, model_folder):
     folder, alone = Project(tmp_path_factory.mktemp("ranks"), model_folder).folder, {}
     for name, model in MODELS.items():
         save_tiny(folder / name, model)
+    save_seeing(folder / "seeing")
     save_adapter(folder / "adapter", model_folder, targets=["q_proj", "lm_head"])
     for case in CASES:
         config, learner = learner_for(case, folder)

@@ -25,7 +25,7 @@ _FIRST_ENDING = slice(_TRIAL_TOKENS, 2 * _TRIAL_TOKENS)  # places in the trial's
 _LAST_ENDING = slice(2 * _TRIAL_TOKENS, None)
 # The relative error in the trial's logits that rounding can explain.
 _FLOAT32_TOLERANCE = 1e-3
-_HALF_TOLERANCE = 0.05
+_HALF_TOLERANCE = 0.15  # it can tip a router towards other experts
 
 
 def use_fast_path(model: CausalLM) -> bool:

@@ -45,10 +45,7 @@ def peaks_of(config: Config, needs: Needs) -> Peaks:
 def _lines(config: Config, shape: Shape, needs: Needs) -> list[str]:
     peaks = peaks_of(config, needs)
     where = " on its GPU" if choose_device(config).type == "cuda" else ""
-    lines = [
-        f"\n{_path(config, shape)}",
-        f"{_count(shape.parameters)} parameters, {_trained_part(config, shape)}. Roughly:",
-    ]
+    lines = [f"\n{_count(shape.parameters)} parameters, {_trained_part(config, shape)}. Roughly:"]
     if config.trains:
         lines.append(f"  each trainer rank needs {_gb(peaks.rank)}{where}")
     if config.has_engines:
@@ -57,6 +54,7 @@ def _lines(config: Config, shape: Shape, needs: Needs) -> list[str]:
     if peaks.optional >= 0.05e9:
         lines.append(f"    {_gb(peaks.optional)} of that only speeds up versions and checkpoints, and is used if free")
     lines.append(f"  the run folder needs {_gb(needs.disk)}")
+    lines.append(_path(config, shape))
     return lines
 
 
