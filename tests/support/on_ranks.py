@@ -55,10 +55,13 @@ def batch_for(case, config):
         group = sampled_group(model, [1, 0], lengths=(1, 1))
         return batch_of(config, [group])
     groups = [sampled_group(model, rewards, seed) for seed, rewards in enumerate([[1, 0, 0, 1], [1] * 4, [0, 2, 1, 0]])]
-    if Path(config.model.path).name == "seeing":  # one group has an image, so that only one rank meets it
-        prompt = Prompt("qwen3_5", picture(), "?")
-        replies = [[40, 41], [42]]
-        groups.append(Group([experience(prompt.tokens, own, reward=len(own), images=prompt.images) for own in replies]))
+    if Path(config.model.path).name == "seeing":  # two groups of one size, so that only one rank meets an image
+        prompt, replies = Prompt("qwen3_5", picture(), "?"), [[40, 41] * 20, [42] * 30]
+        starts = [(prompt.tokens, prompt.images), ([50] * len(prompt.tokens), ())]
+        groups = [
+            Group([experience(tokens, reply, reward=len(reply), images=images) for reply in replies])
+            for tokens, images in starts
+        ]
     if case == "dpo":
         for group in groups:
             group.experiences = group.experiences[1:3]

@@ -74,8 +74,13 @@ def recurrent_modules(model: CausalLM) -> list[nn.Module]:
 
 def has_other_recurrence(model: CausalLM) -> bool:
     """Whether a model has layers that keep a state by another rule, as Mamba's do."""
-    names = map(_names_in, model.get_decoder().modules())
-    return any(_KEEPS_A_STATE in own and _DELTA_RULE not in own for own in names)
+    for module in model.get_decoder().modules():
+        names, namespace = _names_in(module), _forward_of(module).__globals__
+        helpers = [inspect.unwrap(namespace[name]) for name in names if inspect.isfunction(namespace.get(name))]
+        names_below = {name for helper in helpers if inspect.isfunction(helper) for name in helper.__code__.co_names}
+        if _KEEPS_A_STATE in names | names_below and _DELTA_RULE not in names:
+            return True
+    return False
 
 
 def hook(model: CausalLM) -> list[RemovableHandle]:
