@@ -341,3 +341,14 @@ def test_a_task_that_is_lost_again_and_again_is_run_alone(project):
         alone.append(assignment.alone)
         bench.ledger.give_back([assignment.lease])
     assert alone == [False, False, False, True]
+
+
+def test_quick_failures_stop_a_run_only_once_they_outnumber_the_tasks_under_way(project):
+    project.write_tasks("train.jsonl", [{"question": str(number)} for number in range(40)])
+    bench = started(project, "tasks.per_step=40")
+    assignments = bench.claim().assignments
+    refusals = [Setback(assignment.lease, "refused", "prompt_too_long").fields() for assignment in assignments]
+    bench.send(*refusals[:20])
+    assert bench.ledger.status().state == RUN_STATE_RUNNING
+    bench.send(refusals[20])
+    assert bench.ledger.status().state == RUN_STATE_FAILED

@@ -51,10 +51,13 @@ class Alarms:
         self.last_problem = problem
         self.warn(kind, problem)
 
-    def reason_to_stop(self, *, ever_scored: bool) -> str | None:
-        """Why the run should fail, if too many tasks in a row have."""
+    def reason_to_stop(self, *, ever_scored: bool, count_under_way: Callable[[], int]) -> str | None:
+        """Why the run should fail, if too many tasks in a row have.
+
+        Failures come back sooner than scores do, so they count only once they outnumber the tasks under way.
+        """
         tolerated = self._proven_streak if ever_scored else UNPROVEN_STREAK
-        if self._streak < tolerated:
+        if self._streak < tolerated or self._streak <= count_under_way():
             return None
         return f"{self._streak} tasks in a row could not be scored. The last:\n{self.last_problem}"
 

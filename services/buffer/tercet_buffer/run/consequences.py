@@ -27,7 +27,10 @@ class Consequences:
         newest = snapshots.newest_version(db)
         if run.state != "running" or newest is None:
             return
-        if reason := self._alarms.reason_to_stop(ever_scored=run.scored):
+        reason = self._alarms.reason_to_stop(
+            ever_scored=run.scored, count_under_way=lambda: assignments.count_open(db)["leased"]
+        )
+        if reason:
             state.end(db, "failed", reason)
             return
         self._advance_training(db, run, newest)
