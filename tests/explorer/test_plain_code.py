@@ -1,5 +1,6 @@
 """What decides where the user's plain functions run, and how many at once."""
 
+import multiprocessing
 import os
 import signal
 import subprocess
@@ -13,6 +14,7 @@ from tercet.errors import TercetError
 from tercet.usercode import load_function
 from tercet_explorer.worker import children
 from tercet_explorer.worker.job import JobRunner
+from tercet_explorer.worker.lane_supply import LaneOrders
 from tercet_explorer.worker.pacing import Pacer
 
 REWARD = "def score(completions, **_): return {}\n"
@@ -64,6 +66,22 @@ def test_a_frozen_fork_is_killed_and_a_sleeping_one_is_not(monkeypatch):
     os.kill(frozen.pid, signal.SIGSTOP)
     wait_for(lambda: sleeping.has_exited() or frozen.has_exited(), "a fork to be killed")
     assert not sleeping.has_exited() and "frozen" in frozen.end() and "SIGKILL" in sleeping.end()
+
+
+def test_a_job_whose_worker_has_gone_exits_at_its_next_order(tmp_path):
+    workers_end, jobs_end = multiprocessing.Pipe()
+    workers_end.close()
+
+    def job():
+        try:
+            LaneOrders(jobs_end).start()
+        finally:
+            (tmp_path / "went on").touch()
+
+    with jobs_end:
+        fork = children.Child(job)
+    wait_for(fork.has_exited, "the job to exit")
+    assert not (tmp_path / "went on").exists()
 
 
 TRAINS = "trainer = GRPOTrainer(reward_funcs=score)\ntrainer.train()\n"

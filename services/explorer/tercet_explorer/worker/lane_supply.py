@@ -3,9 +3,11 @@
 import asyncio
 import contextlib
 import multiprocessing
+import os
 import pickle
 import resource
 import time
+from collections.abc import Iterator
 from multiprocessing import reduction
 from multiprocessing.connection import Connection
 
@@ -25,14 +27,25 @@ class LaneOrders:
 
     def start(self) -> tuple[int, Connection] | None:
         """A new lane's pid and its connection. None if the worker has no room for more."""
-        self._connection.send(None)
-        pid = self._connection.recv()
-        return (pid, Connection(reduction.recv_handle(self._connection))) if pid else None
+        with _exiting_if_worker_is_gone():
+            self._connection.send(None)
+            pid = self._connection.recv()
+            return (pid, Connection(reduction.recv_handle(self._connection))) if pid else None
 
     def end(self, pid: int) -> str:
         """Have a lane killed. Returns how it died, which may have been earlier."""
-        self._connection.send(pid)
-        return str(self._connection.recv())
+        with _exiting_if_worker_is_gone():
+            self._connection.send(pid)
+            return str(self._connection.recv())
+
+
+@contextlib.contextmanager
+def _exiting_if_worker_is_gone() -> Iterator[None]:
+    """Without its worker a job can deliver nothing, and would only show the user a traceback for each task."""
+    try:
+        yield
+    except (EOFError, ConnectionError):
+        os._exit(1)
 
 
 class LaneSupply:
