@@ -116,6 +116,8 @@ def _attention(
     """Pass one layer's attention on to the pass's `attend`. transformers calls it with [1, heads, tokens, dim]."""
     if attention_mask is not None:
         raise NotImplementedError("its attention uses a mask of its own")
+    if "tercet_attend" not in options:
+        raise NotImplementedError("its layers do not pass options on to their attention")
     by_token = [tensor[0].transpose(0, 1) for tensor in (query, key, value)]
     return options["tercet_attend"](module, *by_token, options)[None], None
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import transformers
 from torch import Tensor
 
 from tercet.errors import first_line
@@ -111,12 +112,23 @@ def _trial(model: CausalLM, own_attention: str) -> Survey:
 
     # transformers' default attention leaves out a cap on the scores.
     set_attention(model, "eager" if any(layer.cap for layer in layers) else own_attention)
-    expected = model(input_ids=upload(sequences[-1][None], device), use_cache=False).logits[0, _TRIAL_TOKENS:]
+    expected = _own_logits(model, upload(sequences[-1], device))[_TRIAL_TOKENS:]
     set_attention(model, IMPLEMENTATION)
     tolerance = _FLOAT32_TOLERANCE if model.dtype == torch.float32 else _HALF_TOLERANCE
     if not relative_error([found], [expected]) < tolerance:  # true for NaN too
         raise NotImplementedError("packing changes its logits")
     return survey
+
+
+def _own_logits(model: CausalLM, tokens: Tensor) -> Tensor:
+    """One sequence's logits by the model's own code, without its warnings about kernels that we will not need."""
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity(logging.ERROR)
+    try:
+        logits: Tensor = model(input_ids=tokens[None], use_cache=False).logits[0]
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+    return logits
 
 
 def _spoil_first_ending(_module: Any, _tokens: Any, embeddings: Tensor) -> None:

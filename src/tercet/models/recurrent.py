@@ -73,14 +73,9 @@ def recurrent_modules(model: CausalLM) -> list[nn.Module]:
 
 
 def has_other_recurrence(model: CausalLM) -> bool:
-    """Whether a model has layers that keep a state by another rule, as Mamba's do."""
-    for module in model.get_decoder().modules():
-        names, namespace = _names_in(module), _forward_of(module).__globals__
-        helpers = [inspect.unwrap(namespace[name]) for name in names if inspect.isfunction(namespace.get(name))]
-        names_below = {name for helper in helpers if inspect.isfunction(helper) for name in helper.__code__.co_names}
-        if _KEEPS_A_STATE in names | names_below and _DELTA_RULE not in names:
-            return True
-    return False
+    """Whether a model's convolutions come with a state that is kept by another rule, as Mamba's do."""
+    files = {inspect.getmodule(_forward_of(module)) for module in recurrent_modules(model)}
+    return any(_KEEPS_A_STATE in inspect.getsource(file) and not hasattr(file, _DELTA_RULE) for file in files if file)
 
 
 def hook(model: CausalLM) -> list[RemovableHandle]:
@@ -143,8 +138,11 @@ def _delta_rule(original: Callable[..., Any], query: Tensor, key: Tensor, value:
     """In place of transformers' delta rule, which takes [1, tokens, heads, dim] and also returns a state."""
     if "tercet_module" not in options:
         return original(query, key, value, **options)
-    if "tercet_recurrence" not in options:  # the model is being compared with: by plain torch, not a rounding kernel
-        return inspect.unwrap(original)(query, key, value, **options)
+    if "tercet_recurrence" not in options:
+        # This is the trial's reference. On a GPU, transformers may take a kernel that is coarser than float32.
+        on_host = options | {name: options[name].cpu() for name in ("g", "beta")}
+        output, state = original(query.cpu(), key.cpu(), value.cpu(), **on_host)
+        return output.to(value.device), state
     if not options.get("use_qk_l2norm_in_kernel") or options["g"].shape != value.shape[:3]:
         raise NotImplementedError("it has another kind of delta rule")
     inputs = DeltaInputs(query[0], key[0], value[0], options["g"][0], options["beta"][0])
