@@ -2,12 +2,13 @@
 
 import asyncio
 
+import numpy as np
 import pytest
 import torch
 
 from support.groups import experience
 from support.learning import backward, batch_of
-from support.models import tiny_model
+from support.models import plain_logprobs, tiny_model
 from tercet.chat import demonstrations
 from tercet.chat.renderer import Chat
 from tercet.data.tasks import TaskReader
@@ -86,6 +87,8 @@ def assert_same_gradients(ours, theirs):
 
 
 PER_SEQUENCE = {"loss_type": "grpo"}
+BOUNDS = {"importance_floor": 0.8, "importance_cap": 1.3}
+TRLS_BOUNDS = {"vllm_importance_sampling_clip_min": 0.8, "vllm_importance_sampling_clip_max": 1.3}
 # Our algorithm, and the same in TRL: its trainer and what differs from its defaults.
 SAME = {
     "TRL's defaults": ({"name": "grpo"}, "GRPO", {}),
@@ -107,7 +110,33 @@ SAME = {
     "cispo": ({"name": "cispo", "clip_high": 0.1}, "GRPO", {"loss_type": "cispo", "epsilon_high": 1.1}),
     "sapo": ({"name": "sapo"}, "GRPO", {"loss_type": "sapo"}),
     "rloo": ({"name": "rloo"}, "RLOO", {}),
+    "off-policy mask": (
+        {"off_policy_mask": 0.01, "sampler_correction": False},
+        "GRPO",
+        {"off_policy_mask_threshold": 0.01, "vllm_importance_sampling_correction": False},
+    ),
+    **{
+        f"{level}_{way}": (
+            {"importance_by_sequence": level == "sequence", "importance_mask": way == "mask"} | BOUNDS,
+            "GRPO",
+            {"vllm_importance_sampling_mode": f"{level}_{way}"} | TRLS_BOUNDS,
+        )
+        for level in ("token", "sequence")
+        for way in ("truncate", "mask")
+    },
 }
+
+
+def add_sampler_error(trainer, inputs, members):
+    """Give both sides the log-probabilities of a sampler that is a little off."""
+    with torch.no_grad():
+        exact = [plain_logprobs(trainer.model, member.tokens, 0.8)[member.prompt_length - 1 :] for member in members]
+    noise = torch.Generator().manual_seed(0)
+    sampled = [logprobs + 0.15 * torch.randn(len(logprobs), generator=noise) for logprobs in exact]
+    for member, logprobs in zip(members, sampled, strict=True):
+        member.logprobs = np.pad(logprobs.numpy(), (member.prompt_length, 0))
+    inputs["sampling_per_token_logps"] = torch.nn.utils.rnn.pad_sequence(sampled, batch_first=True)
+    trainer.use_vllm = True  # TRL corrects only for vLLM
 
 
 @pytest.mark.parametrize("passes", [1, 2], ids=["first update", "later update"])
@@ -144,6 +173,8 @@ def test_gradients_are_trls_on_the_batch_that_it_sampled(project, model_folder, 
         for *pair, reward in zip(real("prompt"), real("completion"), rewards, strict=True)
     ]
     assert len({len(member.tokens) - member.prompt_length for member in members}) > 1
+    if algorithm.keys() & {"importance_mask", "off_policy_mask"}:
+        add_sampler_error(trainer, inputs, members)
     updates = learner.gradients(
         batch_of(config, [Group(members[start : start + 4]) for start in (0, 4, 8)]), metrics := {}
     )
@@ -154,6 +185,7 @@ def test_gradients_are_trls_on_the_batch_that_it_sampled(project, model_folder, 
             nudge(model, 1, 0.01)
         list(updates)
         assert 0 < metrics["actor/outside_clip"] < 1
+        assert 0 < metrics.get("actor/masked", 0.5) < 1
     trainer.compute_loss(trainer.model, inputs).backward()
     assert_same_gradients(*models)
 

@@ -21,7 +21,7 @@ from support.learning import (
     write_checkpoint,
 )
 from support.models import plain_logprobs, save_tiny, tiny_model
-from tercet.config.algorithm import PRESETS, AlgorithmConfig
+from tercet.config.algorithm import PRESETS, UNRECORDED, AlgorithmConfig
 from tercet.errors import TercetError
 from tercet.records.experience import Batch, Group
 from tercet.schedule import learning_rate
@@ -222,6 +222,45 @@ def test_the_sampler_correction_applies_unless_it_is_off(project):
 
     for correction, shift, factor in ((True, math.log(2), 0.5), (True, -5, 2), (False, -5, 1)):
         torch.testing.assert_close(gradient(correction, shift), factor * gradient(True, 0), atol=1e-4, rtol=1e-3)
+
+
+# Each reply has two tokens, and these are their probabilities under the trainer divided by the sampler's.
+RATIOS = [(1.5, 1.5), (2.5, 0.5), (0.25, 1.0), (0.25, 0.5)]
+
+
+@pytest.mark.parametrize(
+    ("settings", "corrections", "masked"),
+    [
+        ({"importance_floor": 0.3}, [(1.5, 1.5), (2, 0.5), (0.3, 1), (0.3, 0.5)], None),
+        ({"importance_mask": True}, [(1.5, 1.5), (0, 0.5), (0.25, 1), (0.25, 0.5)], 1 / 8),
+        ({"importance_by_sequence": True}, [2, 1.25, 0.25, 0.125], None),
+        ({"importance_by_sequence": True, "importance_mask": True, "importance_floor": 0.2}, [0, 1.25, 0.25, 0], 1 / 2),
+        # The last two have mean gaps of 0.69 and 1.04, but only the third has a negative advantage.
+        ({"off_policy_mask": 0.5, "sampler_correction": False}, [1, 1, 0, 1], 1 / 4),
+        ({"off_policy_mask": 0.7, "sampler_correction": False}, [1, 1, 1, 1], 0),
+        ({"off_policy_mask": 0.5, "importance_mask": True}, [(1.5, 1.5), (0, 0.5), 0, (0.25, 0.5)], 3 / 8),
+    ],
+)
+def test_a_gap_to_the_sampler_is_weighted_or_masked(project, settings, corrections, masked):
+    config, learner, model = learner_for(project, settings | {"advantage": "centered"})
+    group = sampled_group(model, [1, 0, 0, 1], lengths=(2, 2, 2, 2))
+    for member, ratios, correction in zip(group.experiences, RATIOS, corrections, strict=True):
+        member.logprobs[-2:] -= np.log(ratios)
+        (-(member.reward - 0.5) * torch.tensor(correction) * chosen(model, member) / 8).sum().backward()
+    metrics = backward(learner, batch_of(config, [group]))
+    assert_same_gradients(learner.policy.model, model)
+    assert metrics.get("actor/masked") == masked
+
+
+def test_a_batch_from_before_the_masks_is_replayed_without_them(project):
+    _, learner, model = learner_for(project, "{importance_mask: true, off_policy_mask: 0.1}")
+    recorded = {key: value for key, value in hyperparameters(project.config()).items() if key not in UNRECORDED}
+    assert "actor/masked" not in backward(learner, Batch(1, [sampled_group(model, [1, 0, 0, 1])], recorded))
+
+
+def test_a_mask_of_importance_weights_needs_them(project):
+    with pytest.raises(TercetError, match=r"`importance_mask` .* needs `sampler_correction: true`"):
+        project.config("algorithm={name: raft, importance_mask: true}")
 
 
 def test_several_updates_use_the_settings_that_the_batch_recorded(project):

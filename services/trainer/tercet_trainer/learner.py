@@ -11,7 +11,7 @@ from functools import partial
 import torch
 
 from tercet.config import Config
-from tercet.config.algorithm import AlgorithmConfig
+from tercet.config.algorithm import UNRECORDED, AlgorithmConfig
 from tercet.models import CausalLM
 from tercet.records.experience import Batch, Experience, Group
 from tercet_trainer.algorithms.base import Algorithm
@@ -195,7 +195,7 @@ def _as_recorded(settings: AlgorithmConfig, hyperparameters: Mapping[str, float]
         if key in hyperparameters:
             kind = type(value)  # a batch holds even counts and switches as floats
             recorded[key] = kind(hyperparameters[key])
-    return settings.model_copy(update=recorded)
+    return settings.model_copy(update=UNRECORDED | recorded)
 
 
 def _updates(groups: list[TrainingGroup], passes: int, minibatches: int, seed: int) -> Iterator[list[TrainingGroup]]:

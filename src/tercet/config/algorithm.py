@@ -38,6 +38,14 @@ PRESETS: dict[str, dict[str, Any]] = {
     "mix": {"sft_weight": 0.1},
 }
 
+# The values that older batches imply by not having recorded a setting.
+UNRECORDED = {
+    "importance_floor": 0.0,
+    "importance_by_sequence": False,
+    "importance_mask": False,
+    "off_policy_mask": 0.0,
+}
+
 
 class AlgorithmConfig(Section):
     """The update rule. The defaults are GRPO's, and [a preset](algorithms.md) replaces some. What you set wins."""
@@ -76,6 +84,23 @@ class AlgorithmConfig(Section):
     )
     importance_cap: float = Field(
         2.0, ge=1, description="The largest importance weight that `algorithm.sampler_correction` gives a token."
+    )
+    importance_floor: float = Field(
+        0.0, ge=0, le=1, description="The smallest importance weight that `algorithm.sampler_correction` gives a token."
+    )
+    importance_by_sequence: bool = Field(
+        False, description="Give all tokens of a sequence one importance weight: the product of their own."
+    )
+    importance_mask: bool = Field(
+        False,
+        description="[Mask](algorithms.md#masking-what-the-sampler-got-wrong) a token or sequence whose importance "
+        "weight is beyond the cap or the floor, instead of cutting the weight off there.",
+    )
+    off_policy_mask: float = Field(
+        0.0,
+        ge=0,
+        description="Mask a sequence with a negative advantage if its tokens' log-probabilities are, on average, more "
+        "than this below the sampler's. 0 switches it off.",
     )
     kl_loss: float = Field(
         0.0,
@@ -179,6 +204,13 @@ class AlgorithmConfig(Section):
     def _has_its_teacher(self) -> Self:
         if (self.advantage == "teacher") != bool(self.teacher):
             raise ValueError("`distill` needs a `teacher`, and no other algorithm takes one")
+        return self
+
+    @model_validator(mode="after")
+    def _has_importance_weights(self) -> Self:
+        for key in ("importance_floor", "importance_by_sequence", "importance_mask"):
+            if getattr(self, key) and not self.sampler_correction:
+                raise ValueError(f"`{key}` changes the importance weights, and needs `sampler_correction: true`")
         return self
 
     @property

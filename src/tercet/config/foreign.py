@@ -63,6 +63,9 @@ _NAMES = {
     "algorithm.clip_high": "epsilon_high clip_ratio_high",
     "algorithm.sampler_correction": "vllm_importance_sampling_correction rollout_is",
     "algorithm.importance_cap": "vllm_importance_sampling_cap vllm_importance_sampling_clip_max rollout_is_threshold",
+    "algorithm.importance_floor": "vllm_importance_sampling_clip_min",
+    "algorithm.importance_mask": "vllm_importance_sampling_mode",
+    "algorithm.off_policy_mask": "off_policy_mask_threshold",
     "algorithm.kl_loss": "beta kl_loss_coef use_kl_loss",
     "algorithm.kl_loss_estimator": "kl_loss_type",
     "algorithm.kl_loss_weighted": "use_bias_correction_kl",
@@ -112,6 +115,8 @@ _UNITS = {
     "min_lr_ratio": "It is a learning rate, not a share of one.",
     "epsilon": "The upper range is `algorithm.clip_high`.",
     "clip_ratio": "The upper range is `algorithm.clip_high`.",
+    "vllm_importance_sampling_mode": "It is true for the modes that end in _mask. For those that begin with "
+    "sequence_, also set `algorithm.importance_by_sequence`.",
     "dataset_text_field": "Have it return that column as `text`.",
 }
 

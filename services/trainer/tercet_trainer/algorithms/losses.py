@@ -76,11 +76,6 @@ BY_NAME = {
 }
 
 
-def importance(old: Tensor, sampler: Tensor, cap: float) -> Tensor:
-    """Each token's weight that corrects for a sampler that is older than the trainer, or rounds in another way."""
-    return (old - sampler).exp().clamp(max=cap)
-
-
 def _clipped_by_sequence(log_ratios: Tensor, tokens: Tokens, settings: AlgorithmConfig) -> Tensor:
     """The clipped loss, given [sequences] log-ratios. A token takes its sequence's, and keeps its own gradient."""
     own_gradient = tokens.logprobs - tokens.logprobs.detach()  # its value is 0

@@ -5,8 +5,8 @@ Each sampled token has an advantage A, and with ratio = exp(logprob - old) its l
     weight * (correction * loss(ratio, A) + kl_loss * KL(policy || reference) - entropy_bonus * entropy)
     correction = min(exp(old - the sampler's logprob), importance_cap)
 
-`loss` comes from losses.py, `weight` from aggregations.py and the KL's estimate from kl.py. What is left to choose is
-the advantage. This file has two ways:
+`loss` comes from losses.py, `weight` from aggregations.py and the KL's estimate from kl.py. sampler_gap.py has the
+other forms of `correction`. What is left to choose is the advantage. This file has two ways:
 
 - `GroupRelative` compares an episode's reward with the others of its group. GRPO has A = (reward - mean) / std, and
   Dr. GRPO, DAPO, GSPO, CISPO, SAPO, RLOO, OPMD and RAFT differ from it only in their parts.
@@ -25,7 +25,7 @@ from torch import Tensor
 
 from tercet.config.algorithm import AlgorithmConfig
 from tercet.records.experience import Group
-from tercet_trainer.algorithms import advantages, losses, parts
+from tercet_trainer.algorithms import advantages, losses, parts, sampler_gap
 from tercet_trainer.algorithms.base import Algorithm
 from tercet_trainer.algorithms.episodes import (
     IMITABLE_ROLES,
@@ -130,11 +130,9 @@ class PolicyGradient(Algorithm):
             end_to_end([experience.old for experience in experiences], device) if self.needs_old else logprobs.detach()
         )
         token_advantages = end_to_end([experience.advantages for experience in experiences], device)
-        loss = self._policy_loss(losses.Tokens(logprobs, old, token_advantages, sequences), settings)
-
+        tokens = losses.Tokens(logprobs, old, token_advantages, sequences)
         sampler = _sampler_logprobs(experiences, old, tally)
-        if settings.sampler_correction:
-            loss = loss * losses.importance(old, sampler, settings.importance_cap)
+        loss = self._corrected(self._policy_loss(tokens, settings), tokens, sampler, tally)
 
         ratio = (logprobs - old).exp()
         if self._has_several_updates:
@@ -149,6 +147,23 @@ class PolicyGradient(Algorithm):
         if settings.entropy_bonus:
             loss = loss - settings.entropy_bonus * scored.entropies
         return loss
+
+    def _corrected(self, loss: Tensor, tokens: losses.Tokens, sampler: Tensor, tally: Tally) -> Tensor:
+        """The policy loss, weighted and masked by its tokens' distance from the sampler's log-probabilities."""
+        settings = self.settings
+        masks = []
+        if settings.sampler_correction:
+            weights, is_outside = sampler_gap.importance(tokens, sampler, settings)
+            loss = loss * weights
+            if settings.importance_mask:
+                masks.append(is_outside)
+        if settings.off_policy_mask:
+            masks.append(sampler_gap.is_off_policy(tokens, sampler, settings))
+        if not masks:
+            return loss
+        is_masked = torch.stack(masks).any(dim=0)
+        tally.note("actor/masked", is_masked)
+        return loss.masked_fill(is_masked, 0)
 
 
 class GroupRelative(PolicyGradient):
