@@ -22,6 +22,7 @@ import torch
 
 from running import resident_bytes
 from step_project import HERE, ON_CPU, ON_GPU, SAMPLES, Work, prepare, prepare_for_gpu
+from step_shapes import SHAPES, prepare_shape
 from tercet.config import load_config
 from tercet.launch.machine import allocator_environment
 from tercet.models.loading import choose_device, choose_dtype
@@ -31,6 +32,7 @@ from tercet.threads import spin_briefly
 # The slower side, the faster one, and the least and the most that their ratio should be.
 CPU_TARGETS = [("TRL", "Tercet", 3.5, math.inf), ("Tercet", "limit", 0, 2), ("Tercet", "Direct", 0, 1.1)]
 CPU_TARGET_GB = 7.0
+SHAPE_TARGET = 2.5  # TRL's time over ours, for each of `SHAPES`
 GPU_TARGET_S = 3.0  # of sampling and training, on an H100 or H200
 
 
@@ -126,6 +128,14 @@ def meets_cpu_targets(rounds: dict[str, list[Round]], seconds: dict[str, list[fl
     return is_met
 
 
+def meets_shape_target(seconds: dict[str, list[float]]) -> bool:
+    if not (seconds["TRL"] and seconds["Tercet"]):
+        return True
+    ratio = ratio_of(seconds["TRL"], seconds["Tercet"])
+    print(f"TRL over Tercet: {ratio:.2f} (target: at least {SHAPE_TARGET:g})")
+    return ratio >= SHAPE_TARGET
+
+
 def meets_gpu_target(rounds: dict[str, list[Round]], seconds: dict[str, list[float]]) -> bool:
     """The target is for the engine and the trainer. A run's `time/rollout` also has the loading of a version."""
     for side in ("Tercet", "Direct"):
@@ -141,7 +151,9 @@ def meets_gpu_target(rounds: dict[str, list[Round]], seconds: dict[str, list[flo
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--gpu", action="store_true", help="a 1.5B model with random weights, which needs 80 GB")
+    model = parser.add_mutually_exclusive_group()
+    model.add_argument("--gpu", action="store_true", help="a 1.5B model with random weights, which needs 80 GB")
+    model.add_argument("--shape", choices=SHAPES, help="a 100M model with random weights, against TRL alone")
     parser.add_argument("--rounds", type=int, help="3 on a CPU and 1 on a GPU")
     parser.add_argument("--steps", type=int, default=2, help="timed steps in a round, after one of warm-up")
     parser.add_argument("--trl", action="append", default=[], metavar="KEY=JSON", help="change a GRPOConfig setting")
@@ -155,13 +167,16 @@ def main() -> None:
 
     work, steps = ON_GPU if arguments.gpu else ON_CPU, arguments.steps + 1
     options = {"TRL": arguments.trl, "Tercet": arguments.tercet, "Direct": arguments.tercet}
-    rounds: dict[str, list[Round]] = {side: [] for side in arguments.only or options}
+    sides = arguments.only or (["TRL", "Tercet"] if arguments.shape else options)
+    rounds: dict[str, list[Round]] = {side: [] for side in sides}
     seconds: defaultdict[str, list[float]] = defaultdict(list)
     with tempfile.TemporaryDirectory() as name:
         folder, enough = Path(name), steps if arguments.gpu else math.inf
         if arguments.gpu:
             prepare_for_gpu(folder, steps + 1)
             torch.cuda.empty_cache()
+        elif arguments.shape:
+            prepare_shape(folder, arguments.shape, steps)
         else:
             prepare(folder, steps)
         for number in range(1, (arguments.rounds or (1 if arguments.gpu else 3)) + 1):
@@ -173,12 +188,15 @@ def main() -> None:
                     f"{result.first_step_s:.0f} s; peak {result.peak_gb:.1f} GB of the host's memory",
                     flush=True,
                 )
-            seconds["limit"].append(limit_seconds(folder, work))
-            print(f"round {number}, the limit: {seconds['limit'][-1]:.2f} s", flush=True)
+            if not arguments.shape:
+                seconds["limit"].append(limit_seconds(folder, work))
+                print(f"round {number}, the limit: {seconds['limit'][-1]:.2f} s", flush=True)
     for side in rounds.keys() - {"TRL"}:
         print(f"{side}'s step: {', '.join(f'{key} {value:.2f} s' for key, value in times_of(rounds[side]).items())}")
     if arguments.gpu:
         sys.exit(not meets_gpu_target(rounds, seconds))
+    if arguments.shape:
+        sys.exit(not meets_shape_target(seconds))
     sys.exit("Tercet" in rounds and not meets_cpu_targets(rounds, seconds))
 
 

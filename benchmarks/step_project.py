@@ -47,8 +47,8 @@ def prepare(folder: Path, steps: int, work: Work = ON_CPU) -> None:
     tokenizer.save_pretrained(folder / "model")
     model.save_pretrained(folder / "model")
     numbers = random.Random(0)
-    prompts = [_word_problem(tokenizer, work.prompt_tokens, numbers) for _ in range(work.prompts * steps)]
-    _write_project(folder, prompts, steps, work)
+    prompts = [word_problem(tokenizer, work.prompt_tokens, numbers) for _ in range(work.prompts * steps)]
+    write_project(folder, [{"prompt": prompt} for prompt in prompts], steps, work)
 
 
 def prepare_for_gpu(folder: Path, steps: int, work: Work = ON_GPU) -> None:
@@ -68,10 +68,10 @@ def prepare_for_gpu(folder: Path, steps: int, work: Work = ON_GPU) -> None:
     prompts = [
         "".join(numbers.choices(string.ascii_letters, k=work.prompt_tokens)) for _ in range(work.prompts * steps)
     ]
-    _write_project(folder, prompts, steps, work)
+    write_project(folder, [{"prompt": prompt} for prompt in prompts], steps, work)
 
 
-def _word_problem(tokenizer: Any, tokens: int, numbers: random.Random) -> list[dict[str, str]]:
+def word_problem(tokenizer: Any, tokens: int, numbers: random.Random) -> list[dict[str, str]]:
     facts = ""
     while True:
         prompt = [{"role": "user", "content": f"{facts}How many are there in all? Explain each step."}]
@@ -81,8 +81,8 @@ def _word_problem(tokenizer: Any, tokens: int, numbers: random.Random) -> list[d
         facts += f"{numbers.randint(10, 99)} {fruit} are in box {numbers.randint(1, 9)}. "
 
 
-def _write_project(folder: Path, prompts: list[Any], steps: int, work: Work) -> None:
-    (folder / "tasks.jsonl").write_text("".join(json.dumps({"prompt": prompt}) + "\n" for prompt in prompts))
+def write_project(folder: Path, rows: list[dict[str, Any]], steps: int, work: Work) -> None:
+    (folder / "tasks.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     config = {
         "run_dir": "unused",
         "steps": steps,

@@ -6,12 +6,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from datasets import Dataset
-from transformers import TrainerCallback
+from datasets import Dataset, Image
+from transformers import AutoConfig, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
 from step_reward import spread
 from tercet.config import load_config
+from tercet.models import towers
 from tercet.models.loading import choose_device, choose_dtype
 
 GPU_PASSES = 8  # with fewer, its logits do not fit in 80 GB
@@ -58,8 +59,15 @@ def main(project: Path, out: Path, changes: list[str]) -> None:
     } | {key: json.loads(value) for key, _, value in (change.partition("=") for change in changes)}
     assert config.tasks.path
     tasks = Dataset.from_list([json.loads(line) for line in config.tasks.path.read_text().splitlines()])
+    if "image" in tasks.column_names:
+        tasks = tasks.cast_column("image", Image())
+        # Random weights now and then draw the image's placeholder, for which the model would find no picture.
+        placeholder = AutoConfig.from_pretrained(config.model.path).image_token_id
+        settings["generation_kwargs"] = {"suppress_tokens": [placeholder]}
     callbacks = [WriteMetrics(out / "metrics.jsonl")]
-    GRPOTrainer(config.model.path, spread, GRPOConfig(**settings), tasks, callbacks=callbacks).train()
+    trainer = GRPOTrainer(config.model.path, spread, GRPOConfig(**settings), tasks, callbacks=callbacks)
+    towers.freeze(trainer.model, freeze_vision=config.model.freeze_vision)  # as on our side
+    trainer.train()
 
 
 if __name__ == "__main__":
