@@ -48,7 +48,10 @@ def test_a_run_learns_through_a_server_that_sleeps_gets_deltas_and_does_not_outl
     assert len(started) > 1 and not any(map(alive, started)) and not list(project.run_dir.glob(".tercet-scratch*"))
 
 
-def test_a_multimodal_model_trains_an_adapter_whose_names_vllm_would_ignore_and_outlives_a_kill(project, tmp_path):
+@pytest.mark.parametrize("has_tower", [True, False], ids=["as its own class", "under names that vLLM would ignore"])
+def test_a_multimodal_model_trains_an_adapter_and_outlives_a_kill(project, tmp_path, has_tower):
+    if not has_tower:
+        (project.run_dir / "tokenizer").mkdir(parents=True)  # as in a run from before towers were kept
     model = {"path": str(vllm.save_multimodal(tmp_path / "qwen", "qwen3_5")), "lora": {"rank": 4}}
     rollout = {"engine": "vllm", "vllm": vllm.SETTINGS | {"sleep": True}, "samples": 8, "max_new_tokens": 6}
     project.set(model=model | {"dtype": "bfloat16", "device": "cpu"}, rollout=rollout, steps=16)
@@ -63,7 +66,8 @@ def test_a_multimodal_model_trains_an_adapter_whose_names_vllm_would_ignore_and_
     lines, log = project.metrics(), (project.run_dir / "logs/explorer.log").read_text()
     assert max(line["actor/logprob_gap"] for line in lines) < 0.05
     assert lines[-1]["rollout/reward"] > lines[0]["rollout/reward"] + 0.2
-    assert log.count("INFO Starting vLLM at") == log.count("applies the adapter once it is renamed") == 2
+    assert log.count("INFO Starting vLLM at") == log.count("applies the adapter") == 2
+    assert has_tower or log.count("applies the adapter once it is renamed") == 2
 
 
 def test_the_documented_install_resolves(project):
