@@ -155,6 +155,18 @@ def test_an_adapter_that_was_made_without_the_tower_still_attaches(project, tmp_
     assert_same_policy(lora.load_adapter(in_an_engine, adapter), expected)
 
 
+def test_missing_weights_are_named_and_a_checkpoint_without_most_is_refused(project, tmp_path, caplog):
+    base = save_tiny(tmp_path / "base", "qwen3")
+    config, tensors = project.config(f"model.path={base}"), tensors_in(base)
+    head = {"lm_head.weight": tensors.pop("lm_head.weight").clone()}
+    save_file({name: tensor.clone() for name, tensor in tensors.items()}, base / "model.safetensors")
+    load_base(config)
+    assert "lacks 1 of the weights of Qwen3ForCausalLM, such as lm_head.weight" in caplog.text
+    save_file(head, base / "model.safetensors")
+    with pytest.raises(TercetError, match=f"lacks {len(tensors)} of the weights"):
+        load_base(config)
+
+
 def mark_as_quantized(folder, **settings):
     description = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(description | {"quantization_config": settings}))

@@ -24,6 +24,7 @@ def auto_class(settings: Any, *, trust_remote_code: bool, text_only: bool = Fals
     `AutoModelForCausalLM` alone would drop the tower of some, such as Qwen3.5, and refuse others, such as Mistral 3.
     With `text_only`, a tower is dropped wherever it would do so.
     """
+    _check_trainable(settings)
     own_code = getattr(settings, "auto_map", {}) if trust_remote_code else {}
     causal_name = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(settings.model_type)
     is_saved_as_causal = causal_name in (settings.architectures or ())
@@ -33,6 +34,15 @@ def auto_class(settings: Any, *, trust_remote_code: bool, text_only: bool = Fals
     if sees_images or "AutoModelForImageTextToText" in own_code:
         return transformers.AutoModelForImageTextToText
     return transformers.AutoModelForCausalLM
+
+
+def _check_trainable(settings: Any) -> None:
+    """Raise ValueError for a model that transformers would build as a causal one, but that cannot be trained as one."""
+    if settings.model_type == "reformer":
+        raise ValueError("its reversible layers have a gradient only with dropout on.")
+    is_encoder = settings.model_type in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
+    if is_encoder and not getattr(settings, "is_decoder", True) and not getattr(settings, "causal", False):
+        raise ValueError(f"it is a {settings.model_type} encoder, in which each token also sees those after it.")
 
 
 def on_meta_device(source: str, revision: str | None, *, trust_remote_code: bool, text_only: bool = False) -> CausalLM:

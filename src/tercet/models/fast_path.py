@@ -12,6 +12,7 @@ from tercet.errors import first_line
 from tercet.models import CausalLM, head, recurrent, routing
 from tercet.models.attention import IMPLEMENTATION, AttentionLayer, attention_of, run_layers, set_attention
 from tercet.models.loading import layer_configs, vocab_size
+from tercet.models.plain_path import check_causal
 from tercet.models.speedups import relative_error
 from tercet.models.survey import Survey
 from tercet.models.transfers import upload
@@ -33,6 +34,7 @@ def use_fast_path(model: CausalLM) -> bool:
     """Switch the model to our attention if that reproduces it exactly. Otherwise say why not, and leave it alone."""
     obstacle = foreseen_obstacle(model) or _try_fast_path(model)
     if obstacle:
+        check_causal(model)
         log.warning(
             "%s runs with its own attention and shares no prompts between replies, which is exact but slower: %s.",
             type(model).__name__,

@@ -1,7 +1,8 @@
 """Load a model on the right device, in the right precision."""
 
+import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any, Literal
@@ -14,6 +15,8 @@ from tercet.errors import TercetError, first_line
 from tercet.models import CausalLM, classes, lora, quantization, shards, towers
 from tercet.models.source import base_and_adapter, base_revision
 from tercet.models.towers import towers_of as towers_of
+
+log = logging.getLogger(__name__)
 
 _ALL_THREADS = torch.get_num_threads()
 
@@ -140,21 +143,35 @@ def _load_weights(
             blank = classes.on_meta_device(source, revision, trust_remote_code=trust, text_only=text_only)
             options = quantization.loading_options(blank, device)
         with reading:
-            model: CausalLM = auto.from_pretrained(
+            model, report = auto.from_pretrained(
                 source,
                 config=settings,
                 revision=revision,
                 dtype=dtype,
                 trust_remote_code=trust,
                 use_kernels=False,  # or transformers would fetch code from the Hub
+                output_loading_info=True,
                 **options,
             )
     except (OSError, ValueError, ImportError) as error:
         raise TercetError(f"The model {source} cannot be loaded as a decoder: {first_line(error)}") from None
+    _check_complete(model, source, report["missing_keys"])
     if quantize:
         quantization.make_trainable(model, dtype)
         return model
     return model.to(device)
+
+
+def _check_complete(model: CausalLM, source: str, missing: Collection[str]) -> None:
+    """Say so if a checkpoint lacks weights, which transformers then draws at random. Raises if it lacks most."""
+    if not missing:
+        return
+    in_towers = tuple(f"{name}." for name in towers.towers_of(model))
+    language = {name for name, _ in model.named_parameters() if not name.startswith(in_towers)}
+    lack = f"{source} lacks {len(missing)} of the weights of {type(model).__name__}, such as {min(missing)}"
+    if len(language.intersection(missing)) > len(language) / 2:
+        raise TercetError(f"The model {lack}.")
+    log.warning("The model %s. They begin as random numbers.", lack)
 
 
 def layers_of(model: CausalLM) -> list[torch.nn.Module]:

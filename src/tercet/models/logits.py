@@ -1,6 +1,7 @@
 """A model's own forward pass, which makes the logits of some positions only."""
 
 import inspect
+from contextlib import nullcontext
 from typing import Any
 
 from torch import Tensor
@@ -18,17 +19,18 @@ def forward_at(model: CausalLM, positions: Tensor | None, **inputs: Any) -> tupl
         return output.logits, output
 
     wanted = slice(-1, None) if positions is None else positions
+    output_layer = model.get_output_embeddings()
     is_narrowed = False
 
     def narrow(head: Any, arguments: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         nonlocal is_narrowed
         is_narrowed = True
-        hidden, *others = arguments  # [rows, tokens, hidden]
-        return hidden[:, wanted], *others
+        hidden, *others = arguments  # [rows, ..., tokens, hidden]
+        return hidden[..., wanted, :], *others
 
-    with model.get_output_embeddings().register_forward_pre_hook(narrow):
+    with output_layer.register_forward_pre_hook(narrow) if output_layer else nullcontext():
         output = model(**inputs)
     if is_narrowed:
         return output.logits, output
-    # The model has used its output layer's weight without calling the layer.
+    # The model names no output layer, or has used its weight without calling it.
     return output.logits[:, wanted], output

@@ -31,6 +31,7 @@ def experts_of(model: CausalLM) -> list[nn.Module]:
 
 def latest_codes(experts: list[Any], positions: Tensor) -> Tensor:
     """The code of each token of the latest pass: [tokens]. `positions` are the tokens' own, in their sequences."""
+    experts = [module for module in experts if module.tercet_choice is not None]  # some are for images alone
     most = max(module.tercet_choice.shape[1] for module in experts)
     choices = torch.stack([_widened(module.tercet_choice, most) for module in experts])  # [layers, tokens, chosen]
     tokens = torch.arange(len(positions), device=positions.device)

@@ -72,7 +72,7 @@ def _add_file(folder: Path, wanted: dict[str, Path]) -> None:
 
 
 def _file_of_each_tensor(folder: Path) -> dict[str, Path]:
-    files = {}
+    files: dict[str, Path] = {}
     for file in sorted(folder.glob("model*.safetensors")):
         with safe_open(file, "numpy") as opened:
             files |= dict.fromkeys(opened.keys(), file)

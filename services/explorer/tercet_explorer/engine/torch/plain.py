@@ -12,13 +12,13 @@ from tercet.images.pictures import ImageError
 from tercet.models import CausalLM
 from tercet.models.logits import forward_at
 from tercet.models.memory import EngineSizes
+from tercet.models.plain_path import cache_in, has_working_cache
 from tercet.models.transfers import Download, upload
 from tercet.models.trees import Ints
 from tercet.models.vision import PLAIN_PATH_IS_BLIND, ImageSpan
 from tercet_explorer.engine.torch.decoder import Pass, Seating
 from tercet_explorer.engine.torch.sampler import sample
 
-_CACHE_KEYWORDS = ("cache", "past_key_values", "cache_params", "state")
 # A prompt cannot be computed in parts here, so a long one is computed for fewer rows at once.
 _PREFILLS_AT_ONCE = 16
 
@@ -32,6 +32,7 @@ class _Cohort:
     reserved: int  # tokens of the cache's budget
     running: int  # rows that have not left
     cache: dict[str, Any] = field(default_factory=dict)  # under the keyword that this model uses for it
+    ids: Tensor | None = None  # [rows, tokens] of its last pass
 
 
 class PlainDecoder:
@@ -44,6 +45,7 @@ class PlainDecoder:
 
     def __init__(self, model: CausalLM, sizes: EngineSizes) -> None:
         self._model, self.sizes = model, sizes
+        self._uses_cache = has_working_cache(model)
         self._last_tokens = torch.zeros(sizes.rows, dtype=torch.int64, device=model.device)
         self._cohort_of: dict[int, _Cohort] = {}
         self._reserved = 0
@@ -92,13 +94,12 @@ class PlainDecoder:
 
     def _forward(self, cohort: _Cohort) -> Tensor:
         """The next logits: [the cohort's rows, vocabulary]. A row that has left is still fed, and ignored."""
-        if cohort.cache:
-            ids = self._last_tokens[upload(cohort.rows, self._model.device), None]
+        if cohort.ids is None:
+            cohort.ids = upload(np.tile(cohort.tokens, (len(cohort.rows), 1)), self._model.device)
         else:
-            ids = upload(np.tile(cohort.tokens, (len(cohort.rows), 1)), self._model.device)
-        logits, output = forward_at(self._model, None, input_ids=ids, use_cache=True, **cohort.cache)
-        keywords = [keyword for keyword in _CACHE_KEYWORDS if keyword in output]
-        if not keywords:
-            raise NotImplementedError(f"{type(self._model).__name__} returns no cache to decode from")
-        cohort.cache = {keywords[0]: output[keywords[0]]}
+            newest = self._last_tokens[upload(cohort.rows, self._model.device), None]
+            cohort.ids = newest if self._uses_cache else torch.cat([cohort.ids, newest], dim=1)
+        logits, output = forward_at(self._model, None, input_ids=cohort.ids, use_cache=self._uses_cache, **cohort.cache)
+        if self._uses_cache:
+            cohort.cache = cache_in(output)
         return logits[:, -1].clone()
