@@ -1,3 +1,4 @@
+import functools
 import os
 import subprocess
 from contextlib import closing
@@ -19,6 +20,14 @@ def model_folder(tmp_path_factory):
     from support.models import save_tiny
 
     return save_tiny(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(scope="session")
+def seeing_folder(tmp_path_factory):
+    """Gives the folder of a tiny model that sees images, by its name."""
+    from support.vision import save_seeing
+
+    return functools.cache(lambda name="gemma3": save_seeing(tmp_path_factory.mktemp(name), name))
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ if TYPE_CHECKING:
     from tercet.clients.buffer import AsyncBufferReader, AsyncBufferWriter, BufferReader, BufferWriter, EndOfDataError
     from tercet.clients.serve import AsyncClient, Client
     from tercet.errors import TercetError
-    from tercet.records.experience import Batch, Experience, Group
+    from tercet.records.experience import Batch, Experience, Group, PlacedImage
     from tercet.tools.leaks.finder import Suspect, check_memory_leaks
     from tercet.workflows.environments import GymEnvironment
     from tercet.workflows.episodes import Episode, Model, PromptTooLongError, Task
@@ -27,6 +27,7 @@ __all__ = [
     "Group",
     "GymEnvironment",
     "Model",
+    "PlacedImage",
     "PromptTooLongError",
     "Suspect",
     "Task",
@@ -38,7 +39,7 @@ _MODULES = {
     "clients.buffer": ("AsyncBufferReader", "AsyncBufferWriter", "BufferReader", "BufferWriter", "EndOfDataError"),
     "clients.serve": ("AsyncClient", "Client"),
     "errors": ("TercetError",),
-    "records.experience": ("Batch", "Experience", "Group"),
+    "records.experience": ("Batch", "Experience", "Group", "PlacedImage"),
     "tools.leaks.finder": ("Suspect", "check_memory_leaks"),
     "workflows.environments": ("GymEnvironment",),
     "workflows.episodes": ("Episode", "Model", "PromptTooLongError", "Task"),

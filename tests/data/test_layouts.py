@@ -297,10 +297,10 @@ def test_a_file_of_one_conversation_is_one_row(tmp_path):
         {"prompt": [Q | {"images": ["a.jpg"]}]},
     ],
 )
-def test_an_image_a_sound_or_a_video_is_refused(reader, columns):
+def test_a_sound_a_video_or_an_image_for_a_text_model_is_refused(reader, columns):
     row = {"prompt": "q", "completion": "a"} | columns
     for read in (reader().prepare, reader("algorithm=sft").demonstrations):
-        with pytest.raises(TercetError, match=r"image, sound or video.*only text"):
+        with pytest.raises(TercetError, match=r"holds an image, and .* reads only text|holds sound or video"):
             read(row)
 
 

@@ -1,5 +1,6 @@
 """Tiny models that see images, with their real processors, and pictures to show them."""
 
+import base64
 import io
 import random
 
@@ -160,3 +161,15 @@ def _idefics3(text):
 
 
 _SETTINGS = {"qwen3_5": _qwen3_5, "gemma3": _gemma3, "idefics3": _idefics3}
+
+
+def as_url(data):
+    return f"data:image/png;base64,{base64.b64encode(data).decode()}"
+
+
+def image_part(data):
+    return {"type": "image_url", "image_url": {"url": as_url(data)}}
+
+
+def text_part(text):
+    return {"type": "text", "text": text}

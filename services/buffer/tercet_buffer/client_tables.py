@@ -1,16 +1,21 @@
 """The tables as clients use them. Each method is one transaction; none blocks or touches a socket."""
 
 import itertools
+import time
 from collections import Counter
 from collections.abc import Sequence
 
 from tercet.config import BufferOnlyConfig, Config
+from tercet.images.files import digests_in
 from tercet.records import wire
+from tercet_buffer.db import images
 from tercet_buffer.db.store import Store
-from tercet_buffer.run import retention
+from tercet_buffer.run import assignments, retention
 from tercet_buffer.tables import holds, stored
 from tercet_buffer.tables.admission import Admission
 from tercet_buffer.tables.sampling import Sampler
+
+IMAGE_GRACE_S = 60.0  # for which an image that nothing names is kept
 
 
 class OutOfRangeError(Exception):
@@ -21,6 +26,7 @@ class ClientTables:
     def __init__(self, config: Config | BufferOnlyConfig, store: Store, admission: Admission) -> None:
         self._config, self._store, self._admission = config.buffer, store, admission
         self._trimmed_at = -1  # the store's count of commits after the last trim
+        self._started_at = time.time()
         with store.writing() as db:
             holds.extend_all(db)
 
@@ -47,6 +53,14 @@ class ClientTables:
             for number, size in sizes.items():
                 outcomes[number] = sum(itertools.islice(are_new, size))
         return outcomes
+
+    def put_image(self, digest: str, data: bytes) -> bool:
+        """Store a file that has been checked, or without `data` renew one. Returns whether it is stored."""
+        with self._store.writing() as db:
+            if not data:
+                return images.renew(db, digest)
+            images.add(db, {digest: data})
+            return True
 
     def acquire(self, table: str, writer: str, ttl_s: float) -> int:
         """Take or renew a writer's hold on a table. Returns how many hold it."""
@@ -90,7 +104,7 @@ class ClientTables:
             stored.acknowledge(db, reader, number)
 
     def maintain(self) -> None:
-        """Release expired holds, and apply `buffer.retention`. Call it about once a second.
+        """Release expired holds, apply `buffer.retention`, and delete unused images. Call it about once a second.
 
         It writes, and so wakes blocked readers, only if there is something to do.
         """
@@ -104,11 +118,28 @@ class ClientTables:
                 if self._config.retention is not None:
                     retention.trim(db, self._config.retention)
             self._trimmed_at = self._store.commits
+        self._sweep_images()
+
+    def _sweep_images(self) -> None:
+        """Delete the images that nothing names, unless work that is under way may yet name them."""
+        horizon = time.time() - IMAGE_GRACE_S
+        if horizon < self._started_at:  # a writer may have waited for this buffer to start
+            return
+        with self._store.reading() as db:
+            candidates = images.touched_before(db, horizon)
+            if candidates and (leased_at := assignments.oldest_lease_time(db)):
+                candidates = images.touched_before(db, min(horizon, leased_at - IMAGE_GRACE_S))
+        if candidates:
+            with self._store.writing() as db:
+                images.sweep(db, candidates)
 
     def _decode(self, index: int, payload: bytes) -> stored.Decoded:
         try:
             group = self._admission.decode(payload)
             self._admission.check_unassigned(group)
+            if digests_in([group]):
+                with self._store.reading() as db:
+                    self._admission.check_images(db, group)
         except wire.MalformedError as error:
             raise wire.MalformedError(f"group {index}: {error}") from None
         return group, payload

@@ -7,12 +7,13 @@ from typing import NamedTuple, Self
 import sqlalchemy as sa
 
 from tercet.config import BufferOnlyConfig, Config
+from tercet.images import files
 from tercet.records import wire
 from tercet.records.experience import EVAL_TABLE, TRAIN_TABLE, Batch, Group
 from tercet.v1.buffer_pb2 import GetStatusResponse
 from tercet.v1.common_pb2 import Snapshot
 from tercet.v1.tables_pb2 import TableCounts
-from tercet_buffer.db import counters, schema
+from tercet_buffer.db import counters, images, schema
 from tercet_buffer.db.store import Store
 from tercet_buffer.run import assignments, metrics, resume, retention, scorings, snapshots
 from tercet_buffer.run.status import count_tables, read_status
@@ -158,13 +159,19 @@ class LedgerReader:
         with self._store.reading() as db:
             return _group(db, serial)
 
+    def image(self, digest: str) -> bytes | None:
+        """An image's file. None if it has been deleted."""
+        with self._store.reading() as db:
+            return images.load(db, digest)
+
     def batch(self, number: int) -> Batch | None:
-        """A batch as the trainer got it. None if it is not in the ledger."""
+        """A batch as the trainer got it, with its images' files. None if it is not in the ledger."""
         with self._store.reading() as db:
             hyperparameters = stored.batch_hyperparameters(db, stored.TRAINER, number)
             if hyperparameters is None:
                 return None
             groups = [stored.load_group(db, serial) for serial in _members(db, number)]
+            files.attach(groups, images.load_all(db, files.digests_in(groups)))
         return Batch(number, groups, hyperparameters)
 
     def forgotten_batches(self) -> int:

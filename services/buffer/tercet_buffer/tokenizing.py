@@ -10,14 +10,17 @@ from tercet import run_folder
 from tercet.chat import demonstrations
 from tercet.chat.renderer import Chat
 from tercet.config import Config
+from tercet.data.row_images import row_of
 from tercet.data.tasks import TaskReader
 from tercet.errors import TercetError
+from tercet.images.files import Files
 from tercet.models.source import model_limits
 from tercet.net.service import SerialThread
 from tercet.net.streams import Fields, Setback
 from tercet.records import wire
 from tercet.v1.buffer_pb2 import Assignment
 from tercet_buffer.calls import Calls
+from tercet_buffer.db import images
 from tercet_buffer.run.ledger import Ledger
 
 _ROWS_AT_A_TIME = 64
@@ -39,7 +42,13 @@ async def tokenize_rows(config: Config, calls: Calls, ledger: Ledger) -> None:
             except TercetError as error:
                 await calls.run(ledger.fail, str(error))
                 return
-        await calls.run(ledger.receive, await thread(tokenizer.outcomes, rows))
+        files = await calls.read(images.load_all, _images_named_by(rows))
+        await calls.run(ledger.receive, await thread(tokenizer.outcomes, rows, files))
+
+
+def _images_named_by(rows: Sequence[Assignment]) -> set[str]:
+    tasks = (json.loads(row.task_json) for row in rows if '"images"' in row.task_json)
+    return {digest for task in tasks for digest in task.get("images", ())}
 
 
 class RowTokenizer:
@@ -51,16 +60,18 @@ class RowTokenizer:
         self._chat = Chat(config, config.run_dir / run_folder.TOKENIZER)
         self._context = model_limits(config.model).context
 
-    def outcomes(self, rows: Sequence[Assignment]) -> dict[bytes, Fields]:
-        """By an id, which names the entry if it goes to the dead letters."""
-        return {f"row-{row.id}".encode(): self._outcome(row) | {b"lease": row.lease.encode()} for row in rows}
+    def outcomes(self, rows: Sequence[Assignment], files: Files | None = None) -> dict[bytes, Fields]:
+        """By an id, which names the entry if it goes to the dead letters. `files` are the rows' images."""
+        return {
+            f"row-{row.id}".encode(): self._outcome(row, files or {}) | {b"lease": row.lease.encode()} for row in rows
+        }
 
-    def _outcome(self, assignment: Assignment) -> Fields:
+    def _outcome(self, assignment: Assignment, files: Files) -> Fields:
         task = json.loads(assignment.task_json)
         reader = self._readers[task["set"]]
         reason = "bad_task"
         try:
-            row = reader.demonstrations(task["row"])
+            row = reader.demonstrations(row_of(task, files))
             reason = "bad_prompt"
             group = demonstrations.to_group(self._chat, self._context, row, reader.source.system)
             group.id, group.task_id = assignment.id, task["id"]

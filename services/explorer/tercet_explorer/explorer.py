@@ -9,12 +9,15 @@ import grpc
 from prometheus_client import Gauge
 
 from tercet.chat import demonstrations
+from tercet.clients.images import LedgerImages
 from tercet.config import Config
 from tercet.errors import TercetError
+from tercet.images.pictures import ImageError
 from tercet.net import rpc
 from tercet.net.service import Addresses, until_first_ends
-from tercet.v1 import explorer_pb2, explorer_pb2_grpc
+from tercet.v1 import explorer_pb2, explorer_pb2_grpc, tables_pb2
 from tercet.v1.buffer_pb2_grpc import BufferServiceStub
+from tercet.v1.tables_pb2_grpc import TableServiceStub
 from tercet.weights.roads import Versions
 from tercet_explorer.claims import Claims
 from tercet_explorer.engine.base import LengthLimitError, WrongVersionError
@@ -36,7 +39,7 @@ class Explorer(ServeCalls, explorer_pb2_grpc.ExplorerServiceServicer):
         self._config, self._listen = config, addresses.listen
         ledger = BufferServiceStub(buffer)
         versions = Versions(config, partial(fetch, addresses.buffer))
-        self._engines = Engines(config, versions, ledger)
+        self._engines = Engines(config, versions, ledger, LedgerImages(TableServiceStub(buffer)))
         loader = Loader(self._engines, versions, addresses.buffer)
         self._generation = Generation(config, self._engines)
         self._endpoint = None
@@ -87,6 +90,12 @@ class Explorer(ServeCalls, explorer_pb2_grpc.ExplorerServiceServicer):
     ) -> explorer_pb2.TokenizeResponse:
         async with self._loaded(context):
             return await self._generation.tokenize(request)
+
+    async def GetImage(self, request: tables_pb2.GetImageRequest, context: rpc.Context) -> tables_pb2.GetImageResponse:
+        try:
+            return tables_pb2.GetImageResponse(data=await self._engines.images.get(request.digest))
+        except ImageError as error:
+            await context.abort(grpc.StatusCode.NOT_FOUND, str(error)[: rpc.MAX_DETAIL_CHARS])
 
     @asynccontextmanager
     async def _loaded(self, context: rpc.Context) -> AsyncIterator[None]:

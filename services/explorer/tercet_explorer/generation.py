@@ -1,5 +1,6 @@
 """What a workflow asks of the explorer: replies to a prompt, or the next turn of a conversation."""
 
+import asyncio
 import json
 from collections.abc import Sequence
 from contextlib import aclosing
@@ -11,6 +12,8 @@ from tercet.config import Config
 from tercet.config.base import MAX_SAMPLES, MAX_TEMPERATURE, MIN_TEMPERATURE
 from tercet.data.shards import MAX_ROW_CHARS
 from tercet.data.tasks import Demonstration
+from tercet.images import pictures
+from tercet.images.files import Files
 from tercet.records import wire
 from tercet.v1 import explorer_pb2
 from tercet.v1.common_pb2 import Sampling
@@ -36,6 +39,7 @@ class Generation:
     async def converse(self, request: explorer_pb2.ConverseRequest) -> explorer_pb2.ConverseResponse:
         """Answer a request in OpenAI's JSON, with the assignment's sampling settings in place of its own."""
         _check_sampling(request.sampling)
+        await self._store(request.images)
         body = request.body_json
         exchange = await without_blocking(lambda: openai.Exchange(openai.parse_either(body), self._model), len(body))
         query = _with_sampling(exchange.query, request.sampling)
@@ -55,10 +59,11 @@ class Generation:
         sampling, chat = request.sampling, self._engines.chat
         _check_sampling(sampling)
         assert chat
+        await self._store(request.images)
         prompt = await self._engines.tokenizer_thread(_rendered, chat, self._engines.context, request)
         check_prompt_length(prompt.tokens, request.max_prompt_tokens)
         sampled = Request(prompt.tokens, sampling.samples, sampling.max_new_tokens, sampling.temperature, sampling.seed)
-        sampled.urgent = request.urgent
+        sampled.urgent, sampled.images = request.urgent, prompt.images
         finders = await self._sample(chat, sampled, _version(request))
         replies = [_reply(chat, prompt, reply, finder) for reply, finder in zip(sampled.replies, finders, strict=True)]
         return explorer_pb2.GenerateResponse(
@@ -67,14 +72,21 @@ class Generation:
             version=sampled.version,
             prefilled_tokens=sampled.prefilled_tokens,
             cached_tokens=sampled.cached_tokens,
+            images=wire.image_messages(prompt.images),
         )
 
     async def tokenize(self, request: explorer_pb2.TokenizeRequest) -> explorer_pb2.TokenizeResponse:
         """Turn given replies into a group."""
         chat = self._engines.chat
         assert chat
+        await self._store(request.images)
         group = await self._engines.tokenizer_thread(_demonstrated, chat, self._engines.context, request.row_json)
         return explorer_pb2.TokenizeResponse(group=group)
+
+    async def _store(self, images: Sequence[bytes]) -> None:
+        """Put the files that have come with a request in the ledger."""
+        if images:
+            await self._engines.images.put(await asyncio.to_thread(_by_digest, images))
 
     async def _sample(self, chat: Chat, request: Request, version: int | None) -> list[StopFinder]:
         """Fill in a request's replies. Returns what says, for each, where it ends."""
@@ -113,12 +125,17 @@ class _EpisodeRecords:
                 return Completion(prompt_tokens=completion.prompt_tokens, choices=[reply], engine=completion.engine)
         return None
 
-    async def record(self, completion: Completion) -> None:
+    async def record(self, completion: Completion, images: Files) -> None:
         self.latest = completion
 
     def _check_ids(self, tokens: Sequence[int]) -> None:
         if not 0 < len(tokens) <= self._context or min(tokens) < 0:
             raise ValueError("an earlier completion's prompt and replies should be token ids that fit in the context")
+
+
+def _by_digest(images: Sequence[bytes]) -> dict[str, bytes]:
+    pictures.check_totals(images)
+    return {pictures.digest_of(data): data for data in images}
 
 
 def _version(request: explorer_pb2.GenerateRequest | explorer_pb2.ConverseRequest) -> int | None:
@@ -147,6 +164,7 @@ def _reply(chat: Chat, prompt: RenderedPrompt, reply: Reply, finder: StopFinder)
     return explorer_pb2.Reply(
         tokens=tokens,
         logprobs=reply.logprobs[: finder.cleared],
+        routes=reply.routes_of_first(len(tokens)),
         text=parsed.content,
         finish_reason="stop" if finder.has_stopped else reply.finish_reason or "",
         reasoning_content=parsed.reasoning,
@@ -155,7 +173,7 @@ def _reply(chat: Chat, prompt: RenderedPrompt, reply: Reply, finder: StopFinder)
 
 
 def _rendered(chat: Chat, context: int, request: explorer_pb2.GenerateRequest) -> RenderedPrompt:
-    size = request.ByteSize()
+    size = request.ByteSize() - sum(map(len, request.images))
     if size > MAX_ROW_CHARS:
         raise LengthLimitError(f"the prompt is larger than {MAX_ROW_CHARS:,} bytes")
     tools = read_json(request.tools_json or "null", name="tools_json")

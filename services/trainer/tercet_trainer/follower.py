@@ -5,10 +5,11 @@ import gc
 import torch
 
 from tercet.config import Config
+from tercet.images.files import Files, attach
 from tercet.models import memory
 from tercet.models.loading import choose_device, share_threads
 from tercet.records import wire
-from tercet.records.experience import Batch
+from tercet.records.experience import Batch, Group
 from tercet_trainer.learner import Learner
 from tercet_trainer.parallel import ranks
 from tercet_trainer.policy import load_base
@@ -49,12 +50,12 @@ def follow(config: Config) -> None:
     rank = Rank(config)
     while True:
         match ranks.next_order():
-            case ["step", number, groups, hyperparameters]:
-                rank.learner.step(Batch(number, [wire.decode_group(group) for group in groups], hyperparameters))
+            case ["step", number, groups, images, hyperparameters]:
+                rank.learner.step(Batch(number, _decoded(groups, images), hyperparameters))
             case ["gap", group]:
                 rank.learner.gap_to(wire.decode_group(group).experiences)
-            case ["likelihoods", groups, of_reference]:
-                rank.learner.log_likelihoods([wire.decode_group(group) for group in groups], of_reference=of_reference)
+            case ["likelihoods", groups, images, of_reference]:
+                rank.learner.log_likelihoods(_decoded(groups, images), of_reference=of_reference)
             case ["publish"]:
                 rank.learner.policy.saved.contribute()
                 rank.make_room_for_sampling()
@@ -64,3 +65,9 @@ def follow(config: Config) -> None:
                 checkpoints.load(rank.learner.policy, config.run_dir / folder)
             case ["start over"]:
                 rank.start_over()
+
+
+def _decoded(payloads: list[bytes], images: Files) -> list[Group]:
+    groups = [wire.decode_group(payload) for payload in payloads]
+    attach(groups, images)
+    return groups

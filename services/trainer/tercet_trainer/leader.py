@@ -9,6 +9,7 @@ import torch
 
 from tercet.config import Config
 from tercet.errors import TercetError
+from tercet.images.files import files_in
 from tercet.records import wire
 from tercet.records.experience import Batch, Experience, Group
 from tercet.v1.common_pb2 import Snapshot
@@ -55,7 +56,7 @@ class Leader:
         """Make one step, and return its metrics."""
         if ranks.count() > 1:
             groups = [wire.encode_group(group) for group in batch.groups]
-            ranks.order("step", batch.number, groups, batch.hyperparameters)
+            ranks.order("step", batch.number, groups, files_in(batch.groups), batch.hyperparameters)
         metrics = self._rank.learner.step(batch)
         self.step = batch.number
         return metrics
@@ -68,7 +69,7 @@ class Leader:
     def log_likelihoods(self, groups: Sequence[Group], *, of_reference: bool = False) -> list[float]:
         """Each experience's log-likelihood: under the weights in memory, or under those that the run began with."""
         if ranks.count() > 1:
-            ranks.order("likelihoods", [wire.encode_group(group) for group in groups], of_reference)
+            ranks.order("likelihoods", [wire.encode_group(group) for group in groups], files_in(groups), of_reference)
         return self._rank.learner.log_likelihoods(groups, of_reference=of_reference)
 
     def copy_weights(self, mapped: Tensors) -> None:

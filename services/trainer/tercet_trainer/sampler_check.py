@@ -63,7 +63,8 @@ class SamplerCheck:
         versions_trained = version - self._run.version
         self._next_probe = version + versions_trained
         example = batch.groups[0].experiences[0]
-        prompt = example.tokens[: min(example.prompt_length, _PROBE_PROMPT_TOKENS)].tolist()
+        text_length = example.images[0].start if example.images else example.prompt_length
+        prompt = example.tokens[: min(text_length, example.prompt_length, _PROBE_PROMPT_TOKENS)].tolist() or [0]
         addresses = await self._explorers.addresses()
         answers = await asyncio.gather(*(self._probe(address, prompt, version) for address in addresses))
         for address, experiences in zip(addresses, answers, strict=True):

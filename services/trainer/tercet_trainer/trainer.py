@@ -10,10 +10,12 @@ from prometheus_client import Gauge
 
 from tercet import run_folder
 from tercet.chat.renderer import Chat
+from tercet.clients.images import LedgerImages
 from tercet.config import Config
 from tercet.net import rpc
 from tercet.net.service import Addresses, SerialThread
 from tercet.v1 import buffer_pb2, trainer_pb2, trainer_pb2_grpc
+from tercet.v1.tables_pb2_grpc import TableServiceStub
 from tercet_trainer.algorithms.distill import check_teachers_tokenizer
 from tercet_trainer.follower import Rank
 from tercet_trainer.held_out.loss import HeldOutLoss
@@ -84,12 +86,13 @@ class Trainer(trainer_pb2_grpc.TrainerServiceServicer):
         A lost version is recovered from as a crash is, under a new epoch, but with the model still loaded.
         """
         loaded: Loaded | None = None
+        images = LedgerImages(TableServiceStub(rpc.channel(self._addresses.buffer)))
         while True:
             request = buffer_pb2.AttachTrainerRequest(address=self._addresses.reachable)
             run = await rpc.call_buffer(self._buffer.AttachTrainer, request)
             self._progress.epoch = run.epoch
             if loaded is None:
-                loaded = await self._thread(self._load, run, await self._read_held_out())
+                loaded = await self._thread(self._load, run, await self._read_held_out(), images)
             self._training = Training(self._config, loaded, run, self._buffer, self._addresses.redis, self._progress)
             await self._training.run()
             await check_fence(self._buffer, run.epoch)
@@ -104,7 +107,9 @@ class Trainer(trainer_pb2_grpc.TrainerServiceServicer):
             rows += read.rows
         return rows
 
-    def _load(self, run: buffer_pb2.AttachTrainerResponse, held_out_rows: list[buffer_pb2.HeldOutRow]) -> Loaded:
+    def _load(
+        self, run: buffer_pb2.AttachTrainerResponse, held_out_rows: list[buffer_pb2.HeldOutRow], images: LedgerImages
+    ) -> Loaded:
         config = self._config
         has_started = run.HasField("version")
         chat = Chat(config, config.run_dir / run_folder.TOKENIZER if has_started else config.model.path)
@@ -112,4 +117,4 @@ class Trainer(trainer_pb2_grpc.TrainerServiceServicer):
         held_out = HeldOutLoss(config, tokenize(config, chat, held_out_rows)) if held_out_rows else None
         leader = Leader(config, Rank(config))
         spacing = Spacing(config.checkpoint.every, leader.checkpoint_size)
-        return Loaded(self._thread, leader, Publisher(config, leader), spacing, chat, held_out)
+        return Loaded(self._thread, leader, Publisher(config, leader), spacing, chat, held_out, images)

@@ -16,6 +16,7 @@ from prometheus_client import Counter
 
 from tercet import run_folder
 from tercet.chat.renderer import Chat
+from tercet.clients.images import LedgerImages
 from tercet.config import Config
 from tercet.net import rpc
 from tercet.net.service import SerialThread, until_first_ends
@@ -53,6 +54,7 @@ class Loaded:
     spacing: Spacing
     chat: Chat
     held_out: HeldOutLoss | None
+    images: LedgerImages
 
 
 class _VersionLostError(Exception):
@@ -79,6 +81,7 @@ class Training:
         self._leader = loaded.leader
         self._chat = loaded.chat
         self._held_out = loaded.held_out
+        self._images = loaded.images
         self._publisher = loaded.publisher
         self._spacing = loaded.spacing
         self._explorers = Explorers(buffer)
@@ -199,6 +202,8 @@ class Training:
 
     async def _train(self, batch: Batch) -> dict[str, float]:
         """Make one step, and return its metrics."""
+        with self._doing("waiting", "time/wait"):
+            await self._images.attach(batch.groups)
         if self._config.takes_turns_on_gpu and not self._is_recovering:
             with self._doing("waiting", "time/wait"):
                 await self._explorers.put_to_sleep(self._config.stall_timeout_s)

@@ -8,6 +8,7 @@ from tercet.chat.parser import ParsedReply
 from tercet.chat.renderer import Chat
 from tercet.chat.special_tokens import BREAK
 from tercet.data.tasks import Tools
+from tercet.images.pictures import Picture
 
 
 @dataclass(frozen=True)
@@ -19,14 +20,16 @@ class PastTurn:
     tokens: Sequence[int]
 
 
-def next_prompt(chat: Chat, text: str, tools: Tools, past: PastTurn | None) -> list[int]:
+def next_prompt(
+    chat: Chat, text: str, tools: Tools, past: PastTurn | None, images: Sequence[Picture] = ()
+) -> list[int]:
     """The ids of a prompt's text. They go on from those of a past turn, as far as the template still writes that."""
     if past and text.startswith(past.prompt):
         rest = text[len(past.prompt) :]
         tokens = _with_whole_reply(chat, past, rest, tools)
         if tokens is None:
             tokens = _with_start_of_reply(chat, past.tokens, rest)
-        if tokens is not None:
+        if tokens is not None and chat.vision.fits([*past.prompt_tokens, *tokens], images):
             return [*past.prompt_tokens, *tokens]
     return chat.encode_rendered(text)
 

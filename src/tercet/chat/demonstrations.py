@@ -16,7 +16,7 @@ from tercet.chat.renderer import Chat
 from tercet.chat.replies import write_reply
 from tercet.data.tasks import Demonstration, Messages, Prompt, Tools, as_messages
 from tercet.errors import TercetError
-from tercet.records.experience import TRAIN_TABLE, Experience, Group, join_turns
+from tercet.records.experience import TRAIN_TABLE, Experience, Group, PlacedImage, join_turns
 
 log = logging.getLogger(__name__)
 
@@ -166,10 +166,12 @@ class _Teacher:
             if not message.is_learned:
                 continue
             prompt = self._format.prompt(messages[:place], tools)
-            prompt_tokens = next_prompt(chat, prompt, tools, past)
+            images = self._format.images_of(messages[:place])
+            prompt_tokens = next_prompt(chat, prompt, tools, past, images)
             reply = self._reply(prompt, message, is_last=place == len(messages) - 1)
             past = PastTurn(prompt, prompt_tokens, _encode_reply(chat, prompt, reply))
-            experiences.append(_experience([*prompt_tokens, *past.tokens], len(prompt_tokens)))
+            placed = chat.vision.placed(prompt_tokens, images)
+            experiences.append(_experience([*prompt_tokens, *past.tokens], len(prompt_tokens), placed))
         return experiences
 
     def _reply(self, prompt: str, message: ChatMessage, *, is_last: bool) -> str:
@@ -216,11 +218,13 @@ def _spelled(call: Call) -> tuple[str, dict[str, str]]:
 def _continuation(chat: Chat, prompt: Messages, reply: str, system: str | None, tools: Tools) -> Experience:
     """Text that goes on from the assistant's words at the end of a prompt."""
     format = chat.format
-    text = format.prompt(read_messages(as_messages(prompt, system)), tools, prefilled=True)
+    messages = read_messages(as_messages(prompt, system))
+    text = format.prompt(messages, tools, prefilled=True)
     ending = format.endings.closer + (format.endings.last or format.tokens.eos)
     said = format.escaper.message(ChatMessage("assistant", _without_end(chat, reply))).content
     before = chat.encode_rendered(text)
-    return _experience(before + _encode_reply(chat, text, said + ending), len(before))
+    images = chat.vision.placed(before, format.images_of(messages))
+    return _experience(before + _encode_reply(chat, text, said + ending), len(before), images)
 
 
 def _encode_reply(chat: Chat, prompt: str, reply: str) -> list[int]:
@@ -238,8 +242,8 @@ def _shared_length(first: Sequence[object], second: Sequence[object]) -> int:
     return min(len(first), len(second))
 
 
-def _experience(tokens: list[int], prompt_length: int) -> Experience:
+def _experience(tokens: list[int], prompt_length: int, images: Sequence[PlacedImage] = ()) -> Experience:
     start = max(1, prompt_length)  # nothing predicts the first token
     if len(tokens) <= start:
         raise TercetError("its reply has no tokens.")
-    return Experience(tokens, prompt_length=start, finish_reason="stop")
+    return Experience(tokens, prompt_length=start, finish_reason="stop", images=images)

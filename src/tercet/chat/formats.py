@@ -8,14 +8,17 @@ from typing import Any
 from tercet.chat import probes
 from tercet.chat.call_formats import FORMATS, HERMES, CallFormat
 from tercet.chat.endings import Endings, find_endings
+from tercet.chat.layout import arranged, with_images_after_results
 from tercet.chat.messages import Call, ChatMessage
 from tercet.chat.parser import MarkerParser, ParsedReply, Parser, Syntax
 from tercet.chat.response_templates import ResponseTemplate, TemplateParser
 from tercet.chat.special_tokens import BREAK, Escaper, SpecialTokens, any_of
 from tercet.chat.template import Template
 from tercet.chat.thinking import TAGS
+from tercet.chat.vision import Vision
 from tercet.data.tasks import Tools
 from tercet.errors import TercetError, first_line
+from tercet.images.pictures import Picture
 
 _EXAMPLE_CALL = Call("NAME", {"KEY": "VALUE"})
 
@@ -23,8 +26,11 @@ _EXAMPLE_CALL = Call("NAME", {"KEY": "VALUE"})
 class ChatFormat:
     """Writes a model's prompts as text, and makes parsers for its replies. A model with no template has only those."""
 
-    def __init__(self, tokenizer: Any, options: Mapping[str, Any], meant: Iterable[str] = ()) -> None:
+    def __init__(
+        self, tokenizer: Any, options: Mapping[str, Any], meant: Iterable[str] = (), vision: Vision | None = None
+    ) -> None:
         """`options` are the template's keyword arguments. Special tokens in the `meant` texts stay special."""
+        self._vision = vision
         self.tokens = tokens = SpecialTokens(tokenizer)
         self._template = Template(tokenizer, options) if tokenizer.chat_template else None
         self.endings = find_endings(self._template, tokens) if self._template else Endings()
@@ -91,6 +97,26 @@ class ChatFormat:
 
     def prompt(self, messages: Sequence[ChatMessage], tools: Tools, *, prefilled: bool = False) -> str:
         """A conversation's text, up to where the reply starts. With `prefilled`, the last message is that start."""
+        images = self.images_of(messages)
+        if not images:
+            return self._written(messages, tools, prefilled)
+        assert self._vision
+        marker = self._vision.processor.marker
+        has_seen_results = any(message.images and message.role == "tool" for message in messages)
+        if has_seen_results and not self._writes_images_in_results(marker):
+            messages = with_images_after_results(arranged(messages, self.template.abilities))
+        return self._vision.expanded(self._written(messages, tools, prefilled), images)
+
+    def images_of(self, messages: Sequence[ChatMessage]) -> list[Picture]:
+        """A conversation's images, in the order in which its prompt has them."""
+        if not any(message.images for message in messages):
+            return []
+        return [image for message in arranged(messages, self.template.abilities) for image in message.images]
+
+    def _writes_images_in_results(self, marker: str) -> bool:
+        return marker in self.template.tried(probes.QUESTION, probes.CALLED, probes.SEEN_RESULT, tools=[probes.TOOL])
+
+    def _written(self, messages: Sequence[ChatMessage], tools: Tools, prefilled: bool) -> str:
         escaped, escaped_tools = [self.escaper.message(message) for message in messages], self.escaper.data(tools)
         render = self.template.prefilled if prefilled else self.template.prompt
         text = render(escaped, escaped_tools)

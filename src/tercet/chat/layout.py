@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from tercet.chat.call_formats import as_hermes
-from tercet.chat.messages import Call, ChatMessage
+from tercet.chat.messages import IMAGE, Call, ChatMessage
 from tercet.chat.thinking import OPEN, TAGS, ThinkingFormat
 from tercet.data.tasks import Messages, Tools
 
@@ -51,6 +51,20 @@ def laid_out(messages: Sequence[ChatMessage], tools: Tools, abilities: Abilities
         turns = _with_listing(turns, tools, abilities)
     turns = _with_known_roles(turns, abilities)
     return [_as_entry(message, abilities) for message in turns]
+
+
+def with_images_after_results(messages: Sequence[ChatMessage]) -> list[ChatMessage]:
+    """Move the images of tools' results to a message from the user, for a template that writes results as text."""
+    moved: list[ChatMessage] = []
+    for are_results, stretch in itertools.groupby(messages, key=lambda message: message.role == "tool"):
+        results = list(stretch)
+        images = tuple(image for result in results for image in result.images)
+        if are_results and images:
+            moved += [replace(result, content=result.content.replace(IMAGE, ""), images=()) for result in results]
+            moved.append(ChatMessage("user", IMAGE * len(images), images=images))
+        else:
+            moved += results
+    return moved
 
 
 def with_thinking(message: ChatMessage, abilities: Abilities) -> str:
@@ -139,7 +153,7 @@ def _with_known_roles(messages: list[ChatMessage], abilities: Abilities) -> list
             follows_calls = bool(message.calls)
         if message.role == "tool" and not (abilities.results and (follows_calls or abilities.lone_results)):
             result = message.content.removeprefix("<tool_response>").removesuffix("</tool_response>")
-            message = ChatMessage("user", f"<tool_response>{result}</tool_response>")
+            message = ChatMessage("user", f"<tool_response>{result}</tool_response>", images=message.images)
             separator = "\n"
         elif message.role == "system" and not (abilities.later_system if turns else abilities.system):
             follows_system = bool(turns) and turns[-1].role == "system"
@@ -148,7 +162,9 @@ def _with_known_roles(messages: list[ChatMessage], abilities: Abilities) -> list
             is_changed = False
         # Many templates want the roles to alternate.
         if (is_changed or was_changed) and turns and turns[-1].role == message.role:
-            turns[-1] = replace(turns[-1], content=turns[-1].content + separator + message.content)
+            last = turns[-1]
+            content = last.content + separator + message.content
+            turns[-1] = replace(last, content=content, images=last.images + message.images)
         else:
             turns.append(message)
         was_changed = is_changed
@@ -174,9 +190,21 @@ def _as_entry(message: ChatMessage, abilities: Abilities) -> dict[str, Any]:
         text = entry["content"]
         separator = "\n" if text and not text.endswith("\n") else ""
         entry["content"] = text + separator + "\n".join(map(as_hermes, message.calls))
-    if not abilities.plain_content:
+    if message.images:
+        entry["content"] = _with_image_parts(entry["content"])
+    elif not abilities.plain_content:
         entry["content"] = [{"type": "text", "text": entry["content"]}]
     return entry
+
+
+def _with_image_parts(content: str) -> list[dict[str, str]]:
+    parts = []
+    for place, text in enumerate(content.split(IMAGE)):
+        if place:
+            parts.append({"type": "image"})
+        if text:
+            parts.append({"type": "text", "text": text})
+    return parts
 
 
 def _as_call_entry(call: Call, abilities: Abilities) -> dict[str, Any]:

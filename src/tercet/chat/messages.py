@@ -11,6 +11,10 @@ from pydantic_core import from_json
 from tercet.chat.thinking import CLOSE, split_thinking
 from tercet.data.schemas import PARAMETER_FIELDS, Tools, without_padding
 from tercet.errors import TercetError
+from tercet.images import sources
+from tercet.images.pictures import ImageError, Picture, check_count
+
+IMAGE = "\ufdd1"  # stands for an image in a message's content. Unicode keeps it for a program's own use.
 
 _ROLES = {"developer": "system", "function": "tool"}
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
@@ -60,6 +64,7 @@ class ChatMessage:
     is_learned: bool = True  # false for an assistant's message with `weight: 0`
     is_cut_short: bool = False  # true for a logged reply with `finish_reason: length`
     extras: Mapping[str, Any] = field(default_factory=dict)  # other fields, which go to the template as they are
+    images: tuple[Picture, ...] = ()  # one for each IMAGE in the content
 
 
 def load_json(text: str) -> Any:
@@ -69,11 +74,14 @@ def load_json(text: str) -> Any:
 
 def read_messages(messages: Sequence[Any]) -> list[ChatMessage]:
     """Read messages in OpenAI's or Anthropic's layout. Raises TercetError, which says which one is wrong."""
-    read = []
+    read, images = [], 0
     for number, message in enumerate(messages, start=1):
         try:
-            read += _read_message(message)
-        except ValueError as error:
+            added = _read_message(message)
+            images += sum(len(message.images) for message in added)
+            check_count(images)
+            read += added
+        except (ValueError, ImageError) as error:
             raise TercetError(f"message {number}: {error}.") from None
     return read
 
@@ -132,12 +140,14 @@ def _read_message(message: Any) -> list[ChatMessage]:
         listed_calls = [listed_calls]
     calls = [*parts.calls, *map(_read_call, listed_calls)]
     reasoning = next((fields[key] for key in REASONING_FIELDS if fields.get(key)), parts.reasoning)
+    if role == "assistant" and parts.images:
+        raise ValueError("the assistant's messages cannot have images")
     if role == "assistant":
         read = _with_reasoning(read_reply(parts.text, calls), _Parts(reasoning).text)
     elif calls or reasoning:
         raise ValueError(f"only the assistant can have tool calls or reasoning, and its role is '{role}'")
     else:
-        read = ChatMessage(role, parts.text)
+        read = ChatMessage(role, parts.text, images=tuple(parts.images))
     read = replace(
         read,
         name=fields.get("name") or None,
@@ -176,6 +186,7 @@ class _Parts:
         self._thoughts: list[str] = []
         self.calls: list[Call] = []
         self.results: list[ChatMessage] = []
+        self.images: list[Picture] = []
         if is_result and not _looks_like_parts(content):  # a tool may return any JSON value
             content = json.dumps(content, ensure_ascii=False)
         for part in content if isinstance(content, list) else [content]:
@@ -184,27 +195,35 @@ class _Parts:
 
     def _add(self, part: Any) -> None:
         if isinstance(part, str | int | float):
-            self._texts.append(str(part))
+            self._add_text(str(part))
+            return
+        if sources.is_part(part):
+            check_count(len(self.images) + 1)
+            self.images.append(sources.read(part))
+            self._texts.append(IMAGE)
             return
         kind = part.get("type") or "text" if isinstance(part, dict) else None
         if kind in _TEXT_PARTS and isinstance(text := part.get("text", part.get("refusal")), str):
-            self._texts.append(text)
+            self._add_text(text)
         elif kind in ("thinking", "reasoning"):
             self._thoughts.append(_Parts(part.get("thinking") or part.get("text") or "").text)
         elif kind == "tool_use":
             self.calls.append(_read_call(part))
         elif kind == "tool_result":
-            text = _Parts(part.get("content") or "", is_result=True).text
-            self.results.append(ChatMessage("tool", text, call_id=part.get("tool_use_id")))
+            result, call_id = _Parts(part.get("content") or "", is_result=True), part.get("tool_use_id")
+            self.results.append(ChatMessage("tool", result.text, call_id=call_id, images=tuple(result.images)))
         else:
-            raise ValueError(f"only text parts are supported, not images, audio or files, and it has {part!r:.60}")
+            raise ValueError(f"only text and image parts are supported, not audio or files, and it has {part!r:.60}")
+
+    def _add_text(self, text: str) -> None:
+        self._texts.append(text.replace(IMAGE, "\ufffd"))
 
 
 def _looks_like_parts(content: Any) -> bool:
     """Whether a tool's result is text or a list of content parts, rather than data."""
     if not isinstance(content, list):
         return isinstance(content, str)
-    kinds = (*_TEXT_PARTS, "image", "image_url", "input_audio", "file")
+    kinds = (*_TEXT_PARTS, "image", "image_url", "input_image", "input_audio", "file")
     return bool(content) and all(isinstance(part, dict) and part.get("type") in kinds for part in content)
 
 

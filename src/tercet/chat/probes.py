@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from tercet.chat.messages import Call, ChatMessage
+from tercet.chat.messages import IMAGE, Call, ChatMessage
+from tercet.images.pictures import Picture
 
 _KEY = "probe_key"
 
@@ -26,6 +27,7 @@ THOUGHT = ChatMessage("assistant", ANSWER.content, reasoning="probe_thought")
 CALLED = ChatMessage("assistant", calls=(CALL,))
 CALLED_TWICE = ChatMessage("assistant", calls=(CALL, SECOND_CALL))
 RESULT = ChatMessage("tool", "probe_result", call_id=CALL.id)
+SEEN_RESULT = ChatMessage("tool", IMAGE, call_id=CALL.id, images=(Picture("probe"),))
 SECOND_RESULT = ChatMessage("tool", "probe_outcome", call_id=SECOND_CALL.id)
 
 

@@ -16,11 +16,14 @@ from tercet.chat.formats import ChatFormat
 from tercet.chat.messages import read_messages, read_tools
 from tercet.chat.parser import ParsedReply
 from tercet.chat.special_tokens import BREAK
+from tercet.chat.vision import Vision
 from tercet.config import Config
 from tercet.config.paths import chat_template_text
 from tercet.data.tasks import Prompt, Tools, as_messages
 from tercet.errors import TercetError, first_line
+from tercet.images import checkpoint
 from tercet.models.source import base_and_adapter
+from tercet.records.experience import PlacedImage
 
 INCOMPLETE = "\ufffd"  # what a part of a character is decoded as
 
@@ -36,6 +39,7 @@ class RenderedPrompt(NamedTuple):
     tokens: list[int]
     text: str | None  # None unless the chat template wrote its end, which may have opened the thinking
     tools: Tools
+    images: tuple[PlacedImage, ...] = ()
 
 
 class Chat:
@@ -56,6 +60,9 @@ class Chat:
             raise TercetError(f"{source} has no tokenizer files. Save the tokenizer beside the model.")
         if model.chat_template and str(source) == model.path:  # a run's own tokenizer was saved with it
             self.tokenizer.chat_template = chat_template_text(model.chat_template)
+        elif str(source) == model.path:
+            self.tokenizer.chat_template = checkpoint.processors_template(model) or self.tokenizer.chat_template
+        self.vision = Vision(model)
 
     @classmethod
     def of_run(cls, config: Config) -> "Chat":
@@ -117,7 +124,9 @@ class Chat:
         may_continue = self._config.model.chat_template_kwargs.get("continue_final_message", True)
         is_prefilled = bool(messages and may_continue) and messages[-1].role == "assistant"
         text = self.format.prompt(messages, schemas, prefilled=is_prefilled)
-        return RenderedPrompt(self.encode_rendered(text), None if is_prefilled else text, schemas)
+        tokens = self.encode_rendered(text)
+        images = self.vision.placed(tokens, self.format.images_of(messages))
+        return RenderedPrompt(tokens, None if is_prefilled else text, schemas, images)
 
     def encode(self, prompt: Prompt, system: str | None = None) -> list[int]:
         """The ids of a prompt, ready for the model to reply to."""
@@ -163,8 +172,9 @@ class Chat:
         return text.encode()
 
     def save(self, folder: Path) -> None:
-        """Save the tokenizer, and have the model in the folder stop at every token that ends a turn."""
+        """Save the tokenizer and any processor, and have the folder's model stop at every token that ends a turn."""
         self.tokenizer.save_pretrained(folder)
+        checkpoint.copy_processor_files(self._config.model, folder)
         settings = self._generation_settings(folder)
         declared = settings.eos_token_id
         stops = [declared] if isinstance(declared, int) else list(declared or [])
@@ -195,7 +205,7 @@ class Chat:
         key = repr(options)
         if key not in self._formats:
             options = self._config.model.chat_template_kwargs | options
-            self._formats[key] = ChatFormat(self.tokenizer, options, self._own_texts())
+            self._formats[key] = ChatFormat(self.tokenizer, options, self._own_texts(), self.vision)
         return self._formats[key]
 
     def _own_texts(self) -> list[str]:

@@ -226,7 +226,10 @@ def leaks(
 
 
 @app.command()
-def dump(run_dir: RunDir) -> None:
+def dump(
+    run_dir: RunDir,
+    images: Annotated[Path | None, typer.Option(help="A folder to write the experiences' images to.")] = None,
+) -> None:
     """Print every trained experience as a JSON line."""
     from tercet.tools.saved_runs import run_config
 
@@ -236,7 +239,7 @@ def dump(run_dir: RunDir) -> None:
     if config.buffer.retention is not None:
         _note("note: `buffer.retention` is set, so older experiences may have been deleted.")
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # for `| head`
-    for experience in trained_experiences(config):
+    for experience in trained_experiences(config, images):
         print(json.dumps(experience))
 
 

@@ -13,6 +13,7 @@ from typing import Any, Literal, Self, TypeVar
 import grpc
 
 from tercet.errors import TercetError
+from tercet.images import files
 from tercet.net import rpc
 from tercet.net.service import SerialThread
 from tercet.records import wire
@@ -110,17 +111,20 @@ class BufferWriter:
         items = [data] if isinstance(data, Experience | Group) else data
         stored = 0
         payloads: list[bytes] = []
+        images: dict[str, bytes] = {}
         size = 0
         for item in items:
-            payload = self._encode(item)
-            payloads.append(payload)
-            size += len(payload)
+            group = self._as_group(item)
+            payloads.append(self._encode(group))
+            its_images = files.files_in([group])
+            images |= its_images
+            size += len(payloads[-1]) + sum(map(len, its_images.values()))
             if size >= _REQUEST_BYTES or len(payloads) == _REQUEST_GROUPS:
-                stored += self._send(payloads, timeout_s)
-                payloads = []
+                stored += self._send(payloads, images, timeout_s)
+                payloads, images = [], {}
                 size = 0
         if payloads:
-            stored += self._send(payloads, timeout_s)
+            stored += self._send(payloads, images, timeout_s)
         return stored
 
     def close(self) -> None:
@@ -138,21 +142,30 @@ class BufferWriter:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _encode(self, item: Experience | Group) -> bytes:
+    def _as_group(self, item: Experience | Group) -> Group:
         if not isinstance(item, Experience | Group):
             raise TypeError(f"write() takes Experience and Group objects, not a {type(item).__name__}")
-        group = item if isinstance(item, Group) else Group([item])
+        return item if isinstance(item, Group) else Group([item])
+
+    def _encode(self, group: Group) -> bytes:
         payload = wire.encode_group(dataclasses.replace(group, table=self._table))
         if len(payload) > wire.MAX_GROUP_BYTES:
             raise ValueError(f"a group has {len(payload):,} bytes; the limit is {wire.MAX_GROUP_BYTES:,}")
         return payload
 
-    def _send(self, payloads: list[bytes], timeout_s: float) -> int:
+    def _send(self, payloads: list[bytes], images: files.Files, timeout_s: float) -> int:
         for wait_s in _waits(timeout_s):
+            self._put_images(images)  # before each try, since an image that no group names is soon deleted
             with contextlib.suppress(TimeoutError):
                 request = pb.WriteRequest(groups=payloads, timeout_s=wait_s)
                 return self._connection.call(self._connection.stub.Write, request, wait_s).stored
         raise TimeoutError(f"The table '{self._table}' stayed full for {timeout_s:g} s.")
+
+    def _put_images(self, images: files.Files) -> None:
+        put = partial(self._connection.call, self._connection.stub.PutImage)
+        for digest, data in images.items():
+            if not put(pb.PutImageRequest(digest=digest)).is_stored:
+                put(pb.PutImageRequest(digest=digest, data=data))
 
     def _renew(self) -> None:
         interval_s = self._hold.ttl_s / _RENEWALS_A_HOLD or _DEFAULT_RENEWAL_S
@@ -225,7 +238,11 @@ class BufferReader:
             raise EndOfDataError("The data has ended.")
         if first.outcome == pb.OUTCOME_TIMED_OUT:
             return None
-        return Batch(first.number, [wire.decode_group(payload) for part in parts for payload in part.groups])
+        groups = [wire.decode_group(payload) for part in parts for payload in part.groups]
+        get = partial(self._connection.call, self._connection.stub.GetImage)
+        if digests := files.digests_in(groups):
+            files.attach(groups, {digest: get(pb.GetImageRequest(digest=digest)).data for digest in digests})
+        return Batch(first.number, groups)
 
     def _read_parts(self, request: pb.ReadRequest, **options: Any) -> list[pb.ReadResponse]:
         """Read a batch's stream to its end, so that a failure half way through repeats the whole call."""

@@ -1,4 +1,4 @@
-"""Find images, sound and video in a row. The model is given only text, so such a row is refused."""
+"""Tell which of a row's columns hold images, and refuse sound and video, which no model here is given."""
 
 import re
 from collections.abc import Mapping
@@ -8,51 +8,63 @@ from tercet.data.cells import is_empty, parsed
 from tercet.data.rows import fold
 from tercet.errors import TercetError
 
-_COLUMN = re.compile(r"(image|img|audio|video)s?(_(url|path|file|bytes|base64|\d+)s?)?")
-_PART_TYPE = re.compile(r"image|audio|video")  # as in image_url and input_audio
+_ENDING = r"s?(_(url|path|file|bytes|base64|\d+)s?)?"
+_IMAGE_COLUMN = re.compile(f"(image|img){_ENDING}")
+_OTHER_COLUMN = re.compile(f"(audio|video){_ENDING}")
+_OTHER_PART_TYPE = re.compile(r"audio|video")  # as in input_audio
 # Other text in such a column is something else, such as the name of a container's image.
 _REFERENCE = re.compile(
     r"""
     \.(png|jpe?g|gif|webp|bmp|tiff?|svg|avif|heic|wav|mp3|flac|ogg|opus|m4a|mp4|mov|avi|mkv|webm)$  # a file
     | ^(https?|file|s3|gs):// | ^data:    # an address
     | ^b['"] | ^<PIL\.                    # bytes or a picture, after a row's way through JSON
-    | ^[a-z0-9+/]{64,}=*$                 # base64
+    | ^[a-z0-9+/\r\n]{64,}=*$             # base64
     """,
     re.IGNORECASE | re.VERBOSE,
 )
-_REASON = "Tercet gives the model only text, and would train it on a question about something that it never saw."
+_REASON = "Tercet gives a model text and images, and would train it on a question about something that it never got."
+
+
+def is_named_for_images(column: object) -> bool:
+    return bool(_IMAGE_COLUMN.fullmatch(fold(str(column))))
+
+
+def holds_images(column: object, value: Any) -> bool:
+    """Whether a column holds an image or a list of them: by its name and its value, or as a data set stores one."""
+    if _OTHER_COLUMN.fullmatch(fold(str(column))):
+        return False
+    return _is_stored_file(value) or (is_named_for_images(column) and _is_media(parsed(value)))
 
 
 def refuse_in_columns(columns: Mapping[str, Any]) -> None:
-    """Raise if one of a row's columns holds an image, sound or video."""
-    if name := _field_with_media(columns):
+    """Raise if one of a row's columns holds sound or video."""
+    if name := _field_with_sound(columns):
         raise TercetError(
-            f"the column '{name}' holds an image, sound or video. {_REASON} "
-            f'If the text is enough, have `tasks.map` return {{"{name}": None}}.'
+            f"the column '{name}' holds sound or video. {_REASON} "
+            f'If the rest is enough, have `tasks.map` return {{"{name}": None}}.'
         )
 
 
 def refuse_in_message(message: Mapping[str, Any]) -> None:
-    """Raise if a message holds an image, sound or video, in a field or as a part of its content."""
-    if kind := _field_with_media(message) or _part_with_media(message.get("content")):
-        raise TercetError(f"it holds an image, sound or video ('{kind}'). {_REASON}")
+    """Raise if a message holds sound or video, in a field or as a part of its content."""
+    if kind := _field_with_sound(message) or _part_with_sound(message.get("content")):
+        raise TercetError(f"it holds sound or video ('{kind}'). {_REASON}")
 
 
-def _field_with_media(fields: Mapping[str, Any]) -> str | None:
+def _field_with_sound(fields: Mapping[str, Any]) -> str | None:
     for name, value in fields.items():
-        is_named_so = _COLUMN.fullmatch(fold(str(name)))
-        if _is_stored_file(value) or (is_named_so and _is_media(parsed(value))):
+        if _OTHER_COLUMN.fullmatch(fold(str(name))) and _is_media(parsed(value)):
             return str(name)
     return None
 
 
-def _part_with_media(content: Any) -> str | None:
+def _part_with_sound(content: Any) -> str | None:
     for part in content if isinstance(content, list) else []:
         if not isinstance(part, dict):
             continue
-        if _PART_TYPE.search(str(part.get("type"))):
+        if _OTHER_PART_TYPE.search(str(part.get("type"))):
             return str(part["type"])
-        if kind := _field_with_media(part) or _part_with_media(part.get("content")):  # a tool's result has parts too
+        if kind := _field_with_sound(part) or _part_with_sound(part.get("content")):  # a tool's result has parts too
             return kind
     return None
 

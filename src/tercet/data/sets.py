@@ -4,17 +4,20 @@ import bisect
 import glob
 import itertools
 import re
+from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import xxhash
 
 from tercet.config.data import Source
-from tercet.data import shards
+from tercet.data import row_images, shards
 from tercet.data.delimited import read_delimited
 from tercet.data.layouts import CONVERSATION_COLUMNS
 from tercet.data.rows import ANSWER_COLUMNS, Row, lookup
 from tercet.data.shards import Shard
+from tercet.data.templates import TextTemplate
 from tercet.errors import TercetError
 
 _SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow", ".feather")
@@ -63,6 +66,10 @@ class TaskSet:
                 row[name] = str(row[name])
         return row
 
+    def packed_row(self, index: int) -> row_images.PackedRow:
+        """One row as it travels, with the files of its images beside it."""
+        return row_images.packed(self.row(index), self._find(index)[0].folder, self._worded_columns)
+
     def id(self, index: int) -> int | str:
         """A task's id: its `id` column, or else its index."""
         given: Any = lookup(self.row(index), "id")
@@ -77,6 +84,10 @@ class TaskSet:
         shard, place = self._find(index)
         return shard.locate(place)
 
+    @cached_property
+    def _worded_columns(self) -> set[str]:
+        return TextTemplate(self.source.template, "tasks.template").columns if self.source.template else set()
+
     def _find(self, index: int) -> tuple[Shard, int]:
         """The shard that has a row, and the row's index in it."""
         number = bisect.bisect_right(self._starts, index) - 1
@@ -90,12 +101,14 @@ def _combined(fingerprints: list[str]) -> str:
 def _open(source: Source, key: str) -> list[Shard]:
     split = source.split or ("test" if key == "eval" else "train")
     if source.dataset:
-        return [shards.read_dataset(source.dataset, source.subset, split, key)]
+        shard = shards.read_dataset(source.dataset, source.subset, split, key)
+        return [replace(shard, folder=Path(source.dataset)) if Path(source.dataset).is_dir() else shard]
     if source.reasoning_gym:
         defaults: dict[str, Any] = {"size": _GYM_SIZES[key], "seed": _GYM_HELD_OUT_SEED if key == "eval" else 0}
         return [shards.read_reasoning_gym(source.reasoning_gym, defaults | source.args, key)]
     assert source.path
-    return [_read(path, f"The task file ({key}.path)", source) for path in _files(source.path, split, key)]
+    what = f"The task file ({key}.path)"
+    return [replace(_read(path, what, source), folder=path.parent) for path in _files(source.path, split, key)]
 
 
 def _files(path: Path, split: str, key: str) -> list[Path]:

@@ -32,6 +32,7 @@ class Shard:
     columns: dict[str, set[type]] = field(default_factory=dict)  # with the types seen in each, where they can differ
     # Gives the fingerprint that earlier releases recorded, where that is another.
     former_fingerprint: Callable[[], str] | None = None
+    folder: Path = Path()  # where the paths of its images start
 
 
 def read_json(path: Path, what: str) -> Shard:

@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 
 from tercet.config import Config
 from tercet.config.data import Source
-from tercet.data import media, repeats
+from tercet.data import media, repeats, row_images
 from tercet.data.cells import is_empty
+from tercet.data.illustration import Illustrator
 from tercet.data.layouts import CONVERSATION_COLUMNS, SYSTEM_COLUMNS, TOOL_COLUMNS, Layout, Question
 from tercet.data.messages import Message as Message
 from tercet.data.messages import Messages as Messages
@@ -72,6 +73,7 @@ class TaskReader:
         self._map = load_function(source.map, "tasks.map") if source.map else None
         self._template = text_template(source.template, "tasks.template") if source.template else None
         self._template_columns = self._template.columns if self._template else set()
+        self._illustrator = Illustrator(config, source, self._template_columns)
         checks_answers = any(reward.fn in ("math", "exact_match") for reward in config.rewards)
         self._needs_answer = bool(source.answer) or checks_answers
         self._needs_prompt = config.rollout.workflow in ("single_turn", "tools") or bool(source.prompt)
@@ -116,19 +118,20 @@ class TaskReader:
             # A workflow of the user's own may read any column.
             suspects = _PROMPT_LIKE if self._needs_prompt else CONVERSATION_COLUMNS
             names = [name for name in layout.row if fold(str(name)) in suspects]
+            names += self._illustrator.columns_of(layout.row) if self._needs_prompt else []
             layout.take(self.source.answer or "answer")
         left = [name for name in names if fold(str(name)) not in {"id", *layout.used}]
         return [str(name) for name in left if not is_empty(layout.row[name]) and not _is_in(layout.row[name], seen)]
 
     def _layout(self, row: Row) -> Layout:
         """A row after `map`, ready to be read. Raises if it holds what the model cannot be given."""
-        given = _MapInput(row)
-        layout = Layout(row | self._added_columns(given) if self._map else row)
-        layout.used |= {fold(str(name).partition(".")[0]) for name in given.asked_for}
-        not_worded = {
-            name: value for name, value in layout.row.items() if fold(str(name)) not in self._template_columns
-        }
+        given = _MapInput(row_images.for_map(row) if self._map else {})
+        if self._map:
+            row = row | self._added_columns(given)
+        not_worded = {name: value for name, value in row.items() if fold(str(name)) not in self._template_columns}
         media.refuse_in_columns(not_worded)
+        layout = Layout(self._illustrator.read_columns(row))
+        layout.used |= {fold(str(name).partition(".")[0]) for name in given.asked_for}
         return layout
 
     def _added_columns(self, row: Row) -> Row:
@@ -151,8 +154,8 @@ class TaskReader:
                 raise layout.missing(self._column, "tasks.prompt")
             return Question("")
         prompt = self._worded(layout, question.prompt if question else "")
-        tools = layout.tools(ignored=self._template_columns)
-        return Question(without_foreign_arguments(prompt, tools), question.reference if question else None)
+        prompt = without_foreign_arguments(prompt, layout.tools(ignored=self._template_columns))
+        return Question(self._illustrator.task(layout, prompt), question.reference if question else None)
 
     def _named_question(self, layout: Layout) -> Question | None:
         """The prompt in the prompt's column. It is empty if the template makes the whole prompt from other columns."""
@@ -164,6 +167,7 @@ class TaskReader:
 
     def _demonstration(self, layout: Layout) -> Demonstration:
         prompt, replies = self._pair(layout) if self._in_pairs else self._example(layout)
+        prompt, replies = self._illustrator.demonstration(layout, prompt, replies)
         tools = layout.tools(ignored=self._template_columns)
         replies = {role: without_foreign_arguments(reply, tools) for role, reply in replies.items()}
         return Demonstration(without_foreign_arguments(prompt, tools), replies, tools)

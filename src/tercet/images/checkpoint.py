@@ -16,13 +16,29 @@ _PROCESSOR_FILES = (*_IMAGE_FILES, "video_preprocessor_config.json")
 
 
 def why_blind(config: ModelConfig) -> str | None:
-    """Why the model cannot be given images, as a clause. None if it can."""
+    """Why the model cannot be given images, as a clause. None if it can, or if this host does not have it."""
     description = _read(_file(config, "config.json"))
+    if not description:
+        return None
     if not description.get("vision_config"):
         return f"{config.path} reads only text: its config.json describes no vision tower"
     if not any(_file(config, name) for name in _IMAGE_FILES):
         return f"{config.path} has a vision tower, but no image processor. Save its processor beside it"
     return None
+
+
+def image_token(config: ModelConfig) -> int | None:
+    """The id of an image's placeholders, if the model's config.json gives it."""
+    description = _read(_file(config, "config.json"))
+    token: int | None = description.get("image_token_id", description.get("image_token_index"))
+    return token
+
+
+def processors_template(config: ModelConfig) -> str | None:
+    """The chat template that only the processor has. Newer checkpoints have one file for it and the tokenizer."""
+    if whole_model(config)[0] != config.path or why_blind(config):
+        return None
+    return _read(_file(config, "chat_template.json")).get("chat_template")
 
 
 def whole_model(config: ModelConfig) -> tuple[str, str | None]:
@@ -31,7 +47,7 @@ def whole_model(config: ModelConfig) -> tuple[str, str | None]:
     if not adapter_file.is_file():
         return config.path, config.revision
     adapter = _read(adapter_file)
-    return adapter["base_model_name_or_path"], adapter.get("revision")
+    return str(adapter.get("base_model_name_or_path")), adapter.get("revision")
 
 
 def copy_processor_files(config: ModelConfig, folder: Path) -> None:
@@ -44,7 +60,10 @@ def copy_processor_files(config: ModelConfig, folder: Path) -> None:
 
 
 def _read(file: Path | None) -> dict[str, Any]:
-    return json.loads(file.read_bytes()) if file else {}
+    """A JSON object. It is empty for a missing or damaged file, which loading the model reports."""
+    with suppress(ValueError, TypeError):
+        return dict(json.loads(file.read_bytes())) if file else {}
+    return {}
 
 
 def _file(config: ModelConfig, name: str) -> Path | None:

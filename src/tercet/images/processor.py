@@ -1,5 +1,6 @@
 """The model's own processor, given one image at a time."""
 
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import transformers
@@ -11,6 +12,8 @@ from tercet.images import pictures
 from tercet.images.checkpoint import whole_model
 from tercet.images.checkpoint import why_blind as why_blind
 from tercet.images.pictures import ImageError
+
+_REMEMBERED = 1 << 16  # images, and sizes of images
 
 
 class Expansion(NamedTuple):
@@ -34,17 +37,27 @@ class Processor:
         if not self.marker:
             raise ImageError(f"there is an image, and the processor of {config.path} has no token for images")
         self.image_token: int = self._processor.image_token_ids[0]  # the id of a placeholder
-        self.chat_template: str | dict[str, str] | None = self._processor.chat_template
+        self.tokenizer: Any = self._processor.tokenizer
         self._options = config.processor_kwargs
         self._check_options()
+        self._sizes: dict[str, tuple[int, int]] = {}  # by digest
+        self._expansion_at = lru_cache(_REMEMBERED)(self._find_expansion)
 
     def inputs(self, data: bytes) -> dict[str, Any]:
         """The tensors for a batch of one sequence that is only this image, ready for `model(**inputs)`."""
         return dict(self._process(pictures.decode(data)))
 
-    def expansion(self, image: Image.Image) -> Expansion:
-        """The text that stands for an image, which depends only on its size."""
-        processed = self._process(image, return_text_replacement_offsets=True)
+    def expansion(self, digest: str, data: bytes) -> Expansion:
+        """The text that stands for an image. It decodes each new image, so a damaged one is refused here."""
+        if digest not in self._sizes:
+            if len(self._sizes) >= _REMEMBERED:
+                self._sizes.clear()
+            self._sizes[digest] = pictures.decode(data).size
+        return self._expansion_at(self._sizes[digest])
+
+    def _find_expansion(self, size: tuple[int, int]) -> Expansion:
+        """It depends only on an image's size, so a blank one serves."""
+        processed = self._process(Image.new("RGB", size), return_text_replacement_offsets=True)
         [[replaced]] = processed["text_replacement_offsets"]
         return Expansion(replaced["replacement"], int((processed["input_ids"] == self.image_token).sum()))
 

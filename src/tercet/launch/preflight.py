@@ -1,7 +1,6 @@
 """Find mistakes in a project before any model loads."""
 
 import importlib.util
-import json
 import multiprocessing
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,6 +9,7 @@ from tercet import vllm_setup
 from tercet.config import Config
 from tercet.config.algorithm import PARTS
 from tercet.config.paths import chat_template_text
+from tercet.data import row_images
 from tercet.data.rows import Row
 from tercet.data.sets import TaskSet
 from tercet.data.tasks import TaskReader
@@ -24,13 +24,14 @@ from tercet_buffer.run.tasksets import TaskSets
 # A bad row further down is dropped with its reason when the run reaches it. `tercet check` reads them all.
 ROWS_BEFORE_A_RUN = 10_000
 SLOW_ROWS_BEFORE_A_RUN = 1  # those that are mapped or generated
+ILLUSTRATED_ROWS_BEFORE_A_RUN = 100
 IMPORT_TIMEOUT_S = 120.0
 
 
 def rows_of(tasks: TaskSet, limit: int | None = None) -> Iterator[tuple[int, Row]]:
     """The first rows with their indices, as a worker gets them: through JSON."""
     for index in range(len(tasks))[:limit]:
-        yield index, json.loads(json.dumps(tasks.row(index), default=str))
+        yield index, row_images.through_json(tasks.packed_row(index))
 
 
 @contextmanager
@@ -90,7 +91,8 @@ def _read_first_rows(config: Config, tasks: TaskSet) -> None:
     reader = TaskReader(config, tasks.source)
     read = reader.demonstrations if tasks.source.demonstrations else reader.prepare
     is_slow = tasks.source.map or tasks.source.reasoning_gym
-    for index, row in rows_of(tasks, SLOW_ROWS_BEFORE_A_RUN if is_slow else ROWS_BEFORE_A_RUN):
+    limit = ILLUSTRATED_ROWS_BEFORE_A_RUN if tasks.packed_row(0).files else ROWS_BEFORE_A_RUN
+    for index, row in rows_of(tasks, SLOW_ROWS_BEFORE_A_RUN if is_slow else limit):
         with located(tasks, index):
             read(row)
 

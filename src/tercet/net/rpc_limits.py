@@ -17,7 +17,16 @@ MAX_MESSAGE_BYTES = 128 << 20
 REQUEST = Limits(size=16 << 20, values=1 << 18, objects=1 << 16)
 BULK_REQUEST = Limits(size=MAX_MESSAGE_BYTES, values=REQUEST.values, objects=REQUEST.objects)
 MAX_MSG_IDS = 1024  # in one piece of feedback
-_BULK_CALLS = {"Write", "RecordCompletion", "Generate", "Converse", "Tokenize", "Complete", "CompleteStream"}
+_BULK_CALLS = {
+    "Write",
+    "PutImage",
+    "RecordCompletion",
+    "Generate",
+    "Converse",
+    "Tokenize",
+    "Complete",
+    "CompleteStream",
+}
 
 _OUR_CALLS = "/tercet.v1."
 _QUICK_BYTES = 1 << 16

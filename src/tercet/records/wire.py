@@ -12,6 +12,7 @@ from pydantic import BaseModel, ConfigDict, FailFast, Field, ValidationError, fi
 from tercet.errors import TercetError, first_line
 from tercet.records import counts
 from tercet.records.experience import Experience, Group, PlacedImage
+from tercet.v1 import common_pb2
 from tercet.v1.episodes_pb2 import Completion
 
 FORMAT = 1
@@ -198,7 +199,13 @@ def experience_of(completion: Completion, position: int) -> Experience:
         version=completion.version,
         temperature=completion.temperature,
         finish_reason="length" if choice.finish_reason == "length" else "stop",
+        images=[PlacedImage(image.digest, image.start, image.count) for image in completion.images],
+        routes=choice.routes[:] or None,
     )
+
+
+def image_messages(images: Iterable[PlacedImage]) -> list[common_pb2.PlacedImage]:
+    return [common_pb2.PlacedImage(digest=image.digest, start=image.start, count=image.count) for image in images]
 
 
 def count_prompt_tokens(group: Group, completions: Iterable[Completion]) -> None:
@@ -257,11 +264,11 @@ def _decode_experience(record: _ExperienceRecord) -> Experience:
         fields["routes"] = _array(record.routes, "<u2", "routes", len(mask))
     fields["images"] = [PlacedImage(image.digest, image.start, image.count) for image in record.images]
     experience = Experience(temperature=record.sampling.temperature, **fields)
-    _check_places(experience)
+    check_places(experience)
     return experience
 
 
-def _check_places(experience: Experience) -> None:
+def check_places(experience: Experience) -> None:
     """Raise unless each image has all its placeholders, after those of the image before it, and none has a loss."""
     end = 0
     for number, image in enumerate(experience.images, start=1):

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from tercet.data.tasks import Prompt
+from tercet.data.messages import text_of as text_in
+from tercet.data.tasks import Messages, Prompt
 from tercet.rewards.answers import messages_without_thinking, text_of
 
 
@@ -42,7 +43,16 @@ class RewardModel:
         if not self._shows_thinking:
             completion = messages_without_thinking(completion)
         if isinstance(prompt, list):
+            prompt, completion = _with_plain_content(prompt), _with_plain_content(completion)
             if self._tokenizer.chat_template:
                 return self._tokenizer.apply_chat_template(prompt + completion, return_tensors="pt", return_dict=True)
             prompt = "".join(f"{message.get('content', '')}\n" for message in prompt)
         return self._tokenizer(prompt + text_of(completion), return_tensors="pt")
+
+
+def _with_plain_content(messages: Messages) -> Messages:
+    """Messages with text in place of lists of parts, which few reward models' templates take."""
+    return [
+        message | {"content": text_in(message["content"])} if isinstance(message.get("content"), list) else message
+        for message in messages
+    ]

@@ -7,12 +7,16 @@ import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from tercet.config import Config
 from tercet.config.data import RewardConfig
+from tercet.data.illustration import IllustratedText
+from tercet.data.row_images import with_pillow
 from tercet.data.rows import Row, gold_answer
 from tercet.data.tasks import Messages, Prompt
+from tercet.images import parts, sources
 from tercet.rewards import text
 from tercet.rewards.forms import GroupArguments, GroupFunction
 from tercet.usercode import describe_failure, is_cancellation
@@ -155,11 +159,12 @@ class _GroupScoring:
     def __init__(
         self, prompt: Prompt, row: Row, answer_column: str | None, outputs: list[EpisodeOutput], state: TrainerState
     ) -> None:
-        self._prompt = prompt
+        self._prompt = prompt.text if isinstance(prompt, IllustratedText) else prompt
         self._row = row
         self._answer_column = answer_column
         self._outputs = outputs
         self._state = state
+        self._decoded: dict[str, dict[str, Any]] = {}
         self.scores = Scores(
             totals=[output.reward for output in outputs],
             by_function=[{} if output.reward is None else {"workflow": output.reward} for output in outputs],
@@ -202,7 +207,7 @@ class _GroupScoring:
 
     def _arguments(self, function: GroupFunction, role: str) -> GroupArguments:
         """The arguments for one function. Each gets its own, since it may change them."""
-        row, outputs = self._row, self._outputs
+        row, outputs = self._row if function.is_built_in else self._row_with_pictures, self._outputs
         gold = gold_answer(row, self._answer_column)
         columns = {name: value for name, value in row.items() if name not in _RESERVED_COLUMNS}
         if self._answer_column and gold is not None:
@@ -214,7 +219,7 @@ class _GroupScoring:
             "trainer_state": self._state,
             "log_metric": self._log_metric,
             "log_extra": self._log_extra,
-            "prompts": [copy.deepcopy(self._prompt) for _ in outputs],
+            "prompts": [self._copy_for(function, self._prompt) for _ in outputs],
             "completions": [self._as_completion(output, function) for output in outputs],
             "completion_ids": [list(output.tokens) for output in outputs],
         }
@@ -238,7 +243,23 @@ class _GroupScoring:
         is_more_than_text = len(messages) > 1 or any(message.get("tool_calls") for message in messages)
         if isinstance(self._prompt, str) and not (function.is_built_in and is_more_than_text):
             return output.text
-        return copy.deepcopy(output.messages) or [{"role": "assistant", "content": output.text}]
+        return self._copy_for(function, messages) or [{"role": "assistant", "content": output.text}]
+
+    @cached_property
+    def _row_with_pictures(self) -> Row:
+        return with_pillow(self._row)
+
+    def _copy_for(self, function: GroupFunction, prompt: Prompt) -> Prompt:
+        """A copy of some messages. Your function gets their images as TRL gives them, and a built-in only a mention."""
+        copied: Prompt = parts.replaced(copy.deepcopy(prompt), _mention if function.is_built_in else self._as_trl)
+        return copied
+
+    def _as_trl(self, part: dict[str, Any]) -> dict[str, Any]:
+        """Each image is decoded once for the group."""
+        key = sources.read(part).digest
+        if key not in self._decoded:
+            self._decoded[key] = parts.as_trl(part)
+        return dict(self._decoded[key])
 
     def _reward_in(self, result: Any, label: str) -> float | None:
         """The reward in what a function returned for one episode. Of a dict that is `score`; the rest is logged."""
@@ -258,6 +279,10 @@ class _GroupScoring:
     def _log_extra(self, column: str, values: Iterable[Any]) -> None:
         for extra, value in zip(self.scores.extras, values, strict=False):
             extra[str(column)] = as_plain_data(value)
+
+
+def _mention(_: object) -> dict[str, str]:
+    return {"type": "text", "text": "[image]"}
 
 
 def _one_per_episode(result: Any, count: int) -> list[Any]:

@@ -1,9 +1,10 @@
 """`tercet check`: what a run would see, without loading weights."""
 
 import itertools
+import re
 import statistics
 import textwrap
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from tercet.config import Config
@@ -11,9 +12,11 @@ from tercet.data.messages import split_off_reply
 from tercet.data.rows import Row
 from tercet.data.sets import TaskSet
 from tercet.data.tasks import Demonstration, Prompt, TaskReader, Tools, as_messages
+from tercet.images import pictures
 from tercet.launch.preflight import check_models_and_code, located, rows_of
 from tercet.models.source import model_limits
 from tercet.net import security
+from tercet.records.experience import PlacedImage
 from tercet.rewards.scoring import Scorer
 from tercet.tools.reward_trial.trial import RewardTrial
 from tercet.workflows.loading import load_workflow, tools_of
@@ -21,7 +24,7 @@ from tercet_buffer.run.tasksets import TaskSets
 
 if TYPE_CHECKING:
     from tercet.chat.demonstrations import Lesson
-    from tercet.chat.renderer import Chat
+    from tercet.chat.renderer import Chat, RenderedPrompt
     from tercet.tools.omissions import Omissions
 
 Show = Callable[[str], None]
@@ -169,7 +172,8 @@ class _Checker:
                 for mask, stretch in itertools.groupby(experience.mask.tolist()):
                     end = start + len(list(stretch))
                     title = str(experience.role) if mask else "prompt"
-                    self._show_tokens(title, experience.tokens[start:end].tolist(), mask)
+                    images = [image for image in experience.images if start <= image.start < end]
+                    self._show_tokens(title, experience.tokens[start:end].tolist(), mask, images)
                     start = end
 
     def show_and_score(self, tasks: TaskSet) -> list[str]:
@@ -178,7 +182,8 @@ class _Checker:
         examples, warnings = self._trial.run(tasks)
         for example in examples:
             self._show(f"\n{example.place}")
-            self._show_tokens("prompt", self._encode_prompt(reader, example.prompt, example.row), mask=0)
+            prompt = self._render(reader, example.prompt, example.row)
+            self._show_tokens("prompt", prompt.tokens, mask=0, images=prompt.images)
             self._show_tokens(example.title, example.tokens, mask=1)
             for line in example.score_lines:
                 self._show(f"  {line}")
@@ -192,7 +197,7 @@ class _Checker:
             omissions.note(index, stored_row, given.prompt, list(given.replies.values()), given.tools, lesson.warnings)
             return max(len(experience.tokens) for experience in lesson.experiences)
         prompt, row = reader.prepare(stored_row)
-        length = len(self._encode_prompt(reader, prompt, row))
+        length = len(self._render(reader, prompt, row).tokens)
         is_overruled = bool(self._workflows_tools and reader.tools(row))
         known = ["`tools` is not used, since the workflow has its own."] if is_overruled else []
         omissions.note(index, stored_row, prompt, [], self._tools(reader, row), known)
@@ -202,10 +207,10 @@ class _Checker:
         """The tools in a task's first prompt. What a workflow of the user's own offers cannot be known."""
         return reader.tools(row) if self._config.rollout.workflow == "single_turn" else self._workflows_tools
 
-    def _encode_prompt(self, reader: TaskReader, prompt: Prompt, row: Row) -> list[int]:
+    def _render(self, reader: TaskReader, prompt: Prompt, row: Row) -> "RenderedPrompt":
         if self._workflows_tools:  # it sends messages, whatever `tasks.chat` says
             prompt = as_messages(prompt)
-        return self._chat.render(prompt, reader.source.system, self._tools(reader, row)).tokens
+        return self._chat.render(prompt, reader.source.system, self._tools(reader, row))
 
     def _long_rows(self, origin: str, lengths: list[int]) -> list[str]:
         context = model_limits(self._config.model).context
@@ -238,10 +243,21 @@ class _Checker:
         end = format.endings.last if self._chat.wraps_text else ""
         return tokens + self._chat.encode_rendered(end or format.tokens.eos)
 
-    def _show_tokens(self, title: str, tokens: list[int], mask: int) -> None:
+    def _show_tokens(self, title: str, tokens: list[int], mask: int, images: Sequence[PlacedImage] = ()) -> None:
         text = self._chat.decode(tokens, special=True).rstrip("\n")
+        if images:
+            placeholder = self._chat.decode([self._chat.vision.processor.image_token], special=True)
+            text = _with_runs_counted(text, placeholder)
         self._show(f"  {title}: {len(tokens)} tokens, mask {mask}")
         self._show(textwrap.indent(text, "    | ", predicate=lambda _: True))  # empty lines too
+        for number, image in enumerate(images, start=1):
+            width, height = pictures.decode(image.data or b"").size
+            self._show(f"    image {number}: {width} x {height} pixels, {image.count} tokens")
+
+
+def _with_runs_counted(text: str, token: str) -> str:
+    """A text with a count in place of each run of one token."""
+    return re.sub(f"(?:{re.escape(token)}){{2,}}", lambda run: f"[{len(run[0]) // len(token)} x {token}]", text)
 
 
 def _count_over(lengths: list[int], limit: int | None) -> int:

@@ -1,31 +1,62 @@
 """`tercet dump`: what the model was trained on."""
 
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from tercet.chat.renderer import Chat
 from tercet.config import Config
+from tercet.errors import TercetError
+from tercet.images import pictures
+from tercet.images.files import digests_in
 from tercet.records.experience import Experience, Group
 from tercet_buffer.reports import LedgerReader
 
 _ARRAYS = ("tokens", "mask", "logprobs")
 
 
-def trained_experiences(config: Config) -> Iterator[dict[str, Any]]:
-    """Each experience of each trained step, with its text. In an explore-only run, each one that was collected."""
+def trained_experiences(config: Config, image_folder: Path | None = None) -> Iterator[dict[str, Any]]:
+    """Each experience of each trained step, with its text. In an explore-only run, each one that was collected.
+
+    If there is an `image_folder`, their images are written there.
+    """
     chat = Chat.of_run(config)
     with LedgerReader(config) as ledger:
         for step in range(1, ledger.status().step + 1):
             for _, group in ledger.groups_of(step):
+                files = {
+                    digest: _describe(digest, ledger.image(digest), image_folder) for digest in digests_in([group])
+                }
                 for experience in group.experiences:
-                    yield _as_record(chat, step, group, experience)
+                    yield _as_record(chat, step, group, experience, files)
 
 
-def _as_record(chat: Chat, step: int, group: Group, experience: Experience) -> dict[str, Any]:
+def _describe(digest: str, data: bytes | None, folder: Path | None) -> dict[str, Any]:
+    """What is said of an image's file, once it is written to the folder if there is one."""
+    if data is None:  # `buffer.retention` has deleted it just now
+        return {}
+    described = {"type": pictures.media_type(data), "bytes": len(data)}
+    if not folder:
+        return described
+    file = folder / f"{digest}.{pictures.media_type(data).removeprefix('image/')}"
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        file.write_bytes(data)
+    except OSError as error:
+        raise TercetError(f"{file} cannot be written: {error.strerror}.") from None
+    return described | {"file": str(file)}
+
+
+def _as_record(chat: Chat, step: int, group: Group, experience: Experience, files: dict[str, Any]) -> dict[str, Any]:
     """The long arrays come last, so that a line can be read in a terminal."""
     fields = dict(vars(experience))
     arrays = {name: fields.pop(name) for name in _ARRAYS}
     del fields["images"], fields["routes"]
+    if experience.images:
+        fields["images"] = [
+            {"digest": image.digest, "start": image.start, "count": image.count, **files[image.digest]}
+            for image in experience.images
+        ]
     tokens, start = experience.tokens.tolist(), experience.prompt_length
     return {
         "step": step,

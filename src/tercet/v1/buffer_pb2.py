@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from tercet.v1 import common_pb2 as tercet_dot_v1_dot_common__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16tercet/v1/buffer.proto\x12\ttercet.v1\x1a\x16tercet/v1/common.proto\"\x12\n\x10GetStatusRequest\"\x90\x02\n\x11GetStatusResponse\x12\"\n\x05state\x18\x01 \x01(\x0e\x32\x13.tercet.v1.RunState\x12\x0e\n\x06\x64\x65tail\x18\x02 \x01(\t\x12\x0c\n\x04step\x18\x03 \x01(\r\x12\r\n\x05steps\x18\x04 \x01(\r\x12\x14\n\x07version\x18\x05 \x01(\rH\x00\x88\x01\x01\x12\x36\n\x05\x64rops\x18\x06 \x03(\x0b\x32\'.tercet.v1.GetStatusResponse.DropsEntry\x12\x0f\n\x07trainer\x18\x07 \x01(\t\x12\x11\n\texplorers\x18\x08 \x03(\t\x1a,\n\nDropsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\x42\n\n\x08_version\"\xca\x01\n\nAssignment\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05lease\x18\x02 \x01(\t\x12\r\n\x05table\x18\x03 \x01(\t\x12\x11\n\ttask_json\x18\x04 \x01(\t\x12%\n\x08sampling\x18\x05 \x01(\x0b\x32\x13.tercet.v1.Sampling\x12\x0c\n\x04step\x18\x06 \x01(\r\x12\r\n\x05steps\x18\x07 \x01(\r\x12\x17\n\x0fsteps_per_epoch\x18\x08 \x01(\r\x12\r\n\x05\x61lone\x18\t \x01(\x08\x12\x13\n\x0b\x61ny_version\x18\n \x01(\x08\".\n\x0c\x43laimRequest\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\r\n\x05limit\x18\x02 \x01(\r\"a\n\rClaimResponse\x12*\n\x0b\x61ssignments\x18\x01 \x03(\x0b\x32\x15.tercet.v1.Assignment\x12$\n\x07weights\x18\x02 \x01(\x0b\x32\x13.tercet.v1.Snapshot\",\n\x0cRenewRequest\x12\x0e\n\x06leases\x18\x01 \x03(\t\x12\x0c\n\x04lost\x18\x02 \x03(\t\"\x1f\n\rRenewResponse\x12\x0e\n\x06leases\x18\x01 \x03(\t\"\'\n\x14\x41ttachTrainerRequest\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\"\xe4\x01\n\x15\x41ttachTrainerResponse\x12\r\n\x05\x65poch\x18\x01 \x01(\r\x12\r\n\x05steps\x18\x02 \x01(\r\x12(\n\x0b\x63heckpoints\x18\x03 \x03(\x0b\x32\x13.tercet.v1.Snapshot\x12\x14\n\x07version\x18\x04 \x01(\rH\x00\x88\x01\x01\x12,\n\x0fneeded_versions\x18\x05 \x03(\x0b\x32\x13.tercet.v1.Snapshot\x12\x19\n\x11\x66orgotten_batches\x18\x06 \x01(\r\x12\x18\n\x10recorded_batches\x18\x07 \x01(\rB\n\n\x08_version\"C\n\x12SendBatchesRequest\x12\r\n\x05\x65poch\x18\x01 \x01(\r\x12\x0e\n\x06number\x18\x02 \x01(\r\x12\x0e\n\x06stream\x18\x03 \x01(\t\"4\n\x13SendBatchesResponse\x12\x0e\n\x06stream\x18\x01 \x01(\t\x12\r\n\x05steps\x18\x02 \x01(\r\"#\n\x12ReadHeldOutRequest\x12\r\n\x05\x66irst\x18\x01 \x01(\r\":\n\x13ReadHeldOutResponse\x12#\n\x04rows\x18\x01 \x03(\x0b\x32\x15.tercet.v1.HeldOutRow\"1\n\nHeldOutRow\x12\x11\n\ttask_json\x18\x01 \x01(\t\x12\x10\n\x08location\x18\x02 \x01(\t\"\xcf\x02\n\x11RecordStepRequest\x12\r\n\x05\x65poch\x18\x01 \x01(\r\x12\x0c\n\x04step\x18\x02 \x01(\r\x12:\n\x07metrics\x18\x03 \x03(\x0b\x32).tercet.v1.RecordStepRequest.MetricsEntry\x12\x16\n\x0eversion_folder\x18\x04 \x01(\t\x12\x18\n\x10version_checksum\x18\x05 \x01(\t\x12\x12\n\nis_rebuilt\x18\x06 \x01(\x08\x12;\n\x08held_out\x18\x07 \x03(\x0b\x32).tercet.v1.RecordStepRequest.HeldOutEntry\x1a.\n\x0cMetricsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x1a.\n\x0cHeldOutEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"5\n\x12RecordStepResponse\x12\x11\n\texplorers\x18\x01 \x03(\t\x12\x0c\n\x04keep\x18\x02 \x03(\t\"Q\n\x17RecordCheckpointRequest\x12\r\n\x05\x65poch\x18\x01 \x01(\r\x12\'\n\ncheckpoint\x18\x02 \x01(\x0b\x32\x13.tercet.v1.Snapshot\"(\n\x18RecordCheckpointResponse\x12\x0c\n\x04keep\x18\x01 \x03(\t\"B\n\x12RecordFinalRequest\x12\r\n\x05\x65poch\x18\x01 \x01(\r\x12\x0c\n\x04step\x18\x02 \x01(\r\x12\x0f\n\x07\x64ry_run\x18\x03 \x01(\x08\"\x15\n\x13RecordFinalResponse\"/\n\x0b\x46\x61ilRequest\x12\x0e\n\x06reason\x18\x01 \x01(\t\x12\x10\n\x08\x65xplorer\x18\x02 \x01(\t\"\x0e\n\x0c\x46\x61ilResponse*j\n\x08RunState\x12\x19\n\x15RUN_STATE_UNSPECIFIED\x10\x00\x12\x15\n\x11RUN_STATE_RUNNING\x10\x01\x12\x16\n\x12RUN_STATE_FINISHED\x10\x02\x12\x14\n\x10RUN_STATE_FAILED\x10\x03\x32\xee\x05\n\rBufferService\x12\x46\n\tGetStatus\x12\x1b.tercet.v1.GetStatusRequest\x1a\x1c.tercet.v1.GetStatusResponse\x12:\n\x05\x43laim\x12\x17.tercet.v1.ClaimRequest\x1a\x18.tercet.v1.ClaimResponse\x12:\n\x05Renew\x12\x17.tercet.v1.RenewRequest\x1a\x18.tercet.v1.RenewResponse\x12R\n\rAttachTrainer\x12\x1f.tercet.v1.AttachTrainerRequest\x1a .tercet.v1.AttachTrainerResponse\x12L\n\x0bSendBatches\x12\x1d.tercet.v1.SendBatchesRequest\x1a\x1e.tercet.v1.SendBatchesResponse\x12L\n\x0bReadHeldOut\x12\x1d.tercet.v1.ReadHeldOutRequest\x1a\x1e.tercet.v1.ReadHeldOutResponse\x12I\n\nRecordStep\x12\x1c.tercet.v1.RecordStepRequest\x1a\x1d.tercet.v1.RecordStepResponse\x12[\n\x10RecordCheckpoint\x12\".tercet.v1.RecordCheckpointRequest\x1a#.tercet.v1.RecordCheckpointResponse\x12L\n\x0bRecordFinal\x12\x1d.tercet.v1.RecordFinalRequest\x1a\x1e.tercet.v1.RecordFinalResponse\x12\x37\n\x04\x46\x61il\x12\x16.tercet.v1.FailRequest\x1a\x17.tercet.v1.FailResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16tercet/v1/buffer.proto\x12\ttercet.v1\x1a\x16tercet/v1/common.proto\"\x12\n\x10GetStatusRequest\"\x90\x02\n\x11GetStatusResponse\x12\"\n\x05state\x18\x01 \x01(\x0e\x32\x13.tercet.v1.RunState\x12\x0e\n\x06\x64\x65tail\x18\x02 \x01(\t\x12\x0c\n\x04step\x18\x03 \x01(\r\x12\r\n\x05steps\x18\x04 \x01(\r\x12\x14\n\x07version\x18\x05 \x01(\rH\x00\x88\x01\x01\x12\x36\n\x05\x64rops\x18\x06 \x03(\x0b\x32\'.tercet.v1.GetStatusResponse.DropsEntry\x12\x0f\n\x07trainer\x18\x07 \x01(\t\x12\x11\n\texplorers\x18\x08 \x03(\t\x1a,\n\nDropsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\x42\n\n\x08_version\"\xca\x01\n\nAssignment\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05lease\x18\x02 \x01(\t\x12\r\n\x05table\x18\x03 \x01(\t\x12\x11\n\ttask_json\x18\x04 \x01(\t\x12%\n\x08sampling\x18\x05 \x01(\x0b\x32\x13.tercet.v1.Sampling\x12\x0c\n\x04step\x18\x06 \x01(\r\x12\r\n\x05steps\x18\x07 \x01(\r\x12\x17\n\x0fsteps_per_epoch\x18\x08 \x01(\r\x12\r\n\x05\x61lone\x18\t \x01(\x08\x12\x13\n\x0b\x61ny_version\x18\n \x01(\x08\".\n\x0c\x43laimRequest\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\r\n\x05limit\x18\x02 \x01(\r\"a\n\rClaimResponse\x12*\n\x0b\x61ssignments\x18\x01 \x03(\x0b\x32\x15.tercet.v1.Assignment\x12$\n\x07weights\x18\x02 \x01(\x0b\x32\x13.tercet.v1.Snapshot\",\n\x0cRenewRequest\x12\x0e\n\x06leases\x18\x01 \x03(\t\x12\x0c\n\x04lost\x18\x02 \x03(\t\"\x1f\n\rRenewResponse\x12\x0e\n\x06leases\x18\x01 \x03(\t\"\'\n\x14\x41ttachTrainerRequest\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\"\xe4\x01\n\x15\x41ttachTrainerResponse\x12\r\n\x05\x65poch\x18\x01 \x01(\r\x12\r\n\x05steps\x18\x02 \x01(\r\x12(\n\x0b\x63heckpoints\x18\x03 \x03(\x0b\x32\x13.tercet.v1.Snapshot\x12\x14\n\x07version\x18\x04 \x01(\rH\x00\x88\x01\x01\x12,\n\x0fneeded_versions\x18\x05 \x03(\x0b\x32\x13.tercet.v1.Snapshot\x12\x19\n\x11\x66orgotten_batches\x18\x06 \x01(\r\x12\x18\n\x10recorded_batches\x18\x07 \x01(\rB\n\n\x08_version\"C\n\x12SendBatchesRequest\x12\r\n\x05\x65poch\x18\x01 \x01(\r\x12\x0e\n\x06number\x18\x02 \x01(\r\x12\x0e\n\x06stream\x18\x03 \x01(\t\"4\n\x13SendBatchesResponse\x12\x0e\n\x06stream\x18\x01 \x01(\t\x12\r\n\x05steps\x18\x02 \x01(\r\"#\n\x12ReadHeldOutRequest\x12\r\n\x05\x66irst\x18\x01 \x01(\r\":\n\x13ReadHeldOutResponse\x12#\n\x04rows\x18\x01 \x03(\x0b\x32\x15.tercet.v1.HeldOutRow\"A\n\nHeldOutRow\x12\x11\n\ttask_json\x18\x01 \x01(\t\x12\x10\n\x08location\x18\x02 \x01(\t\x12\x0e\n\x06images\x18\x03 \x03(\x0c\"\xcf\x02\n\x11RecordStepRequest\x12\r\n\x05\x65poch\x18\x01 \x01(\r\x12\x0c\n\x04step\x18\x02 \x01(\r\x12:\n\x07metrics\x18\x03 \x03(\x0b\x32).tercet.v1.RecordStepRequest.MetricsEntry\x12\x16\n\x0eversion_folder\x18\x04 \x01(\t\x12\x18\n\x10version_checksum\x18\x05 \x01(\t\x12\x12\n\nis_rebuilt\x18\x06 \x01(\x08\x12;\n\x08held_out\x18\x07 \x03(\x0b\x32).tercet.v1.RecordStepRequest.HeldOutEntry\x1a.\n\x0cMetricsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x1a.\n\x0cHeldOutEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"5\n\x12RecordStepResponse\x12\x11\n\texplorers\x18\x01 \x03(\t\x12\x0c\n\x04keep\x18\x02 \x03(\t\"Q\n\x17RecordCheckpointRequest\x12\r\n\x05\x65poch\x18\x01 \x01(\r\x12\'\n\ncheckpoint\x18\x02 \x01(\x0b\x32\x13.tercet.v1.Snapshot\"(\n\x18RecordCheckpointResponse\x12\x0c\n\x04keep\x18\x01 \x03(\t\"B\n\x12RecordFinalRequest\x12\r\n\x05\x65poch\x18\x01 \x01(\r\x12\x0c\n\x04step\x18\x02 \x01(\r\x12\x0f\n\x07\x64ry_run\x18\x03 \x01(\x08\"\x15\n\x13RecordFinalResponse\"/\n\x0b\x46\x61ilRequest\x12\x0e\n\x06reason\x18\x01 \x01(\t\x12\x10\n\x08\x65xplorer\x18\x02 \x01(\t\"\x0e\n\x0c\x46\x61ilResponse*j\n\x08RunState\x12\x19\n\x15RUN_STATE_UNSPECIFIED\x10\x00\x12\x15\n\x11RUN_STATE_RUNNING\x10\x01\x12\x16\n\x12RUN_STATE_FINISHED\x10\x02\x12\x14\n\x10RUN_STATE_FAILED\x10\x03\x32\xee\x05\n\rBufferService\x12\x46\n\tGetStatus\x12\x1b.tercet.v1.GetStatusRequest\x1a\x1c.tercet.v1.GetStatusResponse\x12:\n\x05\x43laim\x12\x17.tercet.v1.ClaimRequest\x1a\x18.tercet.v1.ClaimResponse\x12:\n\x05Renew\x12\x17.tercet.v1.RenewRequest\x1a\x18.tercet.v1.RenewResponse\x12R\n\rAttachTrainer\x12\x1f.tercet.v1.AttachTrainerRequest\x1a .tercet.v1.AttachTrainerResponse\x12L\n\x0bSendBatches\x12\x1d.tercet.v1.SendBatchesRequest\x1a\x1e.tercet.v1.SendBatchesResponse\x12L\n\x0bReadHeldOut\x12\x1d.tercet.v1.ReadHeldOutRequest\x1a\x1e.tercet.v1.ReadHeldOutResponse\x12I\n\nRecordStep\x12\x1c.tercet.v1.RecordStepRequest\x1a\x1d.tercet.v1.RecordStepResponse\x12[\n\x10RecordCheckpoint\x12\".tercet.v1.RecordCheckpointRequest\x1a#.tercet.v1.RecordCheckpointResponse\x12L\n\x0bRecordFinal\x12\x1d.tercet.v1.RecordFinalRequest\x1a\x1e.tercet.v1.RecordFinalResponse\x12\x37\n\x04\x46\x61il\x12\x16.tercet.v1.FailRequest\x1a\x17.tercet.v1.FailResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -38,8 +38,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_RECORDSTEPREQUEST_METRICSENTRY']._serialized_options = b'8\001'
   _globals['_RECORDSTEPREQUEST_HELDOUTENTRY']._loaded_options = None
   _globals['_RECORDSTEPREQUEST_HELDOUTENTRY']._serialized_options = b'8\001'
-  _globals['_RUNSTATE']._serialized_start=2004
-  _globals['_RUNSTATE']._serialized_end=2110
+  _globals['_RUNSTATE']._serialized_start=2020
+  _globals['_RUNSTATE']._serialized_end=2126
   _globals['_GETSTATUSREQUEST']._serialized_start=61
   _globals['_GETSTATUSREQUEST']._serialized_end=79
   _globals['_GETSTATUSRESPONSE']._serialized_start=82
@@ -69,27 +69,27 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_READHELDOUTRESPONSE']._serialized_start=1219
   _globals['_READHELDOUTRESPONSE']._serialized_end=1277
   _globals['_HELDOUTROW']._serialized_start=1279
-  _globals['_HELDOUTROW']._serialized_end=1328
-  _globals['_RECORDSTEPREQUEST']._serialized_start=1331
-  _globals['_RECORDSTEPREQUEST']._serialized_end=1666
-  _globals['_RECORDSTEPREQUEST_METRICSENTRY']._serialized_start=1572
-  _globals['_RECORDSTEPREQUEST_METRICSENTRY']._serialized_end=1618
-  _globals['_RECORDSTEPREQUEST_HELDOUTENTRY']._serialized_start=1620
-  _globals['_RECORDSTEPREQUEST_HELDOUTENTRY']._serialized_end=1666
-  _globals['_RECORDSTEPRESPONSE']._serialized_start=1668
-  _globals['_RECORDSTEPRESPONSE']._serialized_end=1721
-  _globals['_RECORDCHECKPOINTREQUEST']._serialized_start=1723
-  _globals['_RECORDCHECKPOINTREQUEST']._serialized_end=1804
-  _globals['_RECORDCHECKPOINTRESPONSE']._serialized_start=1806
-  _globals['_RECORDCHECKPOINTRESPONSE']._serialized_end=1846
-  _globals['_RECORDFINALREQUEST']._serialized_start=1848
-  _globals['_RECORDFINALREQUEST']._serialized_end=1914
-  _globals['_RECORDFINALRESPONSE']._serialized_start=1916
-  _globals['_RECORDFINALRESPONSE']._serialized_end=1937
-  _globals['_FAILREQUEST']._serialized_start=1939
-  _globals['_FAILREQUEST']._serialized_end=1986
-  _globals['_FAILRESPONSE']._serialized_start=1988
-  _globals['_FAILRESPONSE']._serialized_end=2002
-  _globals['_BUFFERSERVICE']._serialized_start=2113
-  _globals['_BUFFERSERVICE']._serialized_end=2863
+  _globals['_HELDOUTROW']._serialized_end=1344
+  _globals['_RECORDSTEPREQUEST']._serialized_start=1347
+  _globals['_RECORDSTEPREQUEST']._serialized_end=1682
+  _globals['_RECORDSTEPREQUEST_METRICSENTRY']._serialized_start=1588
+  _globals['_RECORDSTEPREQUEST_METRICSENTRY']._serialized_end=1634
+  _globals['_RECORDSTEPREQUEST_HELDOUTENTRY']._serialized_start=1636
+  _globals['_RECORDSTEPREQUEST_HELDOUTENTRY']._serialized_end=1682
+  _globals['_RECORDSTEPRESPONSE']._serialized_start=1684
+  _globals['_RECORDSTEPRESPONSE']._serialized_end=1737
+  _globals['_RECORDCHECKPOINTREQUEST']._serialized_start=1739
+  _globals['_RECORDCHECKPOINTREQUEST']._serialized_end=1820
+  _globals['_RECORDCHECKPOINTRESPONSE']._serialized_start=1822
+  _globals['_RECORDCHECKPOINTRESPONSE']._serialized_end=1862
+  _globals['_RECORDFINALREQUEST']._serialized_start=1864
+  _globals['_RECORDFINALREQUEST']._serialized_end=1930
+  _globals['_RECORDFINALRESPONSE']._serialized_start=1932
+  _globals['_RECORDFINALRESPONSE']._serialized_end=1953
+  _globals['_FAILREQUEST']._serialized_start=1955
+  _globals['_FAILREQUEST']._serialized_end=2002
+  _globals['_FAILRESPONSE']._serialized_start=2004
+  _globals['_FAILRESPONSE']._serialized_end=2018
+  _globals['_BUFFERSERVICE']._serialized_start=2129
+  _globals['_BUFFERSERVICE']._serialized_end=2879
 # @@protoc_insertion_point(module_scope)

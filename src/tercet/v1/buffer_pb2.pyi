@@ -150,7 +150,9 @@ class Assignment(_message.Message):
     table: _builtins.str
     """The table that the group belongs in: "train" or "eval"."""
     task_json: _builtins.str
-    """{"id": the task's id, "set": the number of its set, "row": its columns}"""
+    """{"id": the task's id, "set": the number of its set, "row": its columns}
+    If the row has images, an object with a hash stands for each, and "images" lists the hashes.
+    """
     step: _builtins.int
     """The step that the group is trained in, or that it evaluates."""
     steps: _builtins.int
@@ -450,19 +452,25 @@ class HeldOutRow(_message.Message):
 
     TASK_JSON_FIELD_NUMBER: _builtins.int
     LOCATION_FIELD_NUMBER: _builtins.int
+    IMAGES_FIELD_NUMBER: _builtins.int
     task_json: _builtins.str
     """As in an Assignment."""
     location: _builtins.str
     """Where it is in the user's files, for messages."""
+    @_builtins.property
+    def images(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """The files of its images."""
+
     def __init__(
         self,
         *,
         task_json: _builtins.str = ...,
         location: _builtins.str = ...,
+        images: _abc.Iterable[_builtins.bytes] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["location", b"location", "task_json", b"task_json"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["images", b"images", "location", b"location", "task_json", b"task_json"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -7,6 +7,7 @@ from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
+from tercet.v1 import common_pb2 as _common_pb2
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -32,6 +33,7 @@ class Completion(_message.Message):
         LOGPROBS_FIELD_NUMBER: _builtins.int
         FINISH_REASON_FIELD_NUMBER: _builtins.int
         TURN_KEY_FIELD_NUMBER: _builtins.int
+        ROUTES_FIELD_NUMBER: _builtins.int
         finish_reason: _builtins.str
         """"stop", "length" or "tool_calls"."""
         turn_key: _builtins.str
@@ -42,6 +44,10 @@ class Completion(_message.Message):
         def logprobs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
             """Under the distribution that each token was drawn from."""
 
+        @_builtins.property
+        def routes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+            """For a mixture of experts, a 16-bit code of the experts chosen for each token. Otherwise empty."""
+
         def __init__(
             self,
             *,
@@ -49,10 +55,11 @@ class Completion(_message.Message):
             logprobs: _abc.Iterable[_builtins.float] | None = ...,
             finish_reason: _builtins.str = ...,
             turn_key: _builtins.str = ...,
+            routes: _abc.Iterable[_builtins.int] | None = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["finish_reason", b"finish_reason", "logprobs", b"logprobs", "tokens", b"tokens", "turn_key", b"turn_key"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["finish_reason", b"finish_reason", "logprobs", b"logprobs", "routes", b"routes", "tokens", b"tokens", "turn_key", b"turn_key"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -70,6 +77,7 @@ class Completion(_message.Message):
     STOP_FIELD_NUMBER: _builtins.int
     PREFILLED_TOKENS_FIELD_NUMBER: _builtins.int
     CACHED_TOKENS_FIELD_NUMBER: _builtins.int
+    IMAGES_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     version: _builtins.int
     """The oldest version that drew any of the tokens."""
@@ -93,6 +101,10 @@ class Completion(_message.Message):
     def choices(self) -> _containers.RepeatedCompositeFieldContainer[Global___Completion.Choice]: ...
     @_builtins.property
     def stop(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def images(self) -> _containers.RepeatedCompositeFieldContainer[_common_pb2.PlacedImage]:
+        """In the prompt, in order."""
+
     def __init__(
         self,
         *,
@@ -110,10 +122,11 @@ class Completion(_message.Message):
         stop: _abc.Iterable[_builtins.str] | None = ...,
         prefilled_tokens: _builtins.int = ...,
         cached_tokens: _builtins.int = ...,
+        images: _abc.Iterable[_common_pb2.PlacedImage] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "choices", b"choices", "engine", b"engine", "id", b"id", "max_tokens", b"max_tokens", "opening", b"opening", "prefilled_tokens", b"prefilled_tokens", "prompt_tokens", b"prompt_tokens", "seed", b"seed", "stop", b"stop", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "choices", b"choices", "engine", b"engine", "id", b"id", "images", b"images", "max_tokens", b"max_tokens", "opening", b"opening", "prefilled_tokens", b"prefilled_tokens", "prompt_tokens", b"prompt_tokens", "seed", b"seed", "stop", b"stop", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

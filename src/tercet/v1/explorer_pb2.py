@@ -24,51 +24,52 @@ _sym_db = _symbol_database.Default()
 
 from tercet.v1 import common_pb2 as tercet_dot_v1_dot_common__pb2
 from tercet.v1 import episodes_pb2 as tercet_dot_v1_dot_episodes__pb2
+from tercet.v1 import tables_pb2 as tercet_dot_v1_dot_tables__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18tercet/v1/explorer.proto\x12\ttercet.v1\x1a\x16tercet/v1/common.proto\x1a\x18tercet/v1/episodes.proto\"\x17\n\x08TokenIds\x12\x0b\n\x03ids\x18\x01 \x03(\x05\"\xae\x02\n\x0fGenerateRequest\x12%\n\x06tokens\x18\x01 \x01(\x0b\x32\x13.tercet.v1.TokenIdsH\x00\x12\x0e\n\x04text\x18\x02 \x01(\tH\x00\x12\x17\n\rmessages_json\x18\x03 \x01(\tH\x00\x12%\n\x08sampling\x18\x04 \x01(\x0b\x32\x13.tercet.v1.Sampling\x12\x14\n\x07version\x18\x05 \x01(\rH\x01\x88\x01\x01\x12\x13\n\x06system\x18\x06 \x01(\tH\x02\x88\x01\x01\x12\x1e\n\x11max_prompt_tokens\x18\x07 \x01(\rH\x03\x88\x01\x01\x12\x0e\n\x06urgent\x18\x08 \x01(\x08\x12\x12\n\ntools_json\x18\t \x01(\tB\x08\n\x06promptB\n\n\x08_versionB\t\n\x07_systemB\x14\n\x12_max_prompt_tokens\"\xcb\x01\n\x0f\x43onverseRequest\x12\x11\n\tbody_json\x18\x01 \x01(\t\x12&\n\x07\x65\x61rlier\x18\x02 \x03(\x0b\x32\x15.tercet.v1.Completion\x12%\n\x08sampling\x18\x03 \x01(\x0b\x32\x13.tercet.v1.Sampling\x12\x14\n\x07version\x18\x04 \x01(\rH\x00\x88\x01\x01\x12\x1e\n\x11max_prompt_tokens\x18\x05 \x01(\rH\x01\x88\x01\x01\x42\n\n\x08_versionB\x14\n\x12_max_prompt_tokens\"e\n\x10\x43onverseResponse\x12)\n\ncompletion\x18\x01 \x01(\x0b\x32\x15.tercet.v1.Completion\x12\x11\n\tbody_json\x18\x02 \x01(\t\x12\x13\n\x0b\x63hunks_json\x18\x03 \x03(\t\"#\n\x0fTokenizeRequest\x12\x10\n\x08row_json\x18\x01 \x01(\t\"!\n\x10TokenizeResponse\x12\r\n\x05group\x18\x01 \x01(\x0c\"\x9d\x01\n\x05Reply\x12\x0e\n\x06tokens\x18\x01 \x03(\x05\x12\x10\n\x08logprobs\x18\x02 \x03(\x02\x12\x0c\n\x04text\x18\x03 \x01(\t\x12\x15\n\rfinish_reason\x18\x04 \x01(\t\x12\x1e\n\x11reasoning_content\x18\x05 \x01(\tH\x00\x88\x01\x01\x12\x17\n\x0ftool_calls_json\x18\x06 \x01(\tB\x14\n\x12_reasoning_content\"\x8e\x01\n\x10GenerateResponse\x12\x15\n\rprompt_tokens\x18\x01 \x03(\x05\x12!\n\x07replies\x18\x02 \x03(\x0b\x32\x10.tercet.v1.Reply\x12\x0f\n\x07version\x18\x03 \x01(\r\x12\x18\n\x10prefilled_tokens\x18\x04 \x01(\x04\x12\x15\n\rcached_tokens\x18\x05 \x01(\x04\" \n\rNotifyRequest\x12\x0f\n\x07version\x18\x01 \x01(\r\"\x10\n\x0eNotifyResponse\"\x0e\n\x0cSleepRequest\"\x0f\n\rSleepResponse\"$\n\x0f\x43ompleteRequest\x12\x11\n\tbody_json\x18\x01 \x01(\t\"@\n\x10\x43ompleteResponse\x12\x11\n\tbody_json\x18\x01 \x01(\t\x12\n\n\x02id\x18\x02 \x01(\t\x12\r\n\x05texts\x18\x03 \x03(\t\"*\n\x15\x43ompleteStreamRequest\x12\x11\n\tbody_json\x18\x01 \x01(\t\",\n\x16\x43ompleteStreamResponse\x12\x12\n\nchunk_json\x18\x01 \x01(\t\"\x13\n\x11ListModelsRequest\"!\n\x12ListModelsResponse\x12\x0b\n\x03ids\x18\x01 \x03(\t2\x93\x06\n\x0f\x45xplorerService\x12\x43\n\x08Generate\x12\x1a.tercet.v1.GenerateRequest\x1a\x1b.tercet.v1.GenerateResponse\x12\x43\n\x08\x43onverse\x12\x1a.tercet.v1.ConverseRequest\x1a\x1b.tercet.v1.ConverseResponse\x12\x43\n\x08Tokenize\x12\x1a.tercet.v1.TokenizeRequest\x1a\x1b.tercet.v1.TokenizeResponse\x12=\n\x06Notify\x12\x18.tercet.v1.NotifyRequest\x1a\x19.tercet.v1.NotifyResponse\x12:\n\x05Sleep\x12\x17.tercet.v1.SleepRequest\x1a\x18.tercet.v1.SleepResponse\x12\x43\n\x08\x43omplete\x12\x1a.tercet.v1.CompleteRequest\x1a\x1b.tercet.v1.CompleteResponse\x12W\n\x0e\x43ompleteStream\x12 .tercet.v1.CompleteStreamRequest\x1a!.tercet.v1.CompleteStreamResponse0\x01\x12I\n\nListModels\x12\x1c.tercet.v1.ListModelsRequest\x1a\x1d.tercet.v1.ListModelsResponse\x12\x43\n\x08\x46\x65\x65\x64\x62\x61\x63k\x12\x1a.tercet.v1.FeedbackRequest\x1a\x1b.tercet.v1.FeedbackResponse\x12=\n\x06\x43ommit\x12\x18.tercet.v1.CommitRequest\x1a\x19.tercet.v1.CommitResponse\x12I\n\nGetMetrics\x12\x1c.tercet.v1.GetMetricsRequest\x1a\x1d.tercet.v1.GetMetricsResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18tercet/v1/explorer.proto\x12\ttercet.v1\x1a\x16tercet/v1/common.proto\x1a\x18tercet/v1/episodes.proto\x1a\x16tercet/v1/tables.proto\"\x17\n\x08TokenIds\x12\x0b\n\x03ids\x18\x01 \x03(\x05\"\xbe\x02\n\x0fGenerateRequest\x12%\n\x06tokens\x18\x01 \x01(\x0b\x32\x13.tercet.v1.TokenIdsH\x00\x12\x0e\n\x04text\x18\x02 \x01(\tH\x00\x12\x17\n\rmessages_json\x18\x03 \x01(\tH\x00\x12%\n\x08sampling\x18\x04 \x01(\x0b\x32\x13.tercet.v1.Sampling\x12\x14\n\x07version\x18\x05 \x01(\rH\x01\x88\x01\x01\x12\x13\n\x06system\x18\x06 \x01(\tH\x02\x88\x01\x01\x12\x1e\n\x11max_prompt_tokens\x18\x07 \x01(\rH\x03\x88\x01\x01\x12\x0e\n\x06urgent\x18\x08 \x01(\x08\x12\x12\n\ntools_json\x18\t \x01(\t\x12\x0e\n\x06images\x18\n \x03(\x0c\x42\x08\n\x06promptB\n\n\x08_versionB\t\n\x07_systemB\x14\n\x12_max_prompt_tokens\"\xdb\x01\n\x0f\x43onverseRequest\x12\x11\n\tbody_json\x18\x01 \x01(\t\x12&\n\x07\x65\x61rlier\x18\x02 \x03(\x0b\x32\x15.tercet.v1.Completion\x12%\n\x08sampling\x18\x03 \x01(\x0b\x32\x13.tercet.v1.Sampling\x12\x14\n\x07version\x18\x04 \x01(\rH\x00\x88\x01\x01\x12\x1e\n\x11max_prompt_tokens\x18\x05 \x01(\rH\x01\x88\x01\x01\x12\x0e\n\x06images\x18\x06 \x03(\x0c\x42\n\n\x08_versionB\x14\n\x12_max_prompt_tokens\"e\n\x10\x43onverseResponse\x12)\n\ncompletion\x18\x01 \x01(\x0b\x32\x15.tercet.v1.Completion\x12\x11\n\tbody_json\x18\x02 \x01(\t\x12\x13\n\x0b\x63hunks_json\x18\x03 \x03(\t\"3\n\x0fTokenizeRequest\x12\x10\n\x08row_json\x18\x01 \x01(\t\x12\x0e\n\x06images\x18\x02 \x03(\x0c\"!\n\x10TokenizeResponse\x12\r\n\x05group\x18\x01 \x01(\x0c\"\xad\x01\n\x05Reply\x12\x0e\n\x06tokens\x18\x01 \x03(\x05\x12\x10\n\x08logprobs\x18\x02 \x03(\x02\x12\x0c\n\x04text\x18\x03 \x01(\t\x12\x15\n\rfinish_reason\x18\x04 \x01(\t\x12\x1e\n\x11reasoning_content\x18\x05 \x01(\tH\x00\x88\x01\x01\x12\x17\n\x0ftool_calls_json\x18\x06 \x01(\t\x12\x0e\n\x06routes\x18\x07 \x03(\rB\x14\n\x12_reasoning_content\"\xb6\x01\n\x10GenerateResponse\x12\x15\n\rprompt_tokens\x18\x01 \x03(\x05\x12!\n\x07replies\x18\x02 \x03(\x0b\x32\x10.tercet.v1.Reply\x12\x0f\n\x07version\x18\x03 \x01(\r\x12\x18\n\x10prefilled_tokens\x18\x04 \x01(\x04\x12\x15\n\rcached_tokens\x18\x05 \x01(\x04\x12&\n\x06images\x18\x06 \x03(\x0b\x32\x16.tercet.v1.PlacedImage\" \n\rNotifyRequest\x12\x0f\n\x07version\x18\x01 \x01(\r\"\x10\n\x0eNotifyResponse\"\x0e\n\x0cSleepRequest\"\x0f\n\rSleepResponse\"$\n\x0f\x43ompleteRequest\x12\x11\n\tbody_json\x18\x01 \x01(\t\"@\n\x10\x43ompleteResponse\x12\x11\n\tbody_json\x18\x01 \x01(\t\x12\n\n\x02id\x18\x02 \x01(\t\x12\r\n\x05texts\x18\x03 \x03(\t\"*\n\x15\x43ompleteStreamRequest\x12\x11\n\tbody_json\x18\x01 \x01(\t\",\n\x16\x43ompleteStreamResponse\x12\x12\n\nchunk_json\x18\x01 \x01(\t\"\x13\n\x11ListModelsRequest\"!\n\x12ListModelsResponse\x12\x0b\n\x03ids\x18\x01 \x03(\t2\xd8\x06\n\x0f\x45xplorerService\x12\x43\n\x08Generate\x12\x1a.tercet.v1.GenerateRequest\x1a\x1b.tercet.v1.GenerateResponse\x12\x43\n\x08\x43onverse\x12\x1a.tercet.v1.ConverseRequest\x1a\x1b.tercet.v1.ConverseResponse\x12\x43\n\x08Tokenize\x12\x1a.tercet.v1.TokenizeRequest\x1a\x1b.tercet.v1.TokenizeResponse\x12\x43\n\x08GetImage\x12\x1a.tercet.v1.GetImageRequest\x1a\x1b.tercet.v1.GetImageResponse\x12=\n\x06Notify\x12\x18.tercet.v1.NotifyRequest\x1a\x19.tercet.v1.NotifyResponse\x12:\n\x05Sleep\x12\x17.tercet.v1.SleepRequest\x1a\x18.tercet.v1.SleepResponse\x12\x43\n\x08\x43omplete\x12\x1a.tercet.v1.CompleteRequest\x1a\x1b.tercet.v1.CompleteResponse\x12W\n\x0e\x43ompleteStream\x12 .tercet.v1.CompleteStreamRequest\x1a!.tercet.v1.CompleteStreamResponse0\x01\x12I\n\nListModels\x12\x1c.tercet.v1.ListModelsRequest\x1a\x1d.tercet.v1.ListModelsResponse\x12\x43\n\x08\x46\x65\x65\x64\x62\x61\x63k\x12\x1a.tercet.v1.FeedbackRequest\x1a\x1b.tercet.v1.FeedbackResponse\x12=\n\x06\x43ommit\x12\x18.tercet.v1.CommitRequest\x1a\x19.tercet.v1.CommitResponse\x12I\n\nGetMetrics\x12\x1c.tercet.v1.GetMetricsRequest\x1a\x1d.tercet.v1.GetMetricsResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'tercet.v1.explorer_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_TOKENIDS']._serialized_start=89
-  _globals['_TOKENIDS']._serialized_end=112
-  _globals['_GENERATEREQUEST']._serialized_start=115
-  _globals['_GENERATEREQUEST']._serialized_end=417
-  _globals['_CONVERSEREQUEST']._serialized_start=420
-  _globals['_CONVERSEREQUEST']._serialized_end=623
-  _globals['_CONVERSERESPONSE']._serialized_start=625
-  _globals['_CONVERSERESPONSE']._serialized_end=726
-  _globals['_TOKENIZEREQUEST']._serialized_start=728
-  _globals['_TOKENIZEREQUEST']._serialized_end=763
-  _globals['_TOKENIZERESPONSE']._serialized_start=765
-  _globals['_TOKENIZERESPONSE']._serialized_end=798
-  _globals['_REPLY']._serialized_start=801
-  _globals['_REPLY']._serialized_end=958
-  _globals['_GENERATERESPONSE']._serialized_start=961
-  _globals['_GENERATERESPONSE']._serialized_end=1103
-  _globals['_NOTIFYREQUEST']._serialized_start=1105
-  _globals['_NOTIFYREQUEST']._serialized_end=1137
-  _globals['_NOTIFYRESPONSE']._serialized_start=1139
-  _globals['_NOTIFYRESPONSE']._serialized_end=1155
-  _globals['_SLEEPREQUEST']._serialized_start=1157
-  _globals['_SLEEPREQUEST']._serialized_end=1171
-  _globals['_SLEEPRESPONSE']._serialized_start=1173
-  _globals['_SLEEPRESPONSE']._serialized_end=1188
-  _globals['_COMPLETEREQUEST']._serialized_start=1190
-  _globals['_COMPLETEREQUEST']._serialized_end=1226
-  _globals['_COMPLETERESPONSE']._serialized_start=1228
-  _globals['_COMPLETERESPONSE']._serialized_end=1292
-  _globals['_COMPLETESTREAMREQUEST']._serialized_start=1294
-  _globals['_COMPLETESTREAMREQUEST']._serialized_end=1336
-  _globals['_COMPLETESTREAMRESPONSE']._serialized_start=1338
-  _globals['_COMPLETESTREAMRESPONSE']._serialized_end=1382
-  _globals['_LISTMODELSREQUEST']._serialized_start=1384
-  _globals['_LISTMODELSREQUEST']._serialized_end=1403
-  _globals['_LISTMODELSRESPONSE']._serialized_start=1405
-  _globals['_LISTMODELSRESPONSE']._serialized_end=1438
-  _globals['_EXPLORERSERVICE']._serialized_start=1441
-  _globals['_EXPLORERSERVICE']._serialized_end=2228
+  _globals['_TOKENIDS']._serialized_start=113
+  _globals['_TOKENIDS']._serialized_end=136
+  _globals['_GENERATEREQUEST']._serialized_start=139
+  _globals['_GENERATEREQUEST']._serialized_end=457
+  _globals['_CONVERSEREQUEST']._serialized_start=460
+  _globals['_CONVERSEREQUEST']._serialized_end=679
+  _globals['_CONVERSERESPONSE']._serialized_start=681
+  _globals['_CONVERSERESPONSE']._serialized_end=782
+  _globals['_TOKENIZEREQUEST']._serialized_start=784
+  _globals['_TOKENIZEREQUEST']._serialized_end=835
+  _globals['_TOKENIZERESPONSE']._serialized_start=837
+  _globals['_TOKENIZERESPONSE']._serialized_end=870
+  _globals['_REPLY']._serialized_start=873
+  _globals['_REPLY']._serialized_end=1046
+  _globals['_GENERATERESPONSE']._serialized_start=1049
+  _globals['_GENERATERESPONSE']._serialized_end=1231
+  _globals['_NOTIFYREQUEST']._serialized_start=1233
+  _globals['_NOTIFYREQUEST']._serialized_end=1265
+  _globals['_NOTIFYRESPONSE']._serialized_start=1267
+  _globals['_NOTIFYRESPONSE']._serialized_end=1283
+  _globals['_SLEEPREQUEST']._serialized_start=1285
+  _globals['_SLEEPREQUEST']._serialized_end=1299
+  _globals['_SLEEPRESPONSE']._serialized_start=1301
+  _globals['_SLEEPRESPONSE']._serialized_end=1316
+  _globals['_COMPLETEREQUEST']._serialized_start=1318
+  _globals['_COMPLETEREQUEST']._serialized_end=1354
+  _globals['_COMPLETERESPONSE']._serialized_start=1356
+  _globals['_COMPLETERESPONSE']._serialized_end=1420
+  _globals['_COMPLETESTREAMREQUEST']._serialized_start=1422
+  _globals['_COMPLETESTREAMREQUEST']._serialized_end=1464
+  _globals['_COMPLETESTREAMRESPONSE']._serialized_start=1466
+  _globals['_COMPLETESTREAMRESPONSE']._serialized_end=1510
+  _globals['_LISTMODELSREQUEST']._serialized_start=1512
+  _globals['_LISTMODELSREQUEST']._serialized_end=1531
+  _globals['_LISTMODELSRESPONSE']._serialized_start=1533
+  _globals['_LISTMODELSRESPONSE']._serialized_end=1566
+  _globals['_EXPLORERSERVICE']._serialized_start=1569
+  _globals['_EXPLORERSERVICE']._serialized_end=2425
 # @@protoc_insertion_point(module_scope)

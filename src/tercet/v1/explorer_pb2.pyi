@@ -53,6 +53,7 @@ class GenerateRequest(_message.Message):
     MAX_PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
     URGENT_FIELD_NUMBER: _builtins.int
     TOOLS_JSON_FIELD_NUMBER: _builtins.int
+    IMAGES_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     """One user message, or raw text if the run has `tasks.chat: false` or the model has no template."""
     messages_json: _builtins.str
@@ -77,6 +78,12 @@ class GenerateRequest(_message.Message):
 
     @_builtins.property
     def sampling(self) -> _common_pb2.Sampling: ...
+    @_builtins.property
+    def images(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """A message gives an image as a data URL, or names it as {"type": "image", "digest": its SHA-256}. These are the
+        files of the named ones that the ledger may not have yet. The explorer stores them there.
+        """
+
     def __init__(
         self,
         *,
@@ -89,10 +96,11 @@ class GenerateRequest(_message.Message):
         max_prompt_tokens: _builtins.int | None = ...,
         urgent: _builtins.bool = ...,
         tools_json: _builtins.str = ...,
+        images: _abc.Iterable[_builtins.bytes] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_max_prompt_tokens", b"_max_prompt_tokens", "_system", b"_system", "_version", b"_version", "max_prompt_tokens", b"max_prompt_tokens", "messages_json", b"messages_json", "prompt", b"prompt", "sampling", b"sampling", "system", b"system", "text", b"text", "tokens", b"tokens", "version", b"version"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_prompt_tokens", b"_max_prompt_tokens", "_system", b"_system", "_version", b"_version", "max_prompt_tokens", b"max_prompt_tokens", "messages_json", b"messages_json", "prompt", b"prompt", "sampling", b"sampling", "system", b"system", "text", b"text", "tokens", b"tokens", "tools_json", b"tools_json", "urgent", b"urgent", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_prompt_tokens", b"_max_prompt_tokens", "_system", b"_system", "_version", b"_version", "images", b"images", "max_prompt_tokens", b"max_prompt_tokens", "messages_json", b"messages_json", "prompt", b"prompt", "sampling", b"sampling", "system", b"system", "text", b"text", "tokens", b"tokens", "tools_json", b"tools_json", "urgent", b"urgent", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__max_prompt_tokens: _TypeAlias = _typing.Literal["max_prompt_tokens"]  # noqa: Y015
     _WhichOneofArgType__max_prompt_tokens: _TypeAlias = _typing.Literal["_max_prompt_tokens", b"_max_prompt_tokens"]  # noqa: Y015
@@ -122,6 +130,7 @@ class ConverseRequest(_message.Message):
     SAMPLING_FIELD_NUMBER: _builtins.int
     VERSION_FIELD_NUMBER: _builtins.int
     MAX_PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
+    IMAGES_FIELD_NUMBER: _builtins.int
     body_json: _builtins.str
     """As in CompleteRequest. Its temperature, cut-offs and seed are replaced, and its length is capped, by `sampling`."""
     version: _builtins.int
@@ -131,6 +140,10 @@ class ConverseRequest(_message.Message):
     def earlier(self) -> _containers.RepeatedCompositeFieldContainer[_episodes_pb2.Completion]: ...
     @_builtins.property
     def sampling(self) -> _common_pb2.Sampling: ...
+    @_builtins.property
+    def images(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """As in GenerateRequest."""
+
     def __init__(
         self,
         *,
@@ -139,10 +152,11 @@ class ConverseRequest(_message.Message):
         sampling: _common_pb2.Sampling | None = ...,
         version: _builtins.int | None = ...,
         max_prompt_tokens: _builtins.int | None = ...,
+        images: _abc.Iterable[_builtins.bytes] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_max_prompt_tokens", b"_max_prompt_tokens", "_version", b"_version", "max_prompt_tokens", b"max_prompt_tokens", "sampling", b"sampling", "version", b"version"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_prompt_tokens", b"_max_prompt_tokens", "_version", b"_version", "body_json", b"body_json", "earlier", b"earlier", "max_prompt_tokens", b"max_prompt_tokens", "sampling", b"sampling", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_prompt_tokens", b"_max_prompt_tokens", "_version", b"_version", "body_json", b"body_json", "earlier", b"earlier", "images", b"images", "max_prompt_tokens", b"max_prompt_tokens", "sampling", b"sampling", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__max_prompt_tokens: _TypeAlias = _typing.Literal["max_prompt_tokens"]  # noqa: Y015
     _WhichOneofArgType__max_prompt_tokens: _TypeAlias = _typing.Literal["_max_prompt_tokens", b"_max_prompt_tokens"]  # noqa: Y015
@@ -188,16 +202,22 @@ class TokenizeRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     ROW_JSON_FIELD_NUMBER: _builtins.int
+    IMAGES_FIELD_NUMBER: _builtins.int
     row_json: _builtins.str
     """{"prompt": text or messages, "replies": {role: text or messages}, "system": text or null, "tools": a list or null}"""
+    @_builtins.property
+    def images(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """As in GenerateRequest."""
+
     def __init__(
         self,
         *,
         row_json: _builtins.str = ...,
+        images: _abc.Iterable[_builtins.bytes] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["row_json", b"row_json"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["images", b"images", "row_json", b"row_json"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -233,6 +253,7 @@ class Reply(_message.Message):
     FINISH_REASON_FIELD_NUMBER: _builtins.int
     REASONING_CONTENT_FIELD_NUMBER: _builtins.int
     TOOL_CALLS_JSON_FIELD_NUMBER: _builtins.int
+    ROUTES_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     """The tokens decoded, without special tokens. Thinking is marked by <think> tags, whatever the model's own markers
     are. The opening tag is missing if the prompt has it.
@@ -251,6 +272,10 @@ class Reply(_message.Message):
     def logprobs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
         """One for each token, under the distribution that it was drawn from (0 at temperature 0)."""
 
+    @_builtins.property
+    def routes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """As in a Completion's choice."""
+
     def __init__(
         self,
         *,
@@ -260,10 +285,11 @@ class Reply(_message.Message):
         finish_reason: _builtins.str = ...,
         reasoning_content: _builtins.str | None = ...,
         tool_calls_json: _builtins.str = ...,
+        routes: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_reasoning_content", b"_reasoning_content", "reasoning_content", b"reasoning_content"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_reasoning_content", b"_reasoning_content", "finish_reason", b"finish_reason", "logprobs", b"logprobs", "reasoning_content", b"reasoning_content", "text", b"text", "tokens", b"tokens", "tool_calls_json", b"tool_calls_json"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_reasoning_content", b"_reasoning_content", "finish_reason", b"finish_reason", "logprobs", b"logprobs", "reasoning_content", b"reasoning_content", "routes", b"routes", "text", b"text", "tokens", b"tokens", "tool_calls_json", b"tool_calls_json"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__reasoning_content: _TypeAlias = _typing.Literal["reasoning_content"]  # noqa: Y015
     _WhichOneofArgType__reasoning_content: _TypeAlias = _typing.Literal["_reasoning_content", b"_reasoning_content"]  # noqa: Y015
@@ -280,6 +306,7 @@ class GenerateResponse(_message.Message):
     VERSION_FIELD_NUMBER: _builtins.int
     PREFILLED_TOKENS_FIELD_NUMBER: _builtins.int
     CACHED_TOKENS_FIELD_NUMBER: _builtins.int
+    IMAGES_FIELD_NUMBER: _builtins.int
     version: _builtins.int
     """The oldest version that drew any of the tokens."""
     prefilled_tokens: _builtins.int
@@ -289,6 +316,8 @@ class GenerateResponse(_message.Message):
     def prompt_tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
     def replies(self) -> _containers.RepeatedCompositeFieldContainer[Global___Reply]: ...
+    @_builtins.property
+    def images(self) -> _containers.RepeatedCompositeFieldContainer[_common_pb2.PlacedImage]: ...
     def __init__(
         self,
         *,
@@ -297,10 +326,11 @@ class GenerateResponse(_message.Message):
         version: _builtins.int = ...,
         prefilled_tokens: _builtins.int = ...,
         cached_tokens: _builtins.int = ...,
+        images: _abc.Iterable[_common_pb2.PlacedImage] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "prefilled_tokens", b"prefilled_tokens", "prompt_tokens", b"prompt_tokens", "replies", b"replies", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "images", b"images", "prefilled_tokens", b"prefilled_tokens", "prompt_tokens", b"prompt_tokens", "replies", b"replies", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

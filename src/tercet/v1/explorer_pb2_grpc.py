@@ -5,6 +5,7 @@ import warnings
 
 from tercet.v1 import episodes_pb2 as tercet_dot_v1_dot_episodes__pb2
 from tercet.v1 import explorer_pb2 as tercet_dot_v1_dot_explorer__pb2
+from tercet.v1 import tables_pb2 as tercet_dot_v1_dot_tables__pb2
 
 GRPC_GENERATED_VERSION = '1.86.0'
 GRPC_VERSION = grpc.__version__
@@ -50,6 +51,11 @@ class ExplorerServiceStub:
                 '/tercet.v1.ExplorerService/Tokenize',
                 request_serializer=tercet_dot_v1_dot_explorer__pb2.TokenizeRequest.SerializeToString,
                 response_deserializer=tercet_dot_v1_dot_explorer__pb2.TokenizeResponse.FromString,
+                _registered_method=True)
+        self.GetImage = channel.unary_unary(
+                '/tercet.v1.ExplorerService/GetImage',
+                request_serializer=tercet_dot_v1_dot_tables__pb2.GetImageRequest.SerializeToString,
+                response_deserializer=tercet_dot_v1_dot_tables__pb2.GetImageResponse.FromString,
                 _registered_method=True)
         self.Notify = channel.unary_unary(
                 '/tercet.v1.ExplorerService/Notify',
@@ -119,6 +125,13 @@ class ExplorerServiceServicer:
 
     def Tokenize(self, request, context):
         """Turns given replies into a group for SFT or DPO. Never blocks. OUT_OF_RANGE: they do not fit in the context.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetImage(self, request, context):
+        """Gives a task's image to a worker, from the explorer's cache or else from the buffer. See TableService.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -213,6 +226,11 @@ def add_ExplorerServiceServicer_to_server(servicer, server):
                     servicer.Tokenize,
                     request_deserializer=tercet_dot_v1_dot_explorer__pb2.TokenizeRequest.FromString,
                     response_serializer=tercet_dot_v1_dot_explorer__pb2.TokenizeResponse.SerializeToString,
+            ),
+            'GetImage': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetImage,
+                    request_deserializer=tercet_dot_v1_dot_tables__pb2.GetImageRequest.FromString,
+                    response_serializer=tercet_dot_v1_dot_tables__pb2.GetImageResponse.SerializeToString,
             ),
             'Notify': grpc.unary_unary_rpc_method_handler(
                     servicer.Notify,
@@ -337,6 +355,33 @@ class ExplorerService:
             '/tercet.v1.ExplorerService/Tokenize',
             tercet_dot_v1_dot_explorer__pb2.TokenizeRequest.SerializeToString,
             tercet_dot_v1_dot_explorer__pb2.TokenizeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetImage(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tercet.v1.ExplorerService/GetImage',
+            tercet_dot_v1_dot_tables__pb2.GetImageRequest.SerializeToString,
+            tercet_dot_v1_dot_tables__pb2.GetImageResponse.FromString,
             options,
             channel_credentials,
             insecure,

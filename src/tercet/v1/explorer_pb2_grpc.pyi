@@ -7,6 +7,7 @@ from collections import abc as _abc
 from grpc import aio as _aio
 from tercet.v1 import episodes_pb2 as _episodes_pb2
 from tercet.v1 import explorer_pb2 as _explorer_pb2
+from tercet.v1 import tables_pb2 as _tables_pb2
 import abc as _abc_1
 import grpc as _grpc
 import sys
@@ -48,6 +49,8 @@ class ExplorerServiceStub:
     """
     Tokenize: _grpc.UnaryUnaryMultiCallable[_explorer_pb2.TokenizeRequest, _explorer_pb2.TokenizeResponse]
     """Turns given replies into a group for SFT or DPO. Never blocks. OUT_OF_RANGE: they do not fit in the context."""
+    GetImage: _grpc.UnaryUnaryMultiCallable[_tables_pb2.GetImageRequest, _tables_pb2.GetImageResponse]
+    """Gives a task's image to a worker, from the explorer's cache or else from the buffer. See TableService."""
     Notify: _grpc.UnaryUnaryMultiCallable[_explorer_pb2.NotifyRequest, _explorer_pb2.NotifyResponse]
     """Says that a version has been recorded, which makes the explorer ask the buffer for work at
     once. Never blocks. The explorer also polls, so a lost notice costs at most a second.
@@ -105,6 +108,8 @@ class ExplorerServiceAsyncStub(ExplorerServiceStub):
     """
     Tokenize: _aio.UnaryUnaryMultiCallable[_explorer_pb2.TokenizeRequest, _explorer_pb2.TokenizeResponse]  # type: ignore[assignment]
     """Turns given replies into a group for SFT or DPO. Never blocks. OUT_OF_RANGE: they do not fit in the context."""
+    GetImage: _aio.UnaryUnaryMultiCallable[_tables_pb2.GetImageRequest, _tables_pb2.GetImageResponse]  # type: ignore[assignment]
+    """Gives a task's image to a worker, from the explorer's cache or else from the buffer. See TableService."""
     Notify: _aio.UnaryUnaryMultiCallable[_explorer_pb2.NotifyRequest, _explorer_pb2.NotifyResponse]  # type: ignore[assignment]
     """Says that a version has been recorded, which makes the explorer ask the buffer for work at
     once. Never blocks. The explorer also polls, so a lost notice costs at most a second.
@@ -177,6 +182,14 @@ class ExplorerServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_explorer_pb2.TokenizeResponse, _abc.Awaitable[_explorer_pb2.TokenizeResponse]]:
         """Turns given replies into a group for SFT or DPO. Never blocks. OUT_OF_RANGE: they do not fit in the context."""
+
+    @_abc_1.abstractmethod
+    def GetImage(
+        self,
+        request: _tables_pb2.GetImageRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_tables_pb2.GetImageResponse, _abc.Awaitable[_tables_pb2.GetImageResponse]]:
+        """Gives a task's image to a worker, from the explorer's cache or else from the buffer. See TableService."""
 
     @_abc_1.abstractmethod
     def Notify(

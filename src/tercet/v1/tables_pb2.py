@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16tercet/v1/tables.proto\x12\ttercet.v1\"1\n\x0cWriteRequest\x12\x0e\n\x06groups\x18\x01 \x03(\x0c\x12\x11\n\ttimeout_s\x18\x02 \x01(\x01\"\x1f\n\rWriteResponse\x12\x0e\n\x06stored\x18\x01 \x01(\r\">\n\x0e\x41\x63quireRequest\x12\r\n\x05table\x18\x01 \x01(\t\x12\x0e\n\x06writer\x18\x02 \x01(\t\x12\r\n\x05ttl_s\x18\x03 \x01(\x01\"\"\n\x0f\x41\x63quireResponse\x12\x0f\n\x07holders\x18\x01 \x01(\r\"/\n\x0eReleaseRequest\x12\r\n\x05table\x18\x01 \x01(\t\x12\x0e\n\x06writer\x18\x02 \x01(\t\"\"\n\x0fReleaseResponse\x12\x0f\n\x07holders\x18\x01 \x01(\r\"\xe6\x01\n\x0bReadRequest\x12\x0e\n\x06reader\x18\x01 \x01(\t\x12\x0e\n\x06number\x18\x02 \x01(\r\x12\x32\n\x06tables\x18\x03 \x03(\x0b\x32\".tercet.v1.ReadRequest.TablesEntry\x12\x0c\n\x04size\x18\x04 \x01(\r\x12!\n\x06policy\x18\x05 \x01(\x0e\x32\x11.tercet.v1.Policy\x12\x10\n\x08max_uses\x18\x06 \x01(\r\x12\x11\n\ttimeout_s\x18\x07 \x01(\x01\x1a-\n\x0bTablesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"S\n\x0cReadResponse\x12#\n\x07outcome\x18\x01 \x01(\x0e\x32\x12.tercet.v1.Outcome\x12\x0e\n\x06number\x18\x02 \x01(\r\x12\x0e\n\x06groups\x18\x03 \x03(\x0c\"4\n\x12\x41\x63knowledgeRequest\x12\x0e\n\x06reader\x18\x01 \x01(\t\x12\x0e\n\x06number\x18\x02 \x01(\r\"\x15\n\x13\x41\x63knowledgeResponse\"\x13\n\x11ListTablesRequest\"[\n\x0bTableCounts\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06groups\x18\x02 \x01(\x04\x12\x0e\n\x06unread\x18\x03 \x01(\x04\x12\x0f\n\x07holders\x18\x04 \x01(\r\x12\r\n\x05\x65nded\x18\x05 \x01(\x08\"<\n\x12ListTablesResponse\x12&\n\x06tables\x18\x01 \x03(\x0b\x32\x16.tercet.v1.TableCounts*Y\n\x06Policy\x12\x16\n\x12POLICY_UNSPECIFIED\x10\x00\x12\x0f\n\x0bPOLICY_FIFO\x10\x01\x12\x11\n\rPOLICY_REPLAY\x10\x02\x12\x13\n\x0fPOLICY_PRIORITY\x10\x03*e\n\x07Outcome\x12\x17\n\x13OUTCOME_UNSPECIFIED\x10\x00\x12\x11\n\rOUTCOME_BATCH\x10\x01\x12\x15\n\x11OUTCOME_TIMED_OUT\x10\x02\x12\x17\n\x13OUTCOME_END_OF_DATA\x10\x03\x32\xa2\x03\n\x0cTableService\x12:\n\x05Write\x12\x17.tercet.v1.WriteRequest\x1a\x18.tercet.v1.WriteResponse\x12@\n\x07\x41\x63quire\x12\x19.tercet.v1.AcquireRequest\x1a\x1a.tercet.v1.AcquireResponse\x12@\n\x07Release\x12\x19.tercet.v1.ReleaseRequest\x1a\x1a.tercet.v1.ReleaseResponse\x12\x39\n\x04Read\x12\x16.tercet.v1.ReadRequest\x1a\x17.tercet.v1.ReadResponse0\x01\x12L\n\x0b\x41\x63knowledge\x12\x1d.tercet.v1.AcknowledgeRequest\x1a\x1e.tercet.v1.AcknowledgeResponse\x12I\n\nListTables\x12\x1c.tercet.v1.ListTablesRequest\x1a\x1d.tercet.v1.ListTablesResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16tercet/v1/tables.proto\x12\ttercet.v1\"1\n\x0cWriteRequest\x12\x0e\n\x06groups\x18\x01 \x03(\x0c\x12\x11\n\ttimeout_s\x18\x02 \x01(\x01\"\x1f\n\rWriteResponse\x12\x0e\n\x06stored\x18\x01 \x01(\r\">\n\x0e\x41\x63quireRequest\x12\r\n\x05table\x18\x01 \x01(\t\x12\x0e\n\x06writer\x18\x02 \x01(\t\x12\r\n\x05ttl_s\x18\x03 \x01(\x01\"\"\n\x0f\x41\x63quireResponse\x12\x0f\n\x07holders\x18\x01 \x01(\r\"/\n\x0eReleaseRequest\x12\r\n\x05table\x18\x01 \x01(\t\x12\x0e\n\x06writer\x18\x02 \x01(\t\"\"\n\x0fReleaseResponse\x12\x0f\n\x07holders\x18\x01 \x01(\r\"\xe6\x01\n\x0bReadRequest\x12\x0e\n\x06reader\x18\x01 \x01(\t\x12\x0e\n\x06number\x18\x02 \x01(\r\x12\x32\n\x06tables\x18\x03 \x03(\x0b\x32\".tercet.v1.ReadRequest.TablesEntry\x12\x0c\n\x04size\x18\x04 \x01(\r\x12!\n\x06policy\x18\x05 \x01(\x0e\x32\x11.tercet.v1.Policy\x12\x10\n\x08max_uses\x18\x06 \x01(\r\x12\x11\n\ttimeout_s\x18\x07 \x01(\x01\x1a-\n\x0bTablesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"S\n\x0cReadResponse\x12#\n\x07outcome\x18\x01 \x01(\x0e\x32\x12.tercet.v1.Outcome\x12\x0e\n\x06number\x18\x02 \x01(\r\x12\x0e\n\x06groups\x18\x03 \x03(\x0c\"4\n\x12\x41\x63knowledgeRequest\x12\x0e\n\x06reader\x18\x01 \x01(\t\x12\x0e\n\x06number\x18\x02 \x01(\r\"\x15\n\x13\x41\x63knowledgeResponse\"\x13\n\x11ListTablesRequest\"[\n\x0bTableCounts\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06groups\x18\x02 \x01(\x04\x12\x0e\n\x06unread\x18\x03 \x01(\x04\x12\x0f\n\x07holders\x18\x04 \x01(\r\x12\r\n\x05\x65nded\x18\x05 \x01(\x08\"<\n\x12ListTablesResponse\x12&\n\x06tables\x18\x01 \x03(\x0b\x32\x16.tercet.v1.TableCounts\"/\n\x0fPutImageRequest\x12\x0e\n\x06\x64igest\x18\x01 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\"%\n\x10PutImageResponse\x12\x11\n\tis_stored\x18\x01 \x01(\x08\"!\n\x0fGetImageRequest\x12\x0e\n\x06\x64igest\x18\x01 \x01(\t\" \n\x10GetImageResponse\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c*Y\n\x06Policy\x12\x16\n\x12POLICY_UNSPECIFIED\x10\x00\x12\x0f\n\x0bPOLICY_FIFO\x10\x01\x12\x11\n\rPOLICY_REPLAY\x10\x02\x12\x13\n\x0fPOLICY_PRIORITY\x10\x03*e\n\x07Outcome\x12\x17\n\x13OUTCOME_UNSPECIFIED\x10\x00\x12\x11\n\rOUTCOME_BATCH\x10\x01\x12\x15\n\x11OUTCOME_TIMED_OUT\x10\x02\x12\x17\n\x13OUTCOME_END_OF_DATA\x10\x03\x32\xac\x04\n\x0cTableService\x12:\n\x05Write\x12\x17.tercet.v1.WriteRequest\x1a\x18.tercet.v1.WriteResponse\x12@\n\x07\x41\x63quire\x12\x19.tercet.v1.AcquireRequest\x1a\x1a.tercet.v1.AcquireResponse\x12@\n\x07Release\x12\x19.tercet.v1.ReleaseRequest\x1a\x1a.tercet.v1.ReleaseResponse\x12\x39\n\x04Read\x12\x16.tercet.v1.ReadRequest\x1a\x17.tercet.v1.ReadResponse0\x01\x12L\n\x0b\x41\x63knowledge\x12\x1d.tercet.v1.AcknowledgeRequest\x1a\x1e.tercet.v1.AcknowledgeResponse\x12I\n\nListTables\x12\x1c.tercet.v1.ListTablesRequest\x1a\x1d.tercet.v1.ListTablesResponse\x12\x43\n\x08PutImage\x12\x1a.tercet.v1.PutImageRequest\x1a\x1b.tercet.v1.PutImageResponse\x12\x43\n\x08GetImage\x12\x1a.tercet.v1.GetImageRequest\x1a\x1b.tercet.v1.GetImageResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,10 +33,10 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_READREQUEST_TABLESENTRY']._loaded_options = None
   _globals['_READREQUEST_TABLESENTRY']._serialized_options = b'8\001'
-  _globals['_POLICY']._serialized_start=877
-  _globals['_POLICY']._serialized_end=966
-  _globals['_OUTCOME']._serialized_start=968
-  _globals['_OUTCOME']._serialized_end=1069
+  _globals['_POLICY']._serialized_start=1034
+  _globals['_POLICY']._serialized_end=1123
+  _globals['_OUTCOME']._serialized_start=1125
+  _globals['_OUTCOME']._serialized_end=1226
   _globals['_WRITEREQUEST']._serialized_start=37
   _globals['_WRITEREQUEST']._serialized_end=86
   _globals['_WRITERESPONSE']._serialized_start=88
@@ -65,6 +65,14 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_TABLECOUNTS']._serialized_end=813
   _globals['_LISTTABLESRESPONSE']._serialized_start=815
   _globals['_LISTTABLESRESPONSE']._serialized_end=875
-  _globals['_TABLESERVICE']._serialized_start=1072
-  _globals['_TABLESERVICE']._serialized_end=1490
+  _globals['_PUTIMAGEREQUEST']._serialized_start=877
+  _globals['_PUTIMAGEREQUEST']._serialized_end=924
+  _globals['_PUTIMAGERESPONSE']._serialized_start=926
+  _globals['_PUTIMAGERESPONSE']._serialized_end=963
+  _globals['_GETIMAGEREQUEST']._serialized_start=965
+  _globals['_GETIMAGEREQUEST']._serialized_end=998
+  _globals['_GETIMAGERESPONSE']._serialized_start=1000
+  _globals['_GETIMAGERESPONSE']._serialized_end=1032
+  _globals['_TABLESERVICE']._serialized_start=1229
+  _globals['_TABLESERVICE']._serialized_end=1785
 # @@protoc_insertion_point(module_scope)

@@ -68,6 +68,16 @@ class TableServiceStub:
                 request_serializer=tercet_dot_v1_dot_tables__pb2.ListTablesRequest.SerializeToString,
                 response_deserializer=tercet_dot_v1_dot_tables__pb2.ListTablesResponse.FromString,
                 _registered_method=True)
+        self.PutImage = channel.unary_unary(
+                '/tercet.v1.TableService/PutImage',
+                request_serializer=tercet_dot_v1_dot_tables__pb2.PutImageRequest.SerializeToString,
+                response_deserializer=tercet_dot_v1_dot_tables__pb2.PutImageResponse.FromString,
+                _registered_method=True)
+        self.GetImage = channel.unary_unary(
+                '/tercet.v1.TableService/GetImage',
+                request_serializer=tercet_dot_v1_dot_tables__pb2.GetImageRequest.SerializeToString,
+                response_deserializer=tercet_dot_v1_dot_tables__pb2.GetImageResponse.FromString,
+                _registered_method=True)
 
 
 class TableServiceServicer:
@@ -123,6 +133,21 @@ class TableServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def PutImage(self, request, context):
+        """Stores an image file under its hash, for groups to name. It is kept while a stored group or completion names it,
+        and for a minute after this call. Idempotent.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetImage(self, request, context):
+        """Gives a stored image's file. Never blocks. NOT_FOUND: there is none with this hash.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_TableServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -155,6 +180,16 @@ def add_TableServiceServicer_to_server(servicer, server):
                     servicer.ListTables,
                     request_deserializer=tercet_dot_v1_dot_tables__pb2.ListTablesRequest.FromString,
                     response_serializer=tercet_dot_v1_dot_tables__pb2.ListTablesResponse.SerializeToString,
+            ),
+            'PutImage': grpc.unary_unary_rpc_method_handler(
+                    servicer.PutImage,
+                    request_deserializer=tercet_dot_v1_dot_tables__pb2.PutImageRequest.FromString,
+                    response_serializer=tercet_dot_v1_dot_tables__pb2.PutImageResponse.SerializeToString,
+            ),
+            'GetImage': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetImage,
+                    request_deserializer=tercet_dot_v1_dot_tables__pb2.GetImageRequest.FromString,
+                    response_serializer=tercet_dot_v1_dot_tables__pb2.GetImageResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -323,6 +358,60 @@ class TableService:
             '/tercet.v1.TableService/ListTables',
             tercet_dot_v1_dot_tables__pb2.ListTablesRequest.SerializeToString,
             tercet_dot_v1_dot_tables__pb2.ListTablesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def PutImage(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tercet.v1.TableService/PutImage',
+            tercet_dot_v1_dot_tables__pb2.PutImageRequest.SerializeToString,
+            tercet_dot_v1_dot_tables__pb2.PutImageResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetImage(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tercet.v1.TableService/GetImage',
+            tercet_dot_v1_dot_tables__pb2.GetImageRequest.SerializeToString,
+            tercet_dot_v1_dot_tables__pb2.GetImageResponse.FromString,
             options,
             channel_credentials,
             insecure,

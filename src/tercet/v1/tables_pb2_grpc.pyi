@@ -56,6 +56,12 @@ class TableServiceStub:
     """
     ListTables: _grpc.UnaryUnaryMultiCallable[_tables_pb2.ListTablesRequest, _tables_pb2.ListTablesResponse]
     """Counts for each table. Never blocks."""
+    PutImage: _grpc.UnaryUnaryMultiCallable[_tables_pb2.PutImageRequest, _tables_pb2.PutImageResponse]
+    """Stores an image file under its hash, for groups to name. It is kept while a stored group or completion names it,
+    and for a minute after this call. Idempotent.
+    """
+    GetImage: _grpc.UnaryUnaryMultiCallable[_tables_pb2.GetImageRequest, _tables_pb2.GetImageResponse]
+    """Gives a stored image's file. Never blocks. NOT_FOUND: there is none with this hash."""
 
 @_typing.type_check_only
 class TableServiceAsyncStub(TableServiceStub):
@@ -85,6 +91,12 @@ class TableServiceAsyncStub(TableServiceStub):
     """
     ListTables: _aio.UnaryUnaryMultiCallable[_tables_pb2.ListTablesRequest, _tables_pb2.ListTablesResponse]  # type: ignore[assignment]
     """Counts for each table. Never blocks."""
+    PutImage: _aio.UnaryUnaryMultiCallable[_tables_pb2.PutImageRequest, _tables_pb2.PutImageResponse]  # type: ignore[assignment]
+    """Stores an image file under its hash, for groups to name. It is kept while a stored group or completion names it,
+    and for a minute after this call. Idempotent.
+    """
+    GetImage: _aio.UnaryUnaryMultiCallable[_tables_pb2.GetImageRequest, _tables_pb2.GetImageResponse]  # type: ignore[assignment]
+    """Gives a stored image's file. Never blocks. NOT_FOUND: there is none with this hash."""
 
 class TableServiceServicer(metaclass=_abc_1.ABCMeta):
     """The buffer's named tables, for any client. A group is a msgpack map, which docs/api.md describes.
@@ -147,5 +159,23 @@ class TableServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_tables_pb2.ListTablesResponse, _abc.Awaitable[_tables_pb2.ListTablesResponse]]:
         """Counts for each table. Never blocks."""
+
+    @_abc_1.abstractmethod
+    def PutImage(
+        self,
+        request: _tables_pb2.PutImageRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_tables_pb2.PutImageResponse, _abc.Awaitable[_tables_pb2.PutImageResponse]]:
+        """Stores an image file under its hash, for groups to name. It is kept while a stored group or completion names it,
+        and for a minute after this call. Idempotent.
+        """
+
+    @_abc_1.abstractmethod
+    def GetImage(
+        self,
+        request: _tables_pb2.GetImageRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_tables_pb2.GetImageResponse, _abc.Awaitable[_tables_pb2.GetImageResponse]]:
+        """Gives a stored image's file. Never blocks. NOT_FOUND: there is none with this hash."""
 
 def add_TableServiceServicer_to_server(servicer: TableServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

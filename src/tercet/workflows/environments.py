@@ -9,8 +9,9 @@ from typing import Any
 
 from tercet import plain_code
 from tercet.data.messages import text_of
-from tercet.data.tasks import Messages
+from tercet.data.tasks import Message, Messages
 from tercet.errors import TercetError
+from tercet.images.parts import Content, as_parts, content_with_images, images_in
 from tercet.usercode import load_function
 from tercet.workflows.episodes import Episode, Model, PromptTooLongError, Task
 
@@ -18,13 +19,14 @@ from tercet.workflows.episodes import Episode, Model, PromptTooLongError, Task
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
 _HIGHLIGHTED = re.compile(r"\x1b\[4\dm(.*?)\x1b\[0m")
 
-_Step = Callable[[str], Awaitable[tuple[str, float, bool]]]
+_Step = Callable[[str], Awaitable[tuple[Content, float, bool]]]
 
 
 class Environment:
     """The `environment` workflow, which plays each episode in an environment of its own.
 
-    `environment(task)` makes an object with `reset() -> text` and `step(reply) -> (text, reward, done)`.
+    `environment(task)` makes an object with `reset() -> text` and `step(reply) -> (text, reward, done)`. In place
+    of the text it may give an image, or a list of texts and images.
     """
 
     def __init__(self, environment: str | Callable[[Task], Any], max_turns: int = 16) -> None:
@@ -49,9 +51,9 @@ class Environment:
 
         return await model.play(play)
 
-    async def _play(self, episode: Episode, observation: str, step: _Step, messages: Messages) -> None:
+    async def _play(self, episode: Episode, observation: Content, step: _Step, messages: Messages) -> None:
         if messages and messages[-1]["role"] == "user":  # many templates want the roles to alternate
-            observation = f"{text_of(messages.pop()['content'])}\n\n{observation}".strip()
+            observation = _after_message(messages.pop(), observation)
         messages.append({"role": "user", "content": observation})
         messages.append(await episode.chat(messages))
         with suppress(PromptTooLongError):  # the episode ends where the context does
@@ -66,18 +68,30 @@ class Environment:
 
     # These three run where the episode's environment is, which may be another process.
 
-    async def _begin(self, key: str, task: Task) -> str:
+    async def _begin(self, key: str, task: Task) -> Content:
         self._open[key] = await plain_code.call(self._make, task)
-        return str(await plain_code.call(self._open[key].reset))
+        return _as_content(await plain_code.call(self._open[key].reset))
 
-    async def _step(self, key: str, reply: str) -> tuple[str, float, bool]:
+    async def _step(self, key: str, reply: str) -> tuple[Content, float, bool]:
         observation, reward, done = await plain_code.call(self._open[key].step, reply)
-        return str(observation), float(reward), bool(done)
+        return _as_content(observation), float(reward), bool(done)
 
     async def _close(self, key: str) -> None:
         environment = self._open.pop(key, None)
         if hasattr(environment, "close"):
             await plain_code.call(environment.close)
+
+
+def _as_content(observation: Any) -> Content:
+    return content_with_images(observation) or str(observation)
+
+
+def _after_message(message: Message, observation: Content) -> Content:
+    """One content, of a message's and then an observation."""
+    asked = message["content"] if images_in([message]) else text_of(message["content"])
+    if isinstance(asked, str) and isinstance(observation, str):
+        return f"{asked}\n\n{observation}".strip()
+    return [*as_parts(asked), *as_parts("\n\n" if asked and observation else ""), *as_parts(observation)]
 
 
 class GymEnvironment:
@@ -89,12 +103,12 @@ class GymEnvironment:
         actions: Sequence[str] = (),
         *,
         seed: int | None = None,
-        describe: Callable[[Any, Any], str] | None = None,
+        describe: Callable[[Any, Any], Any] | None = None,
         invalid_reward: float = 0.0,
     ) -> None:
         """Wrap `env`. `actions` are the words for its actions, in order; without them, their numbers are used.
 
-        `describe(env, observation)` defaults to what the environment renders as text, or else the observation.
+        `describe(env, observation)` defaults to what the environment renders, or else the observation.
         """
         count = getattr(env.action_space, "n", None)  # only a discrete space has one
         names = actions or range(count or 0)
@@ -109,12 +123,12 @@ class GymEnvironment:
         self._invalid_reward = invalid_reward
         self._words = re.compile(rf"(?<!\w)({'|'.join(map(re.escape, self._actions))})(?!\w)")
 
-    def reset(self) -> str:
+    def reset(self) -> Any:
         """Begin an episode, and describe its first observation."""
         observation = self._env.reset(seed=self._seed)[0]
         return self._describe(self._env, observation)
 
-    def step(self, reply: str) -> tuple[str, float, bool]:
+    def step(self, reply: str) -> tuple[Any, float, bool]:
         """Take the action that a reply names. Returns what the model sees next, the reward, and whether it is over."""
         answer = reply.rpartition("</think>")[2].partition("<think>")[0]  # a move that it only thinks of is none
         named = self._words.findall(answer.casefold())
@@ -158,8 +172,10 @@ class Gymnasium(Environment):
         super().__init__(make, max_turns)
 
 
-def _describe(env: Any, observation: Any) -> str:
-    """The environment's own text, with brackets for its highlights; or else the observation."""
+def _describe(env: Any, observation: Any) -> Any:
+    """The environment's own picture; or its text, with brackets for its highlights; or else the observation."""
+    if env.render_mode == "rgb_array":
+        return env.render()
     if env.render_mode != "ansi":
         return str(observation)
     with_brackets = _HIGHLIGHTED.sub(r"[\1]", env.render())

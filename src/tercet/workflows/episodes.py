@@ -12,6 +12,7 @@ import xxhash
 from tercet.data.rows import Row
 from tercet.data.tasks import Message, Messages, Prompt, Tools, as_messages
 from tercet.errors import TercetError
+from tercet.images import parts
 from tercet.v1.episodes_pb2 import Completion
 
 # How many earlier turns go with a request, so that their token ids can be reused. The explorer looks up no more.
@@ -78,7 +79,7 @@ class Episode:
 
     async def chat(self, messages: Prompt, **options: Any) -> Message:
         """The assistant's next message, in OpenAI's form. `options` are OpenAI's too, such as `tools` and `stop`."""
-        body = options | {"messages": as_messages(messages), "stream": False}
+        body = options | {"messages": parts.inlined(as_messages(messages)), "stream": False}
         completion, texts = await asyncio.wrap_future(self._ask(body))
         (response,) = self._take(body, completion, texts)
         message: Message = json.loads(response)["choices"][0]["message"]
@@ -128,7 +129,7 @@ class Model:
 
     async def sample(self, prompt: Prompt, tools: Tools | None = None) -> list[Episode]:
         """Sample `samples` new episodes of one reply each. Faster than `play`, since the prompt is computed once."""
-        seed = self._seed
+        prompt, seed = parts.inlined(prompt), self._seed
         if self._episode_count:  # a later call needs another seed, and the positive numbers are the episodes'
             seed = _derived_seed(self._seed, -self._episode_count)
         episodes = [self.episode() for _ in range(self.samples)]

@@ -11,6 +11,7 @@ from pydantic import PydanticUserError, TypeAdapter, validate_call
 from tercet import plain_code
 from tercet.data.tasks import Messages
 from tercet.errors import TercetError, first_line
+from tercet.images.parts import Content, content_with_images
 from tercet.usercode import is_cancellation, load_function
 from tercet.workflows.episodes import Episode, Model, PromptTooLongError, Task
 
@@ -49,17 +50,24 @@ class ToolLoop:
                     messages.append({"role": "tool", "tool_call_id": call["id"], "content": content})
                 messages.append(await episode.chat(messages, tools=self.schemas))
 
-    async def _result(self, name: str, arguments: str) -> str:
-        """What the model gets for a call: at most `max_result_chars`, and valid Unicode."""
-        text = await self._call(name, arguments)
+    async def _result(self, name: str, arguments: str) -> Content:
+        """What the model gets for a call. Each text in it has at most `max_result_chars`, and is valid Unicode."""
+        result = await self._call(name, arguments)
+        if isinstance(result, str):
+            return self._cut(result)
+        return [part | {"text": self._cut(part["text"])} if "text" in part else part for part in result]
+
+    def _cut(self, text: str) -> str:
         return text[: self._max_result_chars].encode(errors="replace").decode()
 
-    async def _call(self, name: str, arguments: str) -> str:
-        """Run a tool, and return its result as text. A failure is returned too, for the model to learn from."""
+    async def _call(self, name: str, arguments: str) -> Content:
+        """Run a tool, and return its text, or parts if it has images. A failure is for the model to read too."""
         if name not in self._functions:
             return f"Error: there is no tool '{name}'. The tools are: {', '.join(self._functions)}."
         try:
             result = await plain_code.call(self._functions[name], **json.loads(arguments))
+            if with_images := content_with_images(result):
+                return with_images
             return result if isinstance(result, str) else json.dumps(result, default=str, ensure_ascii=False)
         except BaseException as error:
             if is_cancellation(error):

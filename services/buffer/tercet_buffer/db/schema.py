@@ -221,3 +221,29 @@ scorings = Table(  # a row for the first start, and for each later one that chan
     Column("step", Integer, nullable=False),  # the steps that had been trained by then
     Column("digests", JSON, nullable=False),  # of each setting and the code that it names, by config key
 )
+
+images = Table(
+    "images",
+    metadata,
+    Column("digest", Text, primary_key=True),  # the SHA-256 of the file
+    # When it was last stored, or let go of by something that named it. Null once it is found to be named still.
+    Column("touched_at", Double),
+    Index("images_by_touch", "touched_at"),
+)
+
+# Apart from `images`, so that touching one does not rewrite megabytes.
+image_files = Table(
+    "image_files",
+    metadata,
+    Column("digest", Text, ForeignKey("images.digest"), primary_key=True),
+    Column("data", LargeBinary, nullable=False),
+)
+
+image_uses = Table(
+    "image_uses",
+    metadata,
+    Column("holder", Text, primary_key=True),  # groups or completions
+    Column("serial", BigInteger, primary_key=True),  # in that table
+    Column("digest", Text, ForeignKey("images.digest"), primary_key=True),
+    Index("image_uses_by_digest", "digest"),
+)

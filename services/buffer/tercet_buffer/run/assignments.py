@@ -102,6 +102,11 @@ def first_open(db: sa.Connection) -> Row | None:
     return db.execute(_FIRST_OPEN).first()
 
 
+def oldest_lease_time(db: sa.Connection) -> float | None:
+    """When the oldest assignment that is leased now was first handed out, in Unix seconds."""
+    return db.scalar(sa.select(sa.func.min(assignments.c.leased_at)).filter_by(state="leased"))
+
+
 def held_leases(db: sa.Connection) -> list[str]:
     return list(db.scalars(sa.select(_column.lease).filter_by(state="leased")))
 

@@ -79,8 +79,10 @@ class Intake:
                 row = self._assignment_of(db, group)
                 if row is None:
                     self._admission.check_unassigned(group)
+                    self._admission.check_images(db, group)
                     unassigned.append((group, payload))
                 elif row.state in assignments.OPEN and not arrivals.has(group):
+                    self._admission.check_images(db, group)
                     self._settle(db, row, group, payload, arrivals)
                     self._note_score(db, run, row, group)
             except wire.MalformedError as error:

@@ -11,6 +11,7 @@ from tercet.net.streams import Fields, Setback
 from tercet.records.experience import EVAL_TABLE, TRAIN_TABLE
 from tercet.v1 import buffer_pb2
 from tercet.v1.common_pb2 import Snapshot
+from tercet_buffer.db import images
 from tercet_buffer.db.store import Store
 from tercet_buffer.run import assignments, metrics, plans, resume, retention, snapshots, state
 from tercet_buffer.run.alarms import Alarms, Watchdog
@@ -209,12 +210,14 @@ class Ledger:
     def _lease(
         self, db: sa.Connection, holder: str, version: int, table: str | None, limit: int
     ) -> list[buffer_pb2.Assignment]:
-        """Lease up to `limit` pending assignments, and no more than fit in a message."""
+        """Lease up to `limit` pending assignments, and no more than fit in a message. It stores their images."""
         rows = assignments.pending(db, version, table, limit)
         leased, size = [], 0
         for row in rows:
-            leased.append(self._tasks.assignment(row.table_name, row.step, row.slot, row.task_index))
-            size += leased[-1].ByteSize()
+            assignment, files = self._tasks.assignment_and_images(row.table_name, row.step, row.slot, row.task_index)
+            images.add(db, files)
+            leased.append(assignment)
+            size += assignment.ByteSize() + sum(map(len, files.values()))
             if size > _CLAIM_BYTES:
                 break
         for assignment, (row, lease) in zip(leased, assignments.lease(db, holder, rows[: len(leased)]), strict=True):

@@ -3,7 +3,6 @@
 import bisect
 import functools
 import itertools
-import json
 import math
 import random
 from collections.abc import Sequence
@@ -15,7 +14,9 @@ import xxhash
 from tercet.config import Config
 from tercet.config.base import MAX_STEPS
 from tercet.config.data import Source
+from tercet.data import row_images
 from tercet.data.sets import TaskSet
+from tercet.images.files import Files
 from tercet.records.experience import EVAL_TABLE, TRAIN_TABLE
 from tercet.v1.buffer_pb2 import Assignment, HeldOutRow
 from tercet.v1.common_pb2 import Sampling
@@ -56,10 +57,15 @@ class Tasks:
 
     def as_json(self, index: int) -> str:
         """A task as an assignment carries it: its id, its set's number and its row."""
+        return self.packed(index)[0]
+
+    def packed(self, index: int) -> tuple[str, Files]:
+        """A task's JSON, and the files of the images that it names."""
         number, row = self.find(index)
         tasks = self.sets[number]
         task_id = tasks.id(row) if len(self.sets) == 1 else f"{tasks.source.label}/{tasks.id(row)}"
-        return json.dumps({"id": task_id, "set": number, "row": tasks.row(row)}, default=str)
+        packed = tasks.packed_row(row)
+        return row_images.task_as_json({"id": task_id, "set": number}, packed), packed.files
 
     def _describe(self, fingerprints: Sequence[str]) -> str:
         return ", ".join(
@@ -88,9 +94,9 @@ class TaskSets:
         """The held-out rows from `first` on, or as many of them as go into one message."""
         rows, chars = [], 0
         for index in range(first, min(first + _ROWS_A_MESSAGE, len(self.held_out))):
-            task_json = self.held_out.as_json(index)
-            rows.append(HeldOutRow(task_json=task_json, location=self.held_out.locate(index)))
-            chars += len(task_json)
+            task_json, files = self.held_out.packed(index)
+            rows.append(HeldOutRow(task_json=task_json, location=self.held_out.locate(index), images=files.values()))
+            chars += len(task_json) + sum(map(len, files.values()))
             if chars >= _CHARS_A_MESSAGE:
                 break
         return rows
@@ -116,16 +122,21 @@ class TaskSets:
 
     def assignment(self, table: str, step: int, slot: int, task_index: int) -> Assignment:
         """An assignment as it is handed out, but for its lease."""
+        return self.assignment_and_images(table, step, slot, task_index)[0]
+
+    def assignment_and_images(self, table: str, step: int, slot: int, task_index: int) -> tuple[Assignment, Files]:
+        """The same, with the files of the images that its task names."""
         config = self._config
+        task_json, files = self.of(table).packed(task_index)
         is_evaluation = table == EVAL_TABLE
         settings = config.eval if is_evaluation and config.eval else config.rollout
         # Every evaluation draws the same numbers, so that a change in its score is the model's.
         seeded_step = 0 if is_evaluation else step
         stream = f"{config.seed}/{table}/{seeded_step}/{slot}"
-        return Assignment(
+        assignment = Assignment(
             id=assignments.name(step, slot),
             table=table,
-            task_json=self.of(table).as_json(task_index),
+            task_json=task_json,
             sampling=Sampling(
                 samples=settings.samples,
                 temperature=settings.temperature,
@@ -137,6 +148,7 @@ class TaskSets:
             any_version=config.is_async and not is_evaluation,
             steps_per_epoch=self._steps_per_epoch,
         )
+        return assignment, files
 
     def _mix(self, place: int) -> tuple[int, int]:
         """The set that the run's `place`th task comes from, and how many tasks that set has given before.

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import sqlalchemy as sa
 
 from tercet.v1.episodes_pb2 import Completion
-from tercet_buffer.db import counters
+from tercet_buffer.db import counters, images
 from tercet_buffer.db.schema import choices, commits, completions, episodes
 
 _EXPIRED_AT_A_TIME = 2000
@@ -41,7 +41,8 @@ def add(db: sa.Connection, completion: Completion, expires_at: float) -> None:
         "expires_at": expires_at,
         "payload": completion.SerializeToString(),
     }
-    serial = db.scalar(completions.insert().returning(completions.c.serial), row)
+    serial = db.execute(completions.insert().returning(completions.c.serial), row).scalar_one()
+    images.hold(db, images.COMPLETIONS, serial, (image.digest for image in completion.images))
     keys = [reply.turn_key or None for reply in completion.choices]
     db.execute(choices.insert(), [{"completion": serial, "position": n, "turn_key": key} for n, key in enumerate(keys)])
     counters.add(db, "recorded", len(keys))
@@ -77,6 +78,7 @@ def forget(db: sa.Connection, serials: Sequence[int], now: float) -> None:
     theirs = choices.c.completion.in_(serials)
     rewarded_in = db.scalars(choices.delete().where(theirs).returning(choices.c.episode)).all()
     counters.add(db, "expired", rewarded_in.count(None))
+    images.let_go(db, images.COMPLETIONS, serials)
     db.execute(completions.delete().where(completions.c.serial.in_(serials)))
     candidates = [{"old": episode} for episode in set(rewarded_in) if episode]
     if candidates:

@@ -18,6 +18,7 @@ _STD_FLOOR = 1e-4
 # Upper bounds on the parts of a group on the wire, in bytes.
 _TOKEN_BYTES = 9  # its id, its mask and its log-probability
 _MSG_ID_BYTES = 100
+_IMAGE_BYTES = 100
 _EXPERIENCE_BYTES = 1200
 _GROUP_BYTES = 2000
 
@@ -51,7 +52,8 @@ def fits(experiences: Sequence[Experience]) -> bool:
     size = _GROUP_BYTES
     for experience in experiences:
         size += _EXPERIENCE_BYTES + _TOKEN_BYTES * len(experience.tokens)
-        size += _MSG_ID_BYTES * len(experience.info["msg_ids"])
+        size += _MSG_ID_BYTES * len(experience.info["msg_ids"]) + _IMAGE_BYTES * len(experience.images)
+        size += 0 if experience.routes is None else experience.routes.nbytes
     return len(experiences) <= wire.MAX_EXPERIENCES and size <= wire.MAX_GROUP_BYTES
 
 

@@ -51,6 +51,8 @@ class ServedEpisodes:
     def record(self, completion: Completion) -> None:
         self._admission.check_completion(completion)
         with self._store.writing() as db:
+            if completion.images:
+                self._admission.check_completion_images(db, completion)
             completions.add(db, completion, self._clock() + self._config.serve.expire_s)
             # From now on the ledger holds this model's token ids, so another model cannot start the run over.
             db.execute(schema.run.update().filter_by(scored=False).values(scored=True))

@@ -7,12 +7,15 @@ from functools import partial
 import grpc
 
 from tercet.config.base import MAX_STEPS
+from tercet.images import pictures
+from tercet.images.sources import DIGEST
 from tercet.net import rpc
 from tercet.records import counts, wire
 from tercet.v1 import tables_pb2 as pb
 from tercet.v1 import tables_pb2_grpc
 from tercet_buffer.calls import Calls
 from tercet_buffer.client_tables import ClientTables
+from tercet_buffer.db import images
 from tercet_buffer.run.status import count_tables
 from tercet_buffer.shells.group_commit import GroupCommit
 from tercet_buffer.shells.refusals import as_status
@@ -93,6 +96,35 @@ class TableService(tables_pb2_grpc.TableServiceServicer):
 
     async def ListTables(self, request: pb.ListTablesRequest, context: rpc.Context) -> pb.ListTablesResponse:
         return pb.ListTablesResponse(tables=await self._calls.read(count_tables))
+
+    async def PutImage(self, request: pb.PutImageRequest, context: rpc.Context) -> pb.PutImageResponse:
+        async with as_status(context):
+            digest, data = _digest(request.digest), request.data
+            if data:
+                await asyncio.to_thread(_check_image, digest, data)
+            return pb.PutImageResponse(is_stored=await self._calls.run(self._tables.put_image, digest, data))
+
+    async def GetImage(self, request: pb.GetImageRequest, context: rpc.Context) -> pb.GetImageResponse:
+        async with as_status(context):
+            data = await self._calls.read(images.load, _digest(request.digest))
+        if data is None:
+            await context.abort(grpc.StatusCode.NOT_FOUND, f"the ledger has no image {request.digest}")
+        return pb.GetImageResponse(data=data)
+
+
+def _digest(text: str) -> str:
+    if not DIGEST.fullmatch(text):
+        raise ValueError("an image's digest should be its SHA-256, as 64 hexadecimal digits in lower case")
+    return text
+
+
+def _check_image(digest: str, data: bytes) -> None:
+    try:
+        found = pictures.Picture.of(data).digest
+    except pictures.ImageError as error:
+        raise ValueError(str(error)) from None
+    if found != digest:
+        raise ValueError(f"the image's SHA-256 is {found}, and not {digest}")
 
 
 def _check_totals(payloads: Sequence[bytes]) -> None:

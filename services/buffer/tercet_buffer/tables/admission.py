@@ -13,7 +13,7 @@ from tercet.models.source import Limits, model_limits
 from tercet.records import wire
 from tercet.records.experience import Group
 from tercet.v1.episodes_pb2 import Completion
-from tercet_buffer.tables import stored
+from tercet_buffer.tables import image_checks, stored
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,7 @@ class Admission:
         self._context = limits.context
         vocab_sizes = [size for size in (config.buffer.vocab_size, limits.vocab_size) if size]
         self._vocab_size = min(vocab_sizes, default=None)
+        self._model = image_checks.ModelChecks(config.model) if isinstance(config, Config) else None
 
     def decode(self, payload: bytes) -> Group:
         """Decode a group that has just arrived. It must be within the limits on a group, and fit the run."""
@@ -58,6 +59,24 @@ class Admission:
                 raise wire.MalformedError(f"{length:,} tokens exceed the model's context of {self._context:,}")
         return group
 
+    def check_images(self, db: sa.Connection, group: Group) -> None:
+        """Refuse a group that names an image which is not stored, or whose images would stop the trainer."""
+        image_checks.check_stored(db, group.experiences)
+        if self._model and group.table in self.roles.trained:
+            self._model.check_tokens(group.experiences)
+            if group.table not in self.roles.assigned:  # those were made by this run's own processor
+                self._model.check_counts(db, group.experiences)
+
+    def check_completion_images(self, db: sa.Connection, completion: Completion) -> None:
+        """The same for a served completion that has passed `check_completion`."""
+        if len(completion.images) > wire.MAX_IMAGES or not all(image.count for image in completion.images):
+            raise wire.MalformedError(f"a completion may have up to {wire.MAX_IMAGES} images, each with placeholders")
+        turn = wire.experience_of(completion, 0)
+        wire.check_places(turn)
+        image_checks.check_stored(db, [turn])
+        if self._model:
+            self._model.check_tokens([turn])
+
     def check_completion(self, completion: Completion) -> None:
         """Refuse a served completion that would stop a commit, or the trainer after it."""
         prompt, replies = completion.prompt_tokens, completion.choices
@@ -72,6 +91,8 @@ class Admission:
         for reply in replies:
             if len(reply.logprobs) != len(reply.tokens) or not math.isfinite(sum(reply.logprobs)):
                 raise wire.MalformedError("each sampled token needs a finite log-probability")
+            if reply.routes and (len(reply.routes) != len(reply.tokens) or max(reply.routes) >= 1 << 16):
+                raise wire.MalformedError("routes should be empty, or have a 16-bit number for each sampled token")
         if completion.temperature and not MIN_TEMPERATURE <= completion.temperature <= MAX_TEMPERATURE:
             raise wire.MalformedError(f"the temperature should be 0, or from {MIN_TEMPERATURE} to {MAX_TEMPERATURE}")
 

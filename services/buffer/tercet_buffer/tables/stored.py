@@ -6,8 +6,10 @@ from collections.abc import Collection, Mapping, Sequence
 import sqlalchemy as sa
 from prometheus_client import Counter
 
+from tercet.images.files import digests_in
 from tercet.records import wire
 from tercet.records.experience import Group
+from tercet_buffer.db import images
 from tercet_buffer.db.recent import RecentGroups
 from tercet_buffer.db.schema import batch_groups, batches, dead_letters, groups, payloads, readers
 
@@ -69,6 +71,7 @@ def add_groups(db: sa.Connection, decoded: Sequence[Decoded]) -> list[int]:
     stored = list(zip(serials, decoded, strict=True))
     db.execute(_INSERT_PAYLOADS, [{"serial": serial, "payload": payload} for serial, (_, payload) in stored])
     for serial, (group, payload) in stored:
+        images.hold(db, images.GROUPS, serial, digests_in([group]))
         _recent(db).add(serial, group, payload)
     _STORED.inc(len(serials))
     return serials
@@ -79,6 +82,7 @@ def add_group(db: sa.Connection, group: Group, payload: bytes) -> int:
 
 
 def delete_groups(db: sa.Connection, serials: Sequence[int]) -> None:
+    images.let_go(db, images.GROUPS, serials)
     for table in (batch_groups, payloads, groups):
         db.execute(table.delete().where(table.c.serial.in_(serials)))
     for serial in serials:

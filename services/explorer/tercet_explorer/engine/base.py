@@ -52,6 +52,11 @@ class Reply:
     routes: list[int] = field(default_factory=list)  # empty, or for each token a 16-bit code of the experts chosen
     finish_reason: str | None = None
 
+    def routes_of_first(self, count: int) -> list[int]:
+        """The routes of the first `count` tokens. Empty unless each of them has one."""
+        routes = self.routes[:count]
+        return routes if len(routes) == count else []
+
 
 class Request:
     """A prompt, how to sample from it, and the replies that an engine fills in."""

@@ -3,10 +3,12 @@
 import asyncio
 from collections import Counter
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, cast
 
 from tercet import run_folder
+from tercet.clients.images import LedgerImages
 from tercet.config import Config
 from tercet.net.service import SerialThread, until_first_ends
 from tercet.v1.common_pb2 import Snapshot
@@ -27,8 +29,15 @@ class _OpenVersion(NamedTuple):
 class Engines:
     """Loads versions into the engines, chooses between them, and holds the tokenizer that they share."""
 
-    def __init__(self, config: Config, versions: Versions, buffer: "BufferServiceAsyncStub | None" = None) -> None:
+    def __init__(
+        self,
+        config: Config,
+        versions: Versions,
+        buffer: "BufferServiceAsyncStub | None" = None,
+        images: LedgerImages | None = None,
+    ) -> None:
         self._config, self._versions = config, versions
+        self.images = images or LedgerImages(None)
         self._only_tokenizes = not config.has_engines
         self.all: list[Engine]
         if self._only_tokenizes:
@@ -75,6 +84,7 @@ class Engines:
         assert self.chat
         self.chat.format.also_ends_at(engines[0].end_tokens)
         self.chat.context = engines[0].context
+        self.chat.vision.fetch = partial(self._wait_for_image, asyncio.get_running_loop())
 
     def choose(self, preferred: int | None = None) -> int:
         """The index of the engine for a request: the preferred one if it has weights, or else the least busy."""
@@ -88,6 +98,10 @@ class Engines:
         chosen = min(range(len(self.all)), key=burden)
         self._times_chosen[chosen] += 1
         return chosen
+
+    def _wait_for_image(self, loop: asyncio.AbstractEventLoop, digest: str) -> bytes:
+        """Fetch an image for the tokenizer's thread."""
+        return asyncio.run_coroutine_threadsafe(self.images.get(digest), loop).result()
 
     async def _load_and_keep_open(self, engine: Engine, weights: Snapshot) -> None:
         """Load a version, and keep the trainer from reusing its folder: a vLLM server that restarts reads it again."""

@@ -11,7 +11,10 @@ from tercet.chat.renderer import Chat
 from tercet.config import Config
 from tercet.config.base import MIN_TEMPERATURE
 from tercet.errors import TercetError
+from tercet.images.files import Files
 from tercet.net.rpc import MAX_DETAIL_CHARS, RefusedError
+from tercet.records import wire
+from tercet.records.experience import PlacedImage
 from tercet.v1.episodes_pb2 import Completion
 from tercet_explorer.engine.base import Engine, LengthLimitError, Reply, Request, check_prompt_length
 from tercet_explorer.engine.pool import Engines
@@ -28,13 +31,15 @@ class Records(Protocol):
     async def find_turn(self, turn_keys: list[str]) -> Completion | None:
         """The completion of the last of these turns that is known, with that reply alone."""
 
-    async def record(self, completion: Completion) -> None: ...
+    async def record(self, completion: Completion, images: Files) -> None:
+        """Keep a completion. `images` are the files that it names."""
 
 
 class _Prompt(NamedTuple):
     tokens: list[int]
     conversation: Conversation | None = None
     earlier: Completion | None = None  # the turn that it continues
+    images: tuple[PlacedImage, ...] = ()
 
 
 class _Mark(NamedTuple):
@@ -78,6 +83,7 @@ class Completer:
         check_prompt_length(prompt.tokens, max_prompt_tokens)
         completion = self._settings(query)
         request = _engine_request(query, prompt.tokens, completion)
+        request.images = prompt.images
         request.watched = bool(query.stream or query.stops or query.tools or self._config.rollout.stop)
         readers = self._readers(query, prompt, request)
 
@@ -99,7 +105,7 @@ class Completer:
 
         _note_results(completion, prompt, request, readers)
         # Before any finish reason is sent, since a client may answer that with feedback at once.
-        await records.record(completion)
+        await records.record(completion, {image.digest: image.data for image in prompt.images if image.data})
         replies = [_piece(query, request, index, reader, _Mark()) for index, reader in enumerate(readers)]
         yield Answer(request.version, prompt.tokens, replies, [reader.finish_reason or "" for reader in readers])
 
@@ -111,7 +117,7 @@ class Completer:
             return _Prompt(await on_thread(self._chat.encode_raw, query.prompt))
         conversation = await on_thread(Conversation, self._chat, query)
         earlier = await records.find_turn(conversation.turn_keys) if conversation.turn_keys else None
-        return _Prompt(await on_thread(conversation.prompt_tokens, earlier), conversation, earlier)
+        return await on_thread(_prompt_of, conversation, earlier)
 
     def _settings(self, query: Query) -> Completion:
         """A new completion with the sampling settings: the query's, and the run's where it has none."""
@@ -151,6 +157,11 @@ def model_name(config: Config) -> str:
         return config.serve.model_name
     path = config.model.path
     return path.rpartition("/")[2] if path.startswith("/") else path
+
+
+def _prompt_of(conversation: Conversation, earlier: Completion | None) -> _Prompt:
+    tokens = conversation.prompt_tokens(earlier)
+    return _Prompt(tokens, conversation, earlier, conversation.placed_images(tokens))
 
 
 def _engine_request(query: Query, prompt: list[int], settings: Completion) -> Request:
@@ -193,11 +204,14 @@ def _note_results(completion: Completion, prompt: _Prompt, request: Request, rea
     completion.prefilled_tokens = request.prefilled_tokens
     completion.cached_tokens = request.cached_tokens
     completion.prompt_tokens[:] = prompt.tokens
-    completion.opening = prompt.earlier.opening if prompt.earlier else digest(str(prompt.tokens))
+    completion.images.extend(wire.image_messages(prompt.images))
+    digests = [image.digest for image in prompt.images]
+    completion.opening = prompt.earlier.opening if prompt.earlier else digest(str(prompt.tokens), *digests)
     for reader in readers:
         completion.choices.add(
             tokens=reader.reply.tokens[: reader.length],
             logprobs=reader.reply.logprobs[: reader.length],
+            routes=reader.reply.routes_of_first(reader.length),
             finish_reason=reader.finish_reason or "",
             turn_key=prompt.conversation.key_with_reply(reader.parsed) if prompt.conversation else "",
         )

@@ -12,6 +12,7 @@ from tercet.chat.parser import ParsedReply, Parser
 from tercet.chat.renderer import Chat
 from tercet.errors import TercetError
 from tercet.net.rpc import RefusedError
+from tercet.records.experience import PlacedImage
 from tercet.v1.episodes_pb2 import Completion
 from tercet_explorer.serve.queries import Query
 
@@ -48,6 +49,7 @@ class Conversation:
         except TercetError as error:
             raise RefusedError(grpc.StatusCode.INVALID_ARGUMENT, str(error), param) from None
         self.text = self._format.prompt(query.messages, query.tools)
+        self._images = self._format.images_of(query.messages)
         self._key = digest(query.tools, query.reasoning_effort) if query.reasoning_effort else digest(query.tools)
         places = {}
         for index, message in enumerate(query.messages):
@@ -76,12 +78,17 @@ class Conversation:
             (reply,) = earlier.choices
             before = self._query.messages[: self._place_of_turn[reply.turn_key]]
             past = PastTurn(self._format.prompt(before, tools), earlier.prompt_tokens, list(reply.tokens))
-        return next_prompt(self._chat, self.text, tools, past)
+        return next_prompt(self._chat, self.text, tools, past, self._images)
+
+    def placed_images(self, tokens: list[int]) -> tuple[PlacedImage, ...]:
+        """Where its images are among the ids that `prompt_tokens` gave."""
+        return self._chat.vision.placed(tokens, self._images)
 
 
 def _key_after(key: str, message: ChatMessage) -> str:
     if message.role != "assistant":
-        return digest(key, message.role, message.content, message.name, message.call_id)
+        images = [image.digest for image in message.images]
+        return digest(key, message.role, message.content, message.name, message.call_id, *images)
     # As one text, since thinking that a prompt opened and that never closed comes back looking like an answer.
     said = f"{message.reasoning} {message.content.strip()}".strip()
     return digest(key, said, [(call.id, call.name, call.arguments) for call in message.calls])

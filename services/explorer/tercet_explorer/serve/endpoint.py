@@ -2,8 +2,8 @@
 
 import asyncio
 import uuid
-from collections.abc import AsyncGenerator, Awaitable, Callable
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
+from contextlib import aclosing, contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -11,6 +11,7 @@ import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from tercet.config import Config
+from tercet.images.files import Files
 from tercet.net import rpc
 from tercet.net.rpc_limits import MAX_MSG_IDS
 from tercet.net.service import wait
@@ -101,7 +102,9 @@ class Endpoint:
         found = await _ask_buffer(self._episodes.FindTurn, pb.FindTurnRequest(turn_keys=turn_keys))
         return found.completion if found.HasField("completion") else None
 
-    async def record(self, completion: pb.Completion) -> None:
+    async def record(self, completion: pb.Completion, images: Files) -> None:
+        with _as_refusal():
+            await self._engines.images.put(images)
         await _ask_buffer(self._episodes.RecordCompletion, pb.RecordCompletionRequest(completion=completion))
 
     async def feedback(self, request: pb.FeedbackRequest) -> pb.FeedbackResponse:
@@ -137,8 +140,14 @@ class Endpoint:
 
 async def _ask_buffer(method: Callable[..., Awaitable[rpc.Response]], request: Any) -> rpc.Response:
     """Make a call for a client, to whom a failure is passed on as a refusal."""
-    try:
+    with _as_refusal():
         return await rpc.call_buffer(method, request)
+
+
+@contextmanager
+def _as_refusal() -> Iterator[None]:
+    try:
+        yield
     except grpc.aio.AioRpcError as error:
         raise rpc.RefusedError(error.code(), error.details() or "") from None
     except rpc.BufferGoneError as error:

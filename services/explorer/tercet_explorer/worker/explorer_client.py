@@ -1,5 +1,6 @@
 """The explorer, as one assignment's workflow reaches it."""
 
+import asyncio
 import json
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, InvalidStateError
@@ -10,6 +11,9 @@ import grpc
 
 from tercet.data.tasks import Message, Prompt, Tools
 from tercet.errors import TercetError
+from tercet.images import parts, sources
+from tercet.images.files import Files
+from tercet.images.pictures import ImageError, check_count, check_total_bytes
 from tercet.v1.common_pb2 import Sampling
 from tercet.v1.episodes_pb2 import Completion
 from tercet.v1.explorer_pb2 import (
@@ -21,6 +25,7 @@ from tercet.v1.explorer_pb2 import (
     TokenizeRequest,
 )
 from tercet.v1.explorer_pb2_grpc import ExplorerServiceStub
+from tercet.v1.tables_pb2 import GetImageRequest
 from tercet.workflows.episodes import Episode, PromptTooLongError
 from tercet_explorer.worker.episode_urls import EpisodeUrls
 
@@ -50,6 +55,7 @@ class ExplorerClient:
         self._explorer, self._urls, self._sampling, self._system = explorer, urls, sampling, system
         self._shared: dict[str, Any] = {"version": version, "max_prompt_tokens": max_prompt_tokens}
         self._calls: set[grpc.Future[Any]] = set()
+        self._stored: set[str] = set()  # the images that the ledger has, and keeps while the assignment lasts
         self.samples = sampling.samples
         self.lost: str | None = None  # remembered here, because a workflow may catch any error and go on
 
@@ -61,40 +67,84 @@ class ExplorerClient:
     def url_of(self, episode: Episode) -> str:
         return self._urls.of(episode)
 
+    async def images(self, digests: Sequence[str]) -> Files:
+        """Fetch the files of a task's images."""
+        calls = [
+            self._call(self._explorer.GetImage, GetImageRequest(digest=digest), lambda response: response.data)
+            for digest in digests
+        ]
+        files = dict(zip(digests, await asyncio.gather(*map(asyncio.wrap_future, calls)), strict=True))
+        self._stored.update(digests)
+        return files
+
     def generate(self, prompt: Prompt, tools: Tools, seed: int) -> Future[tuple[Completion, list[Message]]]:
         request = GenerateRequest(sampling=self._seeded(seed), system=self._system, **self._shared)
         if tools:
             request.tools_json = json.dumps(tools, default=str)
+        new_images: dict[str, bytes] = {}
         if isinstance(prompt, str):
             request.text = prompt
         else:
-            request.messages_json = json.dumps(prompt, default=str)
+            request.messages_json = json.dumps(self._naming_images(prompt, new_images), default=str)
+            request.images.extend(new_images.values())
 
         def read(response: GenerateResponse) -> tuple[Completion, list[Message]]:
+            self._stored.update(new_images)
             completion = Completion(
                 prompt_tokens=response.prompt_tokens,
                 version=response.version,
                 temperature=self._sampling.temperature,
                 prefilled_tokens=response.prefilled_tokens,
                 cached_tokens=response.cached_tokens,
+                images=response.images,
             )
             for reply in response.replies:
-                completion.choices.add(tokens=reply.tokens, logprobs=reply.logprobs, finish_reason=reply.finish_reason)
+                completion.choices.add(
+                    tokens=reply.tokens, logprobs=reply.logprobs, routes=reply.routes, finish_reason=reply.finish_reason
+                )
             return completion, [_as_message(reply) for reply in response.replies]
 
         return self._call(self._explorer.Generate, request, read)
 
     def converse(self, body_json: str, earlier: Sequence[Completion], seed: int) -> Future[_Sampled]:
+        new_images: dict[str, bytes] = {}
+        if '"image' in body_json and "messages" in (body := json.loads(body_json)):
+            body_json = json.dumps(body | {"messages": self._naming_images(body["messages"], new_images)})
         request = ConverseRequest(body_json=body_json, earlier=earlier, sampling=self._seeded(seed), **self._shared)
+        request.images.extend(new_images.values())
 
         def read(response: ConverseResponse) -> _Sampled:
+            self._stored.update(new_images)
             return response.completion, [*response.chunks_json, response.body_json]
 
         return self._call(self._explorer.Converse, request, read)
 
     def tokenize(self, given: dict[str, Any]) -> Future[bytes]:
-        request = TokenizeRequest(row_json=json.dumps(given | {"system": self._system}, default=str))
+        new_images: dict[str, bytes] = {}
+        prompt = self._naming_images(given["prompt"], new_images)
+        replies = {role: self._naming_images(reply, new_images) for role, reply in given["replies"].items()}
+        row = given | {"prompt": prompt, "replies": replies, "system": self._system}
+        request = TokenizeRequest(row_json=json.dumps(row, default=str), images=new_images.values())
         return self._call(self._explorer.Tokenize, request, lambda response: response.group)
+
+    def _naming_images(self, messages: Any, new_images: dict[str, bytes]) -> Any:
+        """Messages with a hash in place of each image's data. The files that the ledger lacks go in `new_images`."""
+
+        def named(part: Any) -> Any:
+            try:
+                picture = sources.read(part)
+            except ImageError:
+                return part  # the explorer refuses it, and says which message it is in
+            if picture.data and picture.digest not in self._stored:
+                new_images[picture.digest] = picture.data
+                check_count(len(new_images))
+                check_total_bytes(list(new_images.values()))
+            return parts.as_named(picture)
+
+        try:
+            return parts.replaced(messages, named)
+        except ImageError as error:
+            raise BadPromptError(str(error)) from None
 
     def _seeded(self, seed: int) -> Sampling:
         given = self._sampling

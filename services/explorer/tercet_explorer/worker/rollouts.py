@@ -10,7 +10,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from tercet.config import Config
-from tercet.data.rows import gold_answer
+from tercet.data.row_images import row_of, with_pillow
+from tercet.data.rows import Row, gold_answer
 from tercet.data.tasks import Message, TaskReader, as_messages
 from tercet.errors import TercetError
 from tercet.net import streams
@@ -46,6 +47,11 @@ class Rollout:
     task: dict[str, Any]
     reader: TaskReader
     client: ExplorerClient
+
+    async def row(self) -> Row:
+        """The task's row, once its images have been fetched."""
+        digests = self.task.get("images")
+        return row_of(self.task, await self.client.images(digests) if digests else {})
 
 
 class Rollouts:
@@ -95,15 +101,19 @@ class Rollouts:
         return setback.fields() if setback else {b"group": payload, b"lease": lease.encode()}
 
     async def _demonstrate(self, rollout: Rollout, user_code: UserCode) -> Group:
+        row = await rollout.row()
         async with user_code():
-            given = rollout.reader.demonstrations(rollout.task["row"])._asdict()
+            given = rollout.reader.demonstrations(row)._asdict()
         return wire.decode_group(await asyncio.wrap_future(rollout.client.tokenize(given)))
 
     async def _sample(self, rollout: Rollout, user_code: UserCode) -> Group:
         """Play a task's episodes, score them, and make a group of them."""
         assignment, source = rollout.assignment, rollout.reader.source
+        stored_row = await rollout.row()
         async with user_code():
-            prompt, row = rollout.reader.prepare(rollout.task["row"])
+            prompt, row = rollout.reader.prepare(stored_row)
+        if self._config.rollout.workflow != "single_turn":  # only your own code reads it
+            row = with_pillow(row)
         messages = as_messages(prompt or [], source.system)
         held_out, seed = assignment.table == EVAL_TABLE, assignment.sampling.seed
         gold, tools = gold_answer(row, source.answer), rollout.reader.tools(row)

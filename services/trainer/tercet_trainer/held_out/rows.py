@@ -10,8 +10,10 @@ from tercet.chat import demonstrations
 from tercet.chat.renderer import Chat
 from tercet.config import Config
 from tercet.config.data import Source
+from tercet.data.row_images import row_of
 from tercet.data.tasks import TaskReader
 from tercet.errors import TercetError
+from tercet.images import files, pictures
 from tercet.models.source import model_limits
 from tercet.records import wire
 from tercet.records.experience import EVAL_TABLE, Group
@@ -76,12 +78,15 @@ def _read(config: Config, chat: Chat, readers: list[TaskReader], rows: Iterable[
         reader, held_out = readers[task["set"]], sets[task["set"]]
         reason = _UNREADABLE
         try:
-            demonstration = reader.demonstrations(task["row"])
+            images = {pictures.digest_of(data): data for data in row.images}
+            demonstration = reader.demonstrations(row_of(task, images))
             reason = "bad_prompt"
             group = demonstrations.to_group(chat, limits.context, demonstration, reader.source.system)
             group.id, group.table = str(number), EVAL_TABLE
             reason = "malformed"  # the wire format refuses what would stop the trainer, such as an unknown token
-            held_out.groups.append(wire.decode_group(wire.encode_group(group), limits.vocab_size))
+            checked = wire.decode_group(wire.encode_group(group), limits.vocab_size)
+            files.attach([checked], files.files_in([group]))
+            held_out.groups.append(checked)
         except demonstrations.RowTooLongError as error:
             held_out.drop(row, "prompt_too_long", error)
         except Exception as error:  # a row that ended the trainer would end the next one too

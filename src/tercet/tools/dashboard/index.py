@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from tercet.config import Config
+from tercet.images import pictures
 from tercet.records.experience import EVAL_TABLE, Experience, Group
 from tercet.tools.dashboard.queries import Filters
 from tercet.tools.dashboard.token_text import TokenText
@@ -14,6 +15,7 @@ from tercet_buffer.reports import LedgerReader
 PAGE = 50
 _PREVIEW_TOKENS = 60
 _SHOWN_EXPERIENCES = 64  # of one group
+_SHOWN_PIXELS = 768  # on an image's longer side
 _SHOWN_TOKENS = 20_000  # of one experience
 _INDEXING_PATIENCE_S = 0.2  # after this, a search answers from what has been indexed so far
 
@@ -124,6 +126,16 @@ class ExperienceIndex:
             "experiences": [self._in_full(experience) for experience in group.experiences[:_SHOWN_EXPERIENCES]],
         }
 
+    def image(self, digest: str) -> dict[str, str]:
+        """An image as the model was given it, in a data URL. That is a new PNG, so no stored byte reaches a browser."""
+        data = self._ledger.image(digest)
+        if data is None:
+            raise LookupError("This run has no such image, or `buffer.retention` has deleted it.")
+        picture = pictures.decode(data)
+        size = f"{picture.width} x {picture.height}"
+        picture.thumbnail((_SHOWN_PIXELS, _SHOWN_PIXELS))
+        return {"url": pictures.data_url(pictures.encode(picture)), "size": size}
+
     def _catch_up_briefly(self) -> bool:
         """Index new steps on a thread, and wait a moment for it. Returns whether the indexing still goes on."""
         indexing = threading.Thread(target=self.catch_up, daemon=True)
@@ -153,6 +165,8 @@ class ExperienceIndex:
         # Greedy sampling records zeros, which say nothing about how likely its tokens were.
         if experience.logprobs is not None and experience.logprobs.any():
             logprobs = experience.logprobs[shown].tolist()
+        left_out = len(experience.tokens) - len(tokens)
+        shown_tokens = list(zip(self._text.pieces(tokens), mask, logprobs, strict=True))
         return {
             "reward": experience.reward,
             "rewards": experience.rewards,
@@ -160,9 +174,19 @@ class ExperienceIndex:
             "role": experience.role,
             "episode": experience.episode,
             "info": experience.info,
-            "tokens": list(zip(self._text.pieces(tokens), mask, logprobs, strict=True)),
-            "left_out": len(experience.tokens) - len(tokens),
+            "tokens": _with_images(shown_tokens, experience, left_out),
+            "left_out": left_out,
         }
+
+
+def _with_images(tokens: list[Any], experience: Experience, left_out: int) -> list[Any]:
+    """Tokens with one item in place of all those of an image: a text, no mask, no log-probability, and its hash."""
+    tokens = list(tokens)
+    for image in reversed(experience.images):
+        end = int(image.positions(experience.tokens)[-1]) + 1 - left_out
+        item = (f"An image of {image.count} tokens", 0, None, image.digest)
+        tokens[max(0, image.start - left_out) : max(0, end)] = [item]
+    return tokens
 
 
 def _task_name(group: Group) -> str:

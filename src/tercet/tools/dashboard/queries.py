@@ -35,6 +35,10 @@ class GroupQuery(BaseModel):
     serial: int = Field(ge=0, le=_MAX_SERIAL, description="A group is named by its number in the ledger.")
 
 
+class ImageQuery(BaseModel):
+    digest: str = Field(pattern=r"^[0-9a-f]{64}$", description="An image is named by its SHA-256.")
+
+
 def parse(model: type[Model], query: Query) -> Model:
     """Read a query. Raises with plain words for the first value that is wrong."""
     try:

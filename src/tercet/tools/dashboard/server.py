@@ -17,7 +17,7 @@ from tercet.errors import LocalError, TercetError, first_line
 from tercet.net import http_server, security
 from tercet.net.service import listen
 from tercet.tools.dashboard.access import SIGN_IN, guards
-from tercet.tools.dashboard.queries import Filters, GroupQuery, Query, TimelineQuery, parse
+from tercet.tools.dashboard.queries import Filters, GroupQuery, ImageQuery, Query, TimelineQuery, parse
 from tercet.tools.dashboard.runs import Run, RunFolder
 
 MAX_RUNS = 32
@@ -50,6 +50,7 @@ def make_app(folders: Sequence[RunFolder], token: str | None = None) -> Starlett
         route("timeline", lambda run, query: run.timeline(parse(TimelineQuery, query).last)),
         route("rollouts", lambda run, query: run.rollouts.search(parse(Filters, query))),
         route("group", lambda run, query: run.rollouts.group(parse(GroupQuery, query).serial)),
+        route("image", lambda run, query: run.rollouts.image(parse(ImageQuery, query).digest)),
         Mount("/static", StaticFiles(directory=_STATIC)),
     ]
     return Starlette(routes=routes, middleware=guards(token))

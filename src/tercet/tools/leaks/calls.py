@@ -11,11 +11,12 @@ from types import SimpleNamespace
 from typing import Any, TypeVar, cast
 
 from tercet.config import Config
+from tercet.data.row_images import row_of, with_pillow
 from tercet.data.rows import gold_answer
 from tercet.data.tasks import TaskReader, as_messages
 from tercet.errors import TercetError
 from tercet.records import wire
-from tercet.records.experience import TRAIN_TABLE, Batch, Group
+from tercet.records.experience import Batch, Group
 from tercet.rewards.scoring import EpisodeOutput, Scorer, TrainerState
 from tercet.usercode import USER_ERRORS, describe_failure
 from tercet.v1.common_pb2 import Sampling, Snapshot
@@ -126,14 +127,15 @@ class RepeatableCalls:
     def _task(self, number: int) -> tuple[Task, str | None]:
         """A repetition's task, and its system prompt."""
         index = self._indices[number % len(self._indices)]
-        given = json.loads(self._tasks.assignment(TRAIN_TABLE, 1, 0, index).task_json)
+        task_json, images = self._tasks.train.packed(index)
+        given = json.loads(task_json)
         reader = self._readers[given["set"]]
-        prompt, row = reader.prepare(given["row"])
+        prompt, row = reader.prepare(row_of(given, images))
         system = reader.source.system
         messages = as_messages(prompt or [], system)
         answer = gold_answer(row, reader.source.answer)
         seed = number % SAMPLED_TASKS
-        return Task(given["id"], prompt, messages, row, answer, seed, False), system
+        return Task(given["id"], prompt, messages, with_pillow(row), answer, seed, False), system
 
     def _replaying(self, method: Callable[[Any], Coroutine[Any, Any, Any]]) -> SimpleNamespace:
         """Stand in for a gRPC stub's method, and answer a request whose seed has come before from memory."""

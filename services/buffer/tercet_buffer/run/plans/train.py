@@ -11,9 +11,11 @@ import sqlalchemy as sa
 
 from tercet.config import Config, load_saved_config
 from tercet.errors import TercetError
+from tercet.images.files import digests_in
 from tercet.records import wire
 from tercet.records.experience import EVAL_TABLE
 from tercet.schedule import Schedule
+from tercet_buffer.db import images
 from tercet_buffer.db.schema import groups
 from tercet_buffer.db.store import Store
 from tercet_buffer.run import batches, metrics, state
@@ -58,7 +60,7 @@ class TrainPlan(Plan):
                 with store.writing() as db:
                     for row in rows[start : start + _COPIED_AT_A_TIME]:
                         if not stored.find_group(db, row.table_name, row.id):
-                            self._copy_group(db, stored.load_payload(theirs, row.serial), source)
+                            self._copy_group(db, theirs, row.serial, source)
         with store.writing() as db:
             for table in tables:
                 holds.end(db, table)
@@ -85,9 +87,13 @@ class TrainPlan(Plan):
     def _versions_to_come(self, db: sa.Connection) -> set[int]:
         return set()
 
-    def _copy_group(self, db: sa.Connection, payload: bytes, source: Path) -> None:
+    def _copy_group(self, db: sa.Connection, theirs: sa.Connection, serial: int, source: Path) -> None:
+        payload = stored.load_payload(theirs, serial)
         try:
-            self._admission.add(db, [(self._admission.decode_stored(payload), payload)])
+            group = self._admission.decode_stored(payload)
+            images.add(db, images.load_all(theirs, digests_in([group])))
+            self._admission.check_images(db, group)
+            self._admission.add(db, [(group, payload)])
         except wire.MalformedError as error:
             raise TercetError(f"buffer.source: a group in {source} does not fit this model: {error}.") from None
 
@@ -112,7 +118,7 @@ class TrainPlan(Plan):
                 continue
             payload = stored.load_payload(db, serial)
             try:
-                self._admission.decode_stored(payload)
+                self._admission.check_images(db, self._admission.decode_stored(payload))
             except wire.MalformedError as error:
                 stored.add_dead_letter(db, f"group-{serial}", str(error), payload)
                 unfit.append(serial)

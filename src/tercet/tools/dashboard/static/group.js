@@ -27,11 +27,12 @@ function closable(title, ...children) {
 // How many tokens at the start are a prompt that all the experiences have.
 function sharedLength(experiences) {
   const [{ tokens: first }] = experiences;
-  const isShared = ([text], place) => experiences.every(({ tokens }) => tokens[place]?.[0] === text && !tokens[place][1]);
+  const isShared = ([text, , , image], place) =>
+    experiences.every(({ tokens }) => tokens[place]?.[0] === text && !tokens[place][1] && tokens[place][3] === image);
   return Math.max(0, first.findIndex((token, place) => !isShared(token, place)));
 }
 
-function reply(experience, place, shared) {
+function reply(experience, place, shared, fetchImage) {
   const { role, episode, reward, rewards, info, left_out, finish_reason, tokens } = experience;
   const name = role ? role[0].toUpperCase() + role.slice(1) : `Episode ${episode ?? place}`;
   const title = role && reward === null ? name : `${name}: ${reward === null ? "unscored" : `reward ${rounded(reward)}`}`;
@@ -41,7 +42,7 @@ function reply(experience, place, shared) {
     Object.keys(info).length && JSON.stringify(info),
     left_out && `${left_out} earlier tokens are not shown`,
   ];
-  return element("div", {}, element("h2", {}, title), replyBox(tokens.slice(shared)), faint(notes.filter(Boolean).join(" · ")));
+  return element("div", {}, element("h2", {}, title), replyBox(tokens.slice(shared), fetchImage), faint(notes.filter(Boolean).join(" · ")));
 }
 
 function numbersSwitch() {
@@ -49,7 +50,13 @@ function numbersSwitch() {
   return element("label", {}, element("input", { id: "numbers", type: "checkbox", onchange }), " Show every log-probability");
 }
 
-function groupCard({ task, steps, held_out, error, count, experiences }) {
+// Gives a run's images, and asks for each only once.
+function imagesOf(run) {
+  const asked = {};
+  return (digest) => (asked[digest] ??= get(`/${run.place}/image`, { digest }));
+}
+
+function groupCard({ task, steps, held_out, error, count, experiences }, fetchImage) {
   const kind = held_out ? "Held-out group" : "Group";
   const ofSteps = steps.length ? ` of step${steps.length > 1 ? "s" : ""} ${steps.join(", ")}` : "";
   const title = `${kind}${ofSteps}${task && `, task ${task}`}: ${experiences.length} of ${count} experiences`;
@@ -64,8 +71,8 @@ function groupCard({ task, steps, held_out, error, count, experiences }) {
     title,
     error ? element("p", { className: "wrong" }, error) : "",
     element("p", { className: "faint" }, key.join(" "), hasLogprobs ? numbersSwitch() : ""),
-    shared ? promptBox(experiences[0].tokens.slice(0, shared)) : "",
-    element("div", { className: "replies" }, experiences.map((experience, place) => reply(experience, place, shared))),
+    shared ? promptBox(experiences[0].tokens.slice(0, shared), fetchImage) : "",
+    element("div", { className: "replies" }, experiences.map((experience, place) => reply(experience, place, shared, fetchImage))),
   );
 }
 
@@ -77,7 +84,7 @@ async function load(run, serial) {
   try {
     const group = await get(`/${run.place}/group`, { serial });
     if (!group) return;
-    show(panel, [name, group.steps], () => groupCard(group));
+    show(panel, [name, group.steps], () => groupCard(group, imagesOf(run)));
     if (group.steps.length) loaded = name;
   } catch (error) {
     const message = element("p", { className: "wrong" }, error.message);

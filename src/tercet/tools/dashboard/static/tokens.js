@@ -1,4 +1,5 @@
-// Boxes of tokens. A token is its text, its mask, and its log-probability or null.
+// Boxes of tokens. A token is its text, its mask, and its log-probability or null. An image stands for all of its
+// tokens, and also has its hash.
 import { element, faint, rounded } from "./page.js";
 
 const DARKEST = 0.75;
@@ -14,15 +15,25 @@ function tokenSpan([text, mask, logprob]) {
   return span;
 }
 
-export function promptBox(tokens) {
+// `fetchImage` gives the promise of an image's URL and size, for its hash.
+function picture([text, , , digest], fetchImage) {
+  const image = element("img", { alt: text });
+  fetchImage(digest).then(
+    ({ url, size }) => Object.assign(image, { src: url, title: `${text}, ${size} pixels` }),
+    (error) => image.replaceWith(element("span", { className: "wrong" }, `${text}: ${error.message}`)),
+  );
+  return image;
+}
+
+export function promptBox(tokens, fetchImage) {
   const box = element("div", { className: "tokens", tabIndex: 0 });
-  for (const token of tokens) box.append(tokenSpan(token));
+  for (const token of tokens) box.append(token[3] ? picture(token, fetchImage) : tokenSpan(token));
   return box;
 }
 
 // The tokens, and a line that gives the log-probability of the one that is picked, by pointer or by arrow keys.
-export function replyBox(tokens) {
-  const box = promptBox(tokens);
+export function replyBox(tokens, fetchImage) {
+  const box = promptBox(tokens, fetchImage);
   const spans = [...box.querySelectorAll("[data-logprob]")];
   if (!spans.length) return box;
   const logprobs = tokens.filter(([, mask]) => mask).map(([, , logprob]) => logprob);
