@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from openai import OpenAI
 
 TASKS, TRIES = 4, 8
+LARGEST = 12  # with larger numbers, a round's reward says more about its four sums than about the model
 
 
 def episode(client: OpenAI, a: int, b: int) -> float:
@@ -29,13 +30,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--base-url", default="http://127.0.0.1:8000/v1")
     parser.add_argument("--rounds", type=int, default=16)
+    parser.add_argument("--seed", type=int, default=0, help="chooses the sums")
     arguments = parser.parse_args()
     client = OpenAI(base_url=arguments.base_url, api_key=os.environ.get("TERCET_TOKEN") or "none", max_retries=8)
 
-    numbers = random.Random(0)
+    numbers = random.Random(arguments.seed)
     with ThreadPoolExecutor(TASKS * TRIES) as pool:
         for number in range(1, arguments.rounds + 1):
-            sums = [(numbers.randint(1, 20), numbers.randint(1, 20)) for _ in range(TASKS)] * TRIES
+            sums = [(numbers.randint(1, LARGEST), numbers.randint(1, LARGEST)) for _ in range(TASKS)] * TRIES
             reward = statistics.fmean(pool.map(lambda pair: episode(client, *pair), sums))
             print(f"round {number:2}  reward {reward:.2f}  {'#' * round(40 * reward)}", flush=True)
             step = client.post("/commit", cast_to=dict[str, object])["explore_step_num"]

@@ -27,9 +27,7 @@ def test_the_agents_reward_rises(project):
     command = [sys.executable, ROOT / "examples/agent/agent.py", "--base-url", str(client.base_url)]
     output = subprocess.run(command, check=True, capture_output=True, text=True).stdout
     rewards = [float(reward) for reward in re.findall(r"reward (\S+)", output)]
-    # Not the last four: served samples are not seeded, and some runs fall back from their peak. Untrained is about 0.2.
-    best_four = max(sum(rewards[first : first + 4]) / 4 for first in range(13))
-    assert len(rewards) == 16 and best_four > max(0.4, sum(rewards[:2]) / 2 + 0.15)
+    assert len(rewards) == 16 and sum(rewards[-4:]) / 4 > max(0.4, sum(rewards[:3]) / 3 + 0.15)
 
 
 def test_the_gsm8k_recipe_runs_on_problems_in_its_format(project):

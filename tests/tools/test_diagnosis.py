@@ -47,3 +47,11 @@ def test_a_warning_that_has_passed_is_kept_with_its_steps(project):
         history.add(HEALTHY | {"step": step, "rollout/truncated": float(is_cut_short), "actor/entropy": entropy})
     found = {kind: (trouble.stretches, trouble.holds) for kind, trouble in history.troubles.items()}
     assert found == {"truncated": ([(11, 13), (23, 25)], False), "entropy": ([(29, 30)], True)}
+
+
+def test_a_young_run_that_is_learning_to_stop_has_time_to_do_so(project):
+    def warns(*shares):
+        return "truncated" in diagnose(project.config(), [HEALTHY | {"rollout/truncated": share} for share in shares])
+
+    assert warns(0.9, 0.8, 0.9, 0.8, 0.8) and not warns(0.9, 0.8, 0.8, 0.7, 0.6)
+    assert warns(0.9, 0.8, 0.8, 0.7, *[0.6] * 6)

@@ -14,6 +14,7 @@ Line = TypeVar("Line")
 
 _MOST_GROUPS = _MOST_OF_A_STEP = 0.7
 _MOST_REPLIES = 0.5
+_CLEAR_FALL = 0.1  # in the share of replies that are cut short, from a run's first two steps to its latest two
 _COLLAPSED_ENTROPY, _COLLAPSED_SHARE = 0.1, 0.2  # in nats; and of the entropy at first
 _ROUNDING_GAP, _GAP_GROWTH, _LARGE_GAP = 0.06, 3, 0.3
 # The metrics that the checks read. A long run has a diagnosis for every step, so no others are averaged.
@@ -71,7 +72,7 @@ def diagnose(config: Config, lines: Sequence[Means]) -> dict[str, str]:
     trainer_idle = _trainer_idle(config, last)
     messages = {
         "no_signal": _no_signal(config, last),
-        "truncated": _truncated(config, last),
+        "truncated": None if _is_learning_to_stop(trained) else _truncated(config, last),
         "entropy": _collapsed_entropy(config, first, last),
         "gap": _growing_gap(config, first, last),
         "trainer_idle": trainer_idle,
@@ -101,14 +102,22 @@ def _no_signal(config: Config, last: Means) -> str | None:
     )
 
 
+def _is_learning_to_stop(trained: Sequence[Means]) -> bool:
+    """Whether a young run already has clearly fewer replies cut short than it began with. It may need no change."""
+    at_first, now = (_means(lines).get("rollout/truncated", 0) for lines in (trained[:2], trained[-2:]))
+    return len(trained) < 2 * WINDOW and now < at_first - _CLEAR_FALL
+
+
 def _truncated(config: Config, last: Means) -> str | None:
     share = last.get("rollout/truncated", 0)
     if share <= _MOST_REPLIES:
         return None
+    limit = f"`rollout.max_new_tokens` from {config.rollout.max_new_tokens}"
+    if config.mode == "serve":
+        limit = f"your agent's `max_tokens` or {limit}"
     return (
-        f"{share:.0%} of replies are cut short, so rewards see unfinished answers. Raise "
-        f"`rollout.max_new_tokens` from {config.rollout.max_new_tokens}, ask for shorter replies, or switch "
-        "thinking off in `model.chat_template_kwargs`."
+        f"{share:.0%} of replies are cut short, so rewards see unfinished answers. Raise {limit}, ask for shorter "
+        "replies, or switch thinking off in `model.chat_template_kwargs`."
     )
 
 

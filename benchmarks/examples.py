@@ -1,0 +1,71 @@
+"""How dependable the demo and the agent example are: each over several seeds, with its reward before and after.
+
+examples.py demo|agent [--seeds 0 1 2] [KEY=VALUE ...]
+"""
+
+import argparse
+import re
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import running
+import tercet
+from tercet.config import load_config
+from tercet.records.metrics_file import read_lines
+from tercet.tools.diagnosis import History
+
+EXAMPLES = Path(__file__).resolve().parent.parent / "examples"
+CONFIGS = {"demo": EXAMPLES / "addition/config.yaml", "agent": EXAMPLES / "agent/config.yaml"}
+LEAST_GAIN = 0.2
+START_S = 300
+
+
+def run_demo(run_dir: Path, overrides: list[str]) -> tuple[float, float]:
+    """The held-out reward before and after."""
+    command = [sys.executable, "-m", "tercet", "run", str(CONFIGS["demo"]), *overrides]
+    subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+    lines, _ = read_lines(run_dir)
+    return lines[0]["eval/reward"], lines[-1]["eval/reward"]
+
+
+def run_agent(run_dir: Path, overrides: list[str], seed: int) -> tuple[float, float]:
+    """The mean reward of the first three rounds, and of the last four."""
+    with running.tercet("serve", CONFIGS["agent"], "serve.port=0", *overrides) as server:
+        client = tercet.Client(server.address(run_dir, "http"))
+        client.wait_for_version(0, timeout_s=START_S)
+        base_url = str(client.base_url)
+        command = [sys.executable, str(EXAMPLES / "agent/agent.py"), "--base-url", base_url, "--seed", str(seed)]
+        output = subprocess.check_output(command, text=True)
+    rewards = [float(reward) for reward in re.findall(r"reward (\S+)", output)]
+    print("rounds:", *rewards)
+    return statistics.fmean(rewards[:3]), statistics.fmean(rewards[-4:])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("example", choices=CONFIGS)
+    parser.add_argument("--seeds", type=int, nargs="+", default=range(5))
+    parser.add_argument("overrides", nargs="*")
+    arguments = parser.parse_intermixed_args()
+    is_demo, has_failed = arguments.example == "demo", False
+    for seed in arguments.seeds:
+        with tempfile.TemporaryDirectory() as folder:
+            run_dir = Path(folder) / "run"
+            overrides = [f"run_dir={run_dir}", f"seed={seed}", *arguments.overrides]
+            before, after = run_demo(run_dir, overrides) if is_demo else run_agent(run_dir, overrides, seed)
+            mode = "mode=both" if is_demo else "mode=serve"
+            history = History(load_config(CONFIGS[arguments.example], [mode, *overrides]))
+            lines, _ = read_lines(run_dir)
+        for line in lines:
+            history.add(line)
+        warnings = ", ".join(history.troubles) or "none"
+        print(f"seed {seed}: reward {before:.2f} before, {after:.2f} after; warnings: {warnings}", flush=True)
+        has_failed |= after < before + LEAST_GAIN or bool(history.troubles)
+    sys.exit(has_failed)
+
+
+if __name__ == "__main__":
+    main()
