@@ -298,6 +298,7 @@ def worker(config: ConfigFile, overrides: Overrides = None, redis: RedisUrl = DE
 def prepare_process() -> None:
     """Set the environment and the output up, before any library that reads them is imported."""
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    os.environ.setdefault("USE_HUB_KERNELS", "0")  # or some models would fetch code as they are built
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     spin_briefly()
     if isinstance(sys.stdout, io.TextIOWrapper):
