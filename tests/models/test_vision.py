@@ -57,7 +57,7 @@ def tower_calls(model):
 
 
 @pytest.mark.parametrize("prefill", [2048, 5])
-@pytest.mark.parametrize("name", SEEING)
+@pytest.mark.parametrize("name", [*SEEING, "qwen3_vl"])
 @torch.no_grad()
 def test_sampled_logprobs_are_the_models_own_and_the_tower_sees_each_image_once(project, name, prefill):
     decoder, prompts = decoder_for(config_for(project, name), name, prefill=prefill), prompts_for(name)
@@ -73,7 +73,7 @@ def test_sampled_logprobs_are_the_models_own_and_the_tower_sees_each_image_once(
 
 
 @pytest.mark.parametrize(("is_frozen", "has_flash"), [(True, False), (False, False), (True, True)])
-@pytest.mark.parametrize("name", SEEING)
+@pytest.mark.parametrize("name", [*SEEING, "qwen3_vl"])
 def test_gradients_are_the_models_own(project, name, is_frozen, has_flash):
     config, reference = config_for(project, name, f"model.freeze_vision={is_frozen}"), model_of(name)
     learner, groups, total, count = Learner(config, load_base(config)), [], 0, 0

@@ -12,6 +12,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from tercet.images.processor import without_video
 
 SEEING = ("qwen3_5", "gemma3", "idefics3")
+_PROCESSOR_OF = {"qwen3_vl": "qwen3_5"}
 BOS, EOS = 0, 1
 
 _ROLES = ["<s>", "</s>", "<user>", "<assistant>", "<system>", "<tool>"]
@@ -74,6 +75,7 @@ def picture(seed=0, size=(24, 16), format="PNG"):
 
 
 def seeing_tokenizer(name):
+    name = _PROCESSOR_OF.get(name, name)
     special = [*_ROLES, *_IMAGE_TOKENS[name]]
     pieces = [*special, *sorted(pre_tokenizers.ByteLevel.alphabet()), *("".join(pair) for pair in _MERGES)]
     core = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, _MERGES))
@@ -90,6 +92,7 @@ def seeing_tokenizer(name):
 
 def seeing_processor(name):
     """The real processor. Qwen's gives more tokens to a larger picture, and Idefics3's cuts a picture into tiles."""
+    name = _PROCESSOR_OF.get(name, name)
     parts = {"tokenizer": seeing_tokenizer(name), "chat_template": _TEMPLATE.replace("MARKER", _MARKERS[name])}
     if name == "qwen3_5":
         size = {"shortest_edge": 16 * 16, "longest_edge": 48 * 48}
@@ -139,6 +142,14 @@ def _qwen3_5(text):
     }
 
 
+def _qwen3_vl(text):
+    """Its tower also adds to the outputs of the first language layers."""
+    settings = _qwen3_5(text)
+    rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 2, 2], "mrope_interleaved": True}
+    settings["vision_config"] |= {"depth": 2, "deepstack_visual_indexes": [0, 1]}
+    return settings | {"text_config": text | {"rope_parameters": rope}}
+
+
 def _gemma3(text):
     kinds = ["sliding_attention", "full_attention"]
     return {
@@ -160,7 +171,7 @@ def _idefics3(text):
     }
 
 
-_SETTINGS = {"qwen3_5": _qwen3_5, "gemma3": _gemma3, "idefics3": _idefics3}
+_SETTINGS = {"qwen3_5": _qwen3_5, "qwen3_vl": _qwen3_vl, "gemma3": _gemma3, "idefics3": _idefics3}
 
 
 def as_url(data):

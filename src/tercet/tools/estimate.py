@@ -61,7 +61,7 @@ def _lines(config: Config, shape: Shape, needs: Needs) -> list[str]:
 def _path(config: Config, shape: Shape) -> str:
     """How the model will be run, and what that costs."""
     if not shape.obstacle:
-        return "The model takes the fast path: replies are batched, and a shared prompt is computed once."
+        return "The model takes the fast path, if a trial at the start agrees: a shared prompt is computed once."
     repeats = "for each reply" if config.algorithm.is_supervised else f"{config.rollout.samples} times"
     return (
         f"The model runs with its own attention, since {shape.obstacle}. That is exact but slower: a prompt is "
