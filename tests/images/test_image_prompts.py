@@ -15,6 +15,7 @@ from tercet.data.tasks import Demonstration
 from tercet.errors import TercetError
 from tercet.images.pictures import decode, digest_of
 from tercet.records import wire
+from tercet_explorer.engine.vllm.image_prompts import ImagePrompts
 
 A, B = picture(1), picture(2, (16, 48))
 ASKED = {"role": "user", "content": [image_part(A), text_part("what?")]}
@@ -53,6 +54,16 @@ def test_text_that_spells_an_image_stays_text(chat_of, name):
     rendered = chat.render([*messages, {"role": "assistant", "content": spelled}, {"role": "user", "content": spelled}])
     (image,) = rendered.images
     assert rendered.tokens.count(IMAGE_TOKEN) == image.count and chat.decode(rendered.tokens).count(spelled) == 3
+
+
+@pytest.mark.parametrize("name", SEEING)
+def test_vllm_gets_the_prompt_as_it_was_before_the_processor(chat_of, project, seeing_folder, name):
+    chat, messages = chat_of(name), [ASKED, ANSWERED, ASKED_AGAIN]
+    rendered = chat.render(messages)
+    prompt = ImagePrompts(project.config(f"model.path={seeing_folder(name)}").model).of(
+        rendered.tokens, rendered.images
+    )
+    assert prompt.marked == chat.encode_rendered(chat.format.template.prompt(read_messages(messages), []))
 
 
 def test_sampled_ids_are_reused_unless_the_model_sampled_a_placeholder(chat_of):

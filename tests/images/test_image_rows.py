@@ -13,6 +13,7 @@ from tercet.data.tasks import TaskReader
 from tercet.errors import TercetError
 from tercet.launch.preflight import rows_of
 from tercet.rewards.scoring import EpisodeOutput, Scorer, TrainerState
+from tercet.workflows.tools import ToolLoop
 
 A, B = picture(1), picture(2)
 BARE = {"type": "image"}
@@ -133,3 +134,9 @@ def test_rewards_get_pictures_and_a_text_prompt_stays_text(project, read):
         scorer = Scorer(project.config("rewards=[{fn: 'sizes.py:score'}]"))
         scoring = scorer.score(*reader.prepare(stored), [EpisodeOutput("abc", [1], "stop")], TrainerState())
         assert asyncio.run(scoring).totals == [expected]
+
+
+def test_a_tool_returns_an_image_whole_and_its_text_cut(project):
+    project.write("camera.py", f"def look():\n    return ['a long text', {A!r}]")
+    loop = ToolLoop([f"{project.folder}/camera.py:look"], max_result_chars=6)
+    assert asyncio.run(loop._result("look", "{}")) == [text_part("a long"), image_part(A)]

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import subprocess
 import sys
 
@@ -19,6 +20,14 @@ def test_the_demo_learns(project):
     assert lines[0]["eval/reward"] < 0.4 and lines[-1]["eval/reward"] > lines[0]["eval/reward"] + 0.2
     assert lines[-1]["eval/truncated"] < 0.1 < lines[0]["eval/truncated"]
     assert all(line["actor/logprob_gap"] < 0.05 for line in lines[1:])
+
+
+def test_the_shapes_are_drawn_and_learnt(project):
+    folder = shutil.copytree(ROOT / "examples/shapes", project.folder / "shapes", ignore=shutil.ignore_patterns("runs"))
+    subprocess.run([sys.executable, folder / "draw.py"], check=True)
+    project.finish(project.launch("run", str(folder / "config.yaml"), "run_dir=run"), timeout=850)
+    lines = project.metrics()
+    assert lines[-1]["eval/reward"] > lines[0]["eval/reward"] + 0.2
 
 
 def test_the_agents_reward_rises(project):

@@ -12,7 +12,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from support import vllm
+from support import vision, vllm
 from support.models import EOS, plain_logprobs, save_tiny, tiny_model
 from support.projects import GATED, ROOT, alive, free_address, wait_for
 from tercet import vllm_setup
@@ -68,6 +68,22 @@ def test_a_multimodal_model_trains_an_adapter_and_outlives_a_kill(project, tmp_p
     assert lines[-1]["rollout/reward"] > lines[0]["rollout/reward"] + 0.2
     assert log.count("INFO Starting vLLM at") == log.count("applies the adapter") == 2
     assert has_tower or log.count("applies the adapter once it is renamed") == 2
+
+
+def test_a_server_starts_again_for_images_and_samples_them_as_the_trainer_scores_them(project, tmp_path):
+    model = vision.seeing_model("idefics3", hidden_size=128, head_dim=32, initializer_range=0.1)
+    model.save_pretrained(tmp_path / "seeing")
+    vision.seeing_processor("idefics3").save_pretrained(tmp_path / "seeing")
+    rows = [{"question": "what is it?", "image": vision.as_url(vision.picture(seed, (16, 16)))} for seed in range(4)]
+    project.write_tasks("train.jsonl", rows)
+    rollout = {"engine": "vllm", "vllm": vllm.SETTINGS, "samples": 8, "max_new_tokens": 6}
+    # vLLM resizes with torchvision, which rounds pixels differently from Pillow.
+    unscaled = {"do_image_splitting": False, "size": {"longest_edge": 16}}
+    settings = {"path": str(tmp_path / "seeing"), "processor_kwargs": unscaled}
+    project.set(model=project.settings["model"] | settings, rollout=rollout, steps=3)
+    project.finish(project.start(), timeout=500)
+    assert max(line["actor/logprob_gap"] for line in project.metrics()) < 1e-3
+    assert (project.run_dir / "logs/explorer.log").read_text().count("INFO Starting vLLM at") == 2
 
 
 def test_the_documented_install_resolves(project):

@@ -105,9 +105,9 @@ def seeing_processor(name):
     return transformers.Idefics3Processor(image_processor=images, image_seq_len=4, **parts)
 
 
-def seeing_model(name, seed=0):
+def seeing_model(name, seed=0, **text_settings):
     torch.manual_seed(seed)
-    text = _TEXT | {"vocab_size": len(seeing_tokenizer(name))}
+    text = _TEXT | {"vocab_size": len(seeing_tokenizer(name))} | text_settings
     config = transformers.AutoConfig.for_model(name, initializer_range=0.2, **_SETTINGS[name](text))
     model = transformers.AutoModelForImageTextToText.from_config(config).eval()
     if name == "gemma3":  # it starts as zeros, with which every picture would look the same

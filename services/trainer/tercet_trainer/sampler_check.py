@@ -138,7 +138,9 @@ class SamplerCheck:
         config = self._config
         is_replayed = 0 < version <= self._run.version and not config.deterministic  # and so not bit for bit the same
         may_round = choose_dtype(config) != torch.float32 or bool(config.rollout.vllm.urls) or is_replayed
-        limit = BFLOAT16_LIMIT if may_round else FLOAT32_LIMIT
+        # vLLM's environment may scale an image with another library.
+        may_rescale = config.rollout.engine == "vllm" and any(experience.images for experience in experiences)
+        limit = BFLOAT16_LIMIT if may_round or may_rescale else FLOAT32_LIMIT
         tokens = sum(int(experience.mask.sum()) for experience in experiences)
         temperature = min(experience.temperature for experience in experiences)  # it divides the logits' errors too
         noise = max(1, _ENOUGH_TOKENS / max(1, tokens)) ** 0.5

@@ -60,7 +60,7 @@ def read(source: Any, folder: Path | None = None) -> Picture:
         if DIGEST.fullmatch(str(source.get("digest"))):
             return Picture(source["digest"])
         if not (field := _filled_field(source)):
-            raise ImageError("an image part has no image in it")
+            raise ImageError("an image part is empty. A message may hold only text, and images with their data")
         source = source[field]
 
     if isinstance(source, Picture):

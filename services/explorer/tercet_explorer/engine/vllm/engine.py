@@ -12,10 +12,11 @@ from tercet.config import Config
 from tercet.errors import TercetError
 from tercet.models import lora
 from tercet.models.source import model_limits
-from tercet.net.service import wait
+from tercet.net.service import SerialThread, wait
 from tercet.weights.roads import VersionGoneError
 from tercet_explorer.engine.base import Engine, Reply, Request, derive_seed
 from tercet_explorer.engine.vllm.api import ServerError
+from tercet_explorer.engine.vllm.image_prompts import ImagePrompt, ImagePrompts
 from tercet_explorer.engine.vllm.server import Server
 from tercet_explorer.engine.vllm.start_order import TrainerWatch, may_share_with_trainer
 
@@ -49,6 +50,9 @@ class VllmEngine(Engine):
         self._model_context = 0
         self._replies: dict[int, asyncio.Task[None]] = {}  # by the reply's id
         self._streams: set[asyncio.Task[None]] = set()
+        self._image_thread, self._image_prompts = SerialThread("images"), ImagePrompts(config.model)
+        self._has_begun_to_see = asyncio.Event()
+        self._prepared: dict[Request, asyncio.Future[ImagePrompt]] = {}
 
     async def run(self) -> None:
         try:
@@ -104,6 +108,8 @@ class VllmEngine(Engine):
         try:
             if self._trouble:
                 raise self._trouble
+            if self._prepared and not self._server.sees:
+                self._start_again_for_images()
             if self._ready.is_set():
                 await self._server.check()
                 return
@@ -111,6 +117,13 @@ class VllmEngine(Engine):
             self._count_failure(error)
         with suppress(VersionGoneError):  # the next load brings it back, or a newer one
             await self._bring_up()
+
+    def _start_again_for_images(self) -> None:
+        log.info("A prompt has images, so vLLM starts again with the model's vision tower")
+        self._interrupt()
+        self._server.give_up()
+        self._server.sees = True
+        self._has_begun_to_see.set()
 
     async def _bring_up(self) -> None:
         """Have the server answer with the current weights, and start it again as often as that is allowed.
@@ -177,7 +190,10 @@ class VllmEngine(Engine):
         self._alarm.set()
 
     def _begin(self, request: Request) -> None:
-        if self._asleep:
+        if request.images:
+            preparing = self._image_thread(self._image_prompts.of, request.prompt, request.images)
+            self._prepared[request] = asyncio.ensure_future(preparing)
+        if self._asleep or (request.images and not self._server.sees):
             self._alarm.set()
 
         def announce_if_whole(_: object) -> None:
@@ -190,11 +206,14 @@ class VllmEngine(Engine):
             self._replies[id(reply)] = task
 
     def _abandon(self, request: Request) -> None:
+        self._prepared.pop(request, None)
         for reply in request.replies:
             self._replies.pop(id(reply)).cancel()
 
     async def _finish(self, request: Request, reply: Reply) -> None:
         """Extend a reply until it ends, over as many streams as that takes."""
+        if request.images and not self._server.sees:
+            await self._has_begun_to_see.wait()
         while not (reply.finish_reason or request.refusal):
             while not self._ready.is_set():
                 await self._ready.wait()
@@ -223,7 +242,8 @@ class VllmEngine(Engine):
             "stream_interval": 1 if request.watched else _TOKENS_AN_EVENT,
         }
         try:
-            async with aclosing(self._server.complete(body)) as choices:
+            images = await asyncio.shield(self._prepared[request]) if request.images else None
+            async with aclosing(self._server.complete(body, images)) as choices:
                 async for choice in choices:
                     for place, token in enumerate(choice["token_ids"] or ()):
                         if request.likeliest:

@@ -18,6 +18,7 @@ from tercet.models.loading import choose_device
 from tercet.models.source import pinned_folder
 from tercet_explorer.engine.vllm.adapters import Adapter, AdapterNeeds
 from tercet_explorer.engine.vllm.api import HEALTH_TIMEOUT_S, NEEDED, Api, ServerError
+from tercet_explorer.engine.vllm.image_prompts import ImagePrompt
 from tercet_explorer.engine.vllm.probing import Prover
 from tercet_explorer.engine.vllm.process import ServerProcess, gpus_of
 from tercet_explorer.engine.vllm.start_order import POLL_S, TrainerWatch, start_lock
@@ -48,6 +49,7 @@ class Server:
         self._untrained = ""  # where it reads those weights from
         self._is_asleep = False
         self._tied: dict[str, str] | None = None
+        self.sees = bool(urls)  # whether it is started with a vision tower, which only images make it need
         self.context = 0
 
     @property
@@ -81,11 +83,13 @@ class Server:
         is_new = lacks_flags or not self._label
         self._label = ""
 
+        # The processor's files are sure to be only beside the untrained model.
+        first = await asyncio.to_thread(self._for_vllm, None) if is_new and self._process and self.sees else whole
         if is_new:
-            await self._connect(whole, adapter.needs if adapter else None)
+            await self._connect(first, adapter.needs if adapter else None)
             await self._check_reloading(trained)
-        was_just_started = is_new and self._process is not None
-        keeps_weights = was_just_started or (self._has_untrained and not trained)
+        was_started_with_them = is_new and self._process is not None and first == whole
+        keeps_weights = was_started_with_them or (self._has_untrained and not trained)
         await self._wake(None if keeps_weights else whole)
         self._has_untrained = not trained
 
@@ -115,10 +119,13 @@ class Server:
         level = _OFFLOAD_WEIGHTS if self._adapter else _DISCARD_WEIGHTS
         await self._api.call(f"/sleep?level={level}", {})
 
-    def complete(self, body: dict[str, Any]) -> AsyncGenerator[dict[str, Any], None]:
+    def complete(self, body: dict[str, Any], images: ImagePrompt | None = None) -> AsyncGenerator[dict[str, Any], None]:
         """Sample one reply from the weights that it holds, as `Api.complete` does."""
         # With its own salt, a version never gets the prefixes that another has cached.
-        return self._api.complete(self._adapter or self._base, self._label, body)
+        model, salt = self._adapter or self._base, self._label
+        if images:
+            return self._api.complete_with_images(model, salt, images, body)
+        return self._api.complete(model, salt, body)
 
     async def _wake(self, weights: str | None) -> None:
         """Wake it if it sleeps, and have it read `weights` if they are given. It samples nothing until it has them."""
@@ -190,7 +197,7 @@ class Server:
         async with start_lock(gpus_of(self._config, self._index)):
             while True:
                 await self._trainer.wait_until_settled(self._settings.start_timeout_s)
-                self._api.url = await process.start(model, needs)
+                self._api.url = await process.start(model, needs, sees=self.sees)
                 log.info("Starting vLLM at %s", process.socket or self.url)
                 if await self._starts_undisturbed():
                     return
