@@ -93,7 +93,7 @@ class Api:
         self, model: str, salt: str, prompt: ImagePrompt, body: dict[str, Any]
     ) -> AsyncGenerator[dict[str, Any], None]:
         """As `complete`, for a `body` whose prompt starts with an `ImagePrompt`'s expanded ids."""
-        sampling = body | _PLAIN_SAMPLING | {"detokenize": False}
+        sampling: dict[str, Any] = body | _PLAIN_SAMPLING | {"detokenize": False}
         expected = sampling.pop("prompt")
         request = {
             "model": model,
