@@ -1,5 +1,6 @@
 """What `tercet check` counts. benchmarks/memory.py compares its figures with real runs."""
 
+import re
 from types import SimpleNamespace
 
 import pytest
@@ -7,7 +8,7 @@ import torch
 import transformers
 
 from step_project import QWEN_1_5B
-from support.models import DYNAMIC_ROPE, FAST, PLAIN, save_tiny
+from support.models import DYNAMIC_ROPE, FAST, PLAIN, save_tiny, tiny_model
 from tercet.models.shape import shape_of
 from tercet.tools import estimate
 from tercet.tools.needs import needs_of
@@ -121,3 +122,10 @@ def test_the_last_line_says_which_path_the_model_takes_and_what_that_costs(proje
     config = project.config(f"model.path={save_tiny(tmp_path / 'model', name)}", "rollout.samples=6")
     lines, _ = estimate.describe(config, prompt=10, steps=2)
     assert ("takes the fast path" if name in FAST else "a prompt is computed 6 times") in lines[-1]
+
+
+def test_a_frozen_tower_is_not_counted_as_trained(project, tmp_path):
+    config = project.config(f"model.path={save_tiny(tmp_path / 'model', 'vision tower')}")
+    lines, _ = estimate.describe(config, prompt=10, steps=2)
+    total, trained = (int(number.replace(",", "")) for number in re.findall(r"\d[\d,]*\d", lines[0]))
+    assert trained == sum(weight.numel() for weight in tiny_model("some windows").parameters()) < total

@@ -122,10 +122,11 @@ def micro_batch_tokens(config: Config, shape: Shape, device: torch.device, *, is
 def activation_bytes(config: Config, shape: Shape, *, is_compiled: bool = False) -> int:
     """The bytes that one token of a micro-batch keeps for the backward pass."""
     kept = shape.kept_when_compiled if is_compiled else shape.kept_a_layer
-    numbers = shape.layers * kept
+    width = choose_dtype(config).itemsize
+    layer_bytes = kept * width + shape.recurrent_bytes // shape.layers
     if config.optimizer.gradient_checkpointing:
-        numbers = shape.layers * shape.hidden + kept
-    return numbers * choose_dtype(config).itemsize
+        return shape.layers * shape.hidden * width + layer_bytes
+    return shape.layers * layer_bytes
 
 
 def model_bytes(config: Config, shape: Shape) -> float:

@@ -11,10 +11,13 @@ from tercet.config import Config
 from tercet.errors import TercetError, first_line
 from tercet.models import classes, lora, quantization, towers
 from tercet.models.attention import attention_layers
+from tercet.models.backends.delta_rule import CHUNK
 from tercet.models.fast_path import foreseen_obstacle
 from tercet.models.loading import blocks_of, is_text_only, layer_configs
 from tercet.models.recurrent import recurrent_modules
 from tercet.models.source import base_and_adapter, base_revision
+
+_KEPT_A_CHANNEL = 8  # float32 numbers that the portable recurrence keeps for a token, as measured
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,7 @@ class Shape:
     hidden: int
     cached: int  # keys and values of one token
     state_bytes: int  # of one sequence in all recurrent layers
+    recurrent_bytes: int  # that a token leaves in those for the backward pass, on top of `kept_a_layer`
     vocabulary: int
     context: int | None
 
@@ -100,6 +104,7 @@ def measure(model: Any) -> Shape:
     outside_blocks = max(0, parameters - sum(blocks))
     two_largest_blocks = sum(sorted(blocks)[-2:])
     is_eager = model.config._attn_implementation == "eager"
+    state_bytes, recurrent_bytes = _recurrence(model)
     return Shape(
         parameters=parameters,
         quantized=sum(quantization.weight_count(weight) for weight in own if quantization.is_quantized(weight)),
@@ -116,7 +121,8 @@ def measure(model: Any) -> Shape:
         adapter_inputs=adapter_inputs // len(layers),
         hidden=hidden,
         cached=_cached_numbers(model, hidden),
-        state_bytes=_state_bytes(model),
+        state_bytes=state_bytes,
+        recurrent_bytes=recurrent_bytes,
         vocabulary=vocabulary,
         context=getattr(layers[0], "max_position_embeddings", None),
     )
@@ -141,11 +147,12 @@ def _cached_numbers(model: Any, hidden: int) -> int:
     return total
 
 
-def _state_bytes(model: Any) -> int:
-    """One sequence's recurrent states, as the config has them, in float32."""
+def _recurrence(model: Any) -> tuple[int, int]:
+    """The bytes of one sequence's recurrent states, and those that one token leaves for their backward pass."""
     config, modules = layer_configs(model)[0], recurrent_modules(model)
     sizes = ("linear_num_value_heads", "linear_key_head_dim", "linear_value_head_dim")
-    numbers = len(modules) * math.prod(getattr(config, name, None) or 0 for name in sizes)
-    for module in modules:  # a convolution keeps about as many inputs as it has weights
-        numbers += sum(part.weight.numel() for part in module.children() if isinstance(part, torch.nn.Conv1d))
-    return numbers * torch.float32.itemsize
+    in_matrices = len(modules) * math.prod(getattr(config, name, None) or 0 for name in sizes)
+    convolutions = [part for module in modules for part in module.children() if isinstance(part, torch.nn.Conv1d)]
+    in_tails = sum(part.weight.numel() for part in convolutions)  # each keeps about as many inputs as it has weights
+    kept = _KEPT_A_CHANNEL * sum(part.in_channels for part in convolutions) + in_matrices // CHUNK
+    return (in_matrices + in_tails) * torch.float32.itemsize, kept * torch.float32.itemsize

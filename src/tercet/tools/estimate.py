@@ -65,14 +65,16 @@ def _path(config: Config, shape: Shape) -> str:
     repeats = "for each reply" if config.algorithm.is_supervised else f"{config.rollout.samples} times"
     return (
         f"The model runs with its own attention, since {shape.obstacle}. That is exact but slower: a prompt is "
-        f"computed {repeats}, not once, and only replies to the same prompt are decoded together."
+        f"computed {repeats}, not once, and only replies to the same prompt are decoded together. It takes no images."
     )
 
 
 def _trained_part(config: Config, shape: Shape) -> str:
     if not config.trains:
         return "none of them trained"
-    return f"frozen, and an adapter of {_count(shape.trained)}" if config.model.lora else "all of them trained"
+    if config.model.lora:
+        return f"frozen, and an adapter of {_count(shape.trained)}"
+    return "all of them trained" if shape.trained == shape.parameters else f"{_count(shape.trained)} of them trained"
 
 
 def _shortages(config: Config, needs: Needs) -> list[str]:

@@ -18,7 +18,7 @@ from tercet.models.recurrent import DeltaInputs
 from tercet.models.transfers import upload
 
 NORM_EPSILON = 1e-6
-_CHUNK = 32  # tokens that are solved for at once
+CHUNK = 32  # tokens that are solved for at once
 _FORGOTTEN = -30.0  # a log decay below which nothing is left; subnormal numbers are slow on a CPU
 
 
@@ -47,7 +47,7 @@ class PortableScan:
     """Takes all runs a chunk at a time. Within a chunk, the rule is a triangular system of equations."""
 
     def __init__(self, lengths: Sequence[int], device: torch.device) -> None:
-        self._size = min(_CHUNK, lengths[0])
+        self._size = min(CHUNK, lengths[0])
         ends = np.cumsum(lengths)
         chunks, is_token = [], []
         self._counts = []  # for each step, the runs that are still going: always the first so many
