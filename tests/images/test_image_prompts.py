@@ -6,7 +6,7 @@ import shutil
 import pytest
 import transformers
 
-from support.vision import IMAGE_TOKEN, SEEING, image_part, picture, seeing_processor, text_part
+from support.vision import IMAGE_TOKEN, SEEING, as_url, image_part, picture, seeing_processor, text_part
 from tercet.chat.continuation import PastTurn, next_prompt
 from tercet.chat.demonstrations import to_group
 from tercet.chat.messages import IMAGE, read_messages
@@ -14,7 +14,9 @@ from tercet.chat.renderer import Chat
 from tercet.data.tasks import Demonstration
 from tercet.errors import TercetError
 from tercet.images.pictures import decode, digest_of
+from tercet.net.rpc import RefusedError
 from tercet.records import wire
+from tercet_explorer.apis.openai import ChatRequest
 from tercet_explorer.engine.vllm.image_prompts import ImagePrompts
 
 A, B = picture(1), picture(2, (16, 48))
@@ -125,3 +127,12 @@ def test_a_text_model_and_the_assistant_refuse_images(project, chat_of):
         Chat(config, config.model.path).render([ASKED])
     with pytest.raises(TercetError, match="message 2: the assistant's messages cannot have images"):
         chat_of().render([ASKED, ASKED | {"role": "assistant"}])
+
+
+def test_a_request_with_images_beside_its_content_is_refused():
+    def query(images):
+        return ChatRequest(messages=[{"role": "user", "content": "what?", "images": images}]).as_query()
+
+    with pytest.raises(RefusedError, match="message 1: its `images` field is not read here"):
+        query([as_url(A)])
+    assert query([]).messages[0].content == query(None).messages[0].content == "what?"

@@ -9,6 +9,7 @@ from typing import Any
 from pydantic_core import from_json
 
 from tercet.chat.thinking import CLOSE, split_thinking
+from tercet.data.media import holds_images
 from tercet.data.schemas import PARAMETER_FIELDS, Tools, without_padding
 from tercet.errors import TercetError
 from tercet.images import sources
@@ -129,6 +130,8 @@ def _read_message(message: Any) -> list[ChatMessage]:
     if not (isinstance(message, dict) and isinstance(message.get("role"), str)):
         raise ValueError(f"it should be an object with a `role`, not {message!r:.80}")
     fields = {key: value for key, value in message.items() if value is not None}
+    if holds_images("images", fields.get("images")):  # Ollama's layout, which only a row's reader makes parts of
+        raise ValueError("its `images` field is not read here. Put each image in `content`, as an `image_url` part")
     role = _ROLES.get(fields["role"], fields["role"])
     content = fields["refusal"] if fields.get("refusal") and not fields.get("content") else fields.get("content", "")
     parts = _Parts(content, is_result=role == "tool")

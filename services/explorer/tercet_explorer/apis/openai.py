@@ -54,6 +54,7 @@ class RequestMessage(JsonObject):
     name: str | None = None
     tool_calls: _Objects = Field(default_factory=list)
     tool_call_id: str | None = None
+    images: Any = None  # kept so that it is refused, and the model is not asked about a picture that it never got
 
 
 class StreamOptions(JsonObject):
