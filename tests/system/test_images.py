@@ -1,5 +1,6 @@
 """Images through the real commands: from rows, environments and clients to the trainer, and out again."""
 
+import json
 import os
 import shutil
 import signal
@@ -9,6 +10,7 @@ import pytest
 import transformers
 from starlette.testclient import TestClient
 
+from support.models import DYNAMIC_ROPE
 from support.projects import start_gated
 from support.servers import ask, serve
 from support.vision import image_part, picture, text_part
@@ -115,3 +117,13 @@ def test_check_shows_images_and_says_why_a_text_model_cannot_take_them(seeing, m
     assert "    image 1: 24 x 16 pixels, 6 tokens" in shown
     with pytest.raises(TercetError, match=r"line 1: the column 'image' holds an image, and .* reads only text"):
         check_project(seeing.config(f"model.path={model_folder}"), shown.append)
+
+
+@pytest.mark.parametrize("algorithm", ["grpo", "sft"])
+def test_check_refuses_images_for_a_model_on_the_plain_path(seeing, seeing_folder, algorithm):
+    folder = shutil.copytree(seeing_folder("idefics3"), seeing.folder / "plain")
+    description = json.loads((folder / "config.json").read_text())
+    description["text_config"]["rope_parameters"] = DYNAMIC_ROPE
+    (folder / "config.json").write_text(json.dumps(description))
+    with pytest.raises(TercetError, match=r"images, which need the fast path\. .* since its position encoding"):
+        check_project(seeing.config(f"model.path={folder}", f"algorithm={algorithm}"), print)

@@ -12,6 +12,7 @@ from tercet.data.messages import split_off_reply
 from tercet.data.rows import Row
 from tercet.data.sets import TaskSet
 from tercet.data.tasks import Demonstration, Prompt, TaskReader, Tools, as_messages
+from tercet.errors import TercetError
 from tercet.images import pictures
 from tercet.launch.preflight import check_models_and_code, located, rows_of
 from tercet.models.source import model_limits
@@ -57,6 +58,8 @@ def check_project(config: Config, show: Show) -> list[str]:
     warnings = try_format(config, chat, checker.first_tools(sets))
     for task_set in sets:
         warnings += checker.measure(task_set)
+    if checker.has_images:
+        _check_path_takes_images(config)
     for task_set in tasks.train.sets or sets[:1]:
         if task_set.source.demonstrations:
             checker.show_demonstrations(task_set)
@@ -82,6 +85,19 @@ def _overlaps(tasks: TaskSets, prompts: dict[TaskSet, set[int]]) -> list[str]:
             origin = held_out.source.origin
             warnings.append(f"{shared:,} prompts in {origin} are also training prompts, so they are not held out.")
     return warnings
+
+
+def _check_path_takes_images(config: Config) -> None:
+    """Raise if the model would take the plain path, which passes it no images."""
+    from tercet.models.fast_path import foreseen_obstacle
+    from tercet.models.shape import without_weights
+
+    if not config.trains and config.rollout.engine == "vllm":  # Tercet does not run the model itself
+        return
+    if obstacle := foreseen_obstacle(without_weights(config, config.model.path)):
+        raise TercetError(
+            f"The rows have images, which need the fast path. {config.model.path} cannot take that, since {obstacle}."
+        )
 
 
 def _estimate(config: Config, longest_prompt: int, steps: int, show: Show) -> list[str]:
@@ -130,6 +146,7 @@ class _Checker:
         self._trial = RewardTrial(config, scorer, self._encode_reply)
         self._workflows_tools = tools_of(load_workflow(config))
         self.longest = 0  # the tokens of the longest row that has been measured
+        self.has_images = False  # whether any such row has one
 
     def first_tools(self, sets: list[TaskSet]) -> Tools:
         """The tools of the first task that offers the model any."""
@@ -195,13 +212,15 @@ class _Checker:
             given = reader.demonstrations(stored_row)
             lesson = self._lesson(reader, given)
             omissions.note(index, stored_row, given.prompt, list(given.replies.values()), given.tools, lesson.warnings)
+            self.has_images |= any(experience.images for experience in lesson.experiences)
             return max(len(experience.tokens) for experience in lesson.experiences)
         prompt, row = reader.prepare(stored_row)
-        length = len(self._render(reader, prompt, row).tokens)
+        rendered = self._render(reader, prompt, row)
+        self.has_images |= bool(rendered.images)
         is_overruled = bool(self._workflows_tools and reader.tools(row))
         known = ["`tools` is not used, since the workflow has its own."] if is_overruled else []
         omissions.note(index, stored_row, prompt, [], self._tools(reader, row), known)
-        return length
+        return len(rendered.tokens)
 
     def _tools(self, reader: TaskReader, row: Row) -> Tools:
         """The tools in a task's first prompt. What a workflow of the user's own offers cannot be known."""
