@@ -36,7 +36,7 @@ class Features:
         """How far it moves the positions of the text after it. A grid takes fewer positions than it has tokens."""
         if self.offsets is None:
             return 0
-        tokens = self.offsets.shape[1] - 1
+        tokens: int = self.offsets.shape[1] - 1
         return int(self.offsets[0, -1]) - tokens
 
 
