@@ -1,6 +1,6 @@
-"""How dependable the demo and the agent example are: each over several seeds, with its reward before and after.
+"""How dependable the examples are: each over several seeds, with its reward before and after.
 
-examples.py demo|agent [--seeds 0 1 2] [KEY=VALUE ...]
+examples.py demo|agent|shapes [--seeds 0 1 2] [KEY=VALUE ...]
 """
 
 import argparse
@@ -18,22 +18,22 @@ from tercet.records.metrics_file import read_lines
 from tercet.tools.diagnosis import History
 
 EXAMPLES = Path(__file__).resolve().parent.parent / "examples"
-CONFIGS = {"demo": EXAMPLES / "addition/config.yaml", "agent": EXAMPLES / "agent/config.yaml"}
+FOLDERS = {"demo": "addition", "agent": "agent", "shapes": "shapes"}
 LEAST_GAIN = 0.2
 START_S = 300
 
 
-def run_demo(run_dir: Path, overrides: list[str]) -> tuple[float, float]:
+def run_tasks(config: Path, run_dir: Path, overrides: list[str]) -> tuple[float, float]:
     """The held-out reward before and after."""
-    command = [sys.executable, "-m", "tercet", "run", str(CONFIGS["demo"]), *overrides]
+    command = [sys.executable, "-m", "tercet", "run", str(config), *overrides]
     subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
     lines, _ = read_lines(run_dir)
     return lines[0]["eval/reward"], lines[-1]["eval/reward"]
 
 
-def run_agent(run_dir: Path, overrides: list[str], seed: int) -> tuple[float, float]:
+def run_agent(config: Path, run_dir: Path, overrides: list[str], seed: int) -> tuple[float, float]:
     """The mean reward of the first three rounds, and of the last four."""
-    with running.tercet("serve", CONFIGS["agent"], "serve.port=0", *overrides) as server:
+    with running.tercet("serve", config, "serve.port=0", *overrides) as server:
         client = tercet.Client(server.address(run_dir, "http"))
         client.wait_for_version(0, timeout_s=START_S)
         base_url = str(client.base_url)
@@ -46,18 +46,24 @@ def run_agent(run_dir: Path, overrides: list[str], seed: int) -> tuple[float, fl
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("example", choices=CONFIGS)
+    parser.add_argument("example", choices=FOLDERS)
     parser.add_argument("--seeds", type=int, nargs="+", default=range(5))
     parser.add_argument("overrides", nargs="*")
     arguments = parser.parse_intermixed_args()
-    is_demo, has_failed = arguments.example == "demo", False
+    config = EXAMPLES / FOLDERS[arguments.example] / "config.yaml"
+    if arguments.example == "shapes":
+        subprocess.run([sys.executable, str(config.with_name("draw.py"))], check=True)
+    has_failed = False
     for seed in arguments.seeds:
         with tempfile.TemporaryDirectory() as folder:
             run_dir = Path(folder) / "run"
             overrides = [f"run_dir={run_dir}", f"seed={seed}", *arguments.overrides]
-            before, after = run_demo(run_dir, overrides) if is_demo else run_agent(run_dir, overrides, seed)
-            mode = "mode=both" if is_demo else "mode=serve"
-            history = History(load_config(CONFIGS[arguments.example], [mode, *overrides]))
+            if arguments.example == "agent":
+                before, after = run_agent(config, run_dir, overrides, seed)
+                overrides.append("mode=serve")
+            else:
+                before, after = run_tasks(config, run_dir, overrides)
+            history = History(load_config(config, overrides))
             lines, _ = read_lines(run_dir)
         for line in lines:
             history.add(line)

@@ -10,6 +10,7 @@ import pytest
 
 from support.projects import ROOT
 from support.servers import serve
+from support.vision import save_seeing
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
@@ -22,12 +23,15 @@ def test_the_demo_learns(project):
     assert all(line["actor/logprob_gap"] < 0.05 for line in lines[1:])
 
 
-def test_the_shapes_are_drawn_and_learnt(project):
+def test_the_shapes_are_drawn_shown_and_scored(project):
+    """On a tiny model. benchmarks/examples.py checks that the real one learns, which takes minutes."""
     folder = shutil.copytree(ROOT / "examples/shapes", project.folder / "shapes", ignore=shutil.ignore_patterns("runs"))
     subprocess.run([sys.executable, folder / "draw.py"], check=True)
-    project.finish(project.launch("run", str(folder / "config.yaml"), "run_dir=run"), timeout=850)
-    lines = project.metrics()
-    assert lines[-1]["eval/reward"] > lines[0]["eval/reward"] + 0.2
+    model = save_seeing(project.folder / "seeing", "idefics3")
+    project.tercet("run", str(folder / "config.yaml"), "run_dir=run", f"model.path={model}", "steps=1")
+    rows = [row for row in project.dump() if row["images"]]
+    assert len(rows) == 16 and all(row["rewards"]["names_both"] in (0, 0.5, 1) for row in rows)
+    assert project.metrics()[-1]["actor/logprob_gap"] < 0.05
 
 
 def test_the_agents_reward_rises(project):
