@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
 
@@ -6,11 +8,12 @@ from support.devices import DEVICE
 from support.groups import experience, group_of
 from support.learning import advantages_of, backward, batch_of, learner_of, sampled_group, weights
 from support.models import FAST, PLAIN, plain_logprobs, tiny_model
+from tercet.config.algorithm import AlgorithmConfig
 from tercet.models.loading import load_model
 from tercet.records.experience import Group
 from tercet_buffer.run.plans import hyperparameters
 from tercet_explorer.engine.base import Request
-from tercet_trainer.algorithms import losses
+from tercet_trainer.algorithms import sampler_gap
 from tercet_trainer.learner import Learner
 from tercet_trainer.policy import load_base
 from tercet_trainer.step import logits
@@ -96,7 +99,8 @@ def test_episodes_count_not_turns():
 
 
 def test_an_older_sampler_is_corrected_by_a_truncated_weight():
-    found = losses.importance(torch.tensor([0.2, 0.2, 0.9]).log(), torch.tensor([0.2, 0.4, 0.1]).log(), cap=2)
+    tokens, sampler = SimpleNamespace(old=torch.tensor([0.2, 0.2, 0.9]).log()), torch.tensor([0.2, 0.4, 0.1]).log()
+    found, _ = sampler_gap.importance(tokens, sampler, AlgorithmConfig(importance_cap=2))
     assert found.tolist() == pytest.approx([1, 0.5, 2])
 
 

@@ -32,7 +32,8 @@ class Processor:
         try:
             self._processor = _load(config)
         except (OSError, ValueError, LookupError, TypeError, ImportError, AttributeError) as error:
-            raise TercetError(f"The processor of {config.path} cannot be loaded: {first_line(error)}") from None
+            cause = " ".join(str(error).split())  # transformers wraps its sentences over several lines
+            raise TercetError(f"The processor of {config.path} cannot be loaded: {cause}") from None
         self.marker: str = getattr(self._processor, "image_token", "")  # what a chat template writes for an image
         if not self.marker:
             raise ImageError(f"there is an image, and the processor of {config.path} has no token for images")

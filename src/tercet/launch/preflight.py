@@ -91,10 +91,14 @@ def _read_first_rows(config: Config, tasks: TaskSet) -> None:
     reader = TaskReader(config, tasks.source)
     read = reader.demonstrations if tasks.source.demonstrations else reader.prepare
     is_slow = tasks.source.map or tasks.source.reasoning_gym
-    limit = ILLUSTRATED_ROWS_BEFORE_A_RUN if tasks.packed_row(0).files else ROWS_BEFORE_A_RUN
-    for index, row in rows_of(tasks, SLOW_ROWS_BEFORE_A_RUN if is_slow else limit):
+    illustrated = 0
+    for index in range(min(len(tasks), SLOW_ROWS_BEFORE_A_RUN if is_slow else ROWS_BEFORE_A_RUN)):
+        packed = tasks.packed_row(index)
         with located(tasks, index):
-            read(row)
+            read(row_images.through_json(packed))
+        illustrated += bool(packed.files)
+        if illustrated == ILLUSTRATED_ROWS_BEFORE_A_RUN:
+            break
 
 
 def _find_problem(config: Config, tasks: TaskSets) -> str | None:
