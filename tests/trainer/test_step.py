@@ -1,7 +1,5 @@
 """Micro-batches: their trees, what they cost, and what happens when one does not fit."""
 
-import re
-
 import numpy as np
 import pytest
 import torch
@@ -192,7 +190,8 @@ def test_compiled_layers_and_logprobs_give_the_same_gradients(
     torch.testing.assert_close(gradients(compiled.policy.model), gradients(plain.policy.model), atol=2e-5, rtol=1e-3)
     assert compiler.is_on and graphs and "switched off" not in caplog.text
     # The host launches a layer as one graph, with its attention inside.
-    assert any("tree_attention" in graph.code and re.search("silu|sigmoid", graph.code) for graph in graphs)
+    activation = "sigmoid" if name == "gpt-oss" else "silu"
+    assert any("tree_attention" in graph.code and activation in graph.code for graph in graphs)
 
 
 def test_a_compiler_that_spoils_only_the_gradients_is_switched_off(project, monkeypatch, caplog):
